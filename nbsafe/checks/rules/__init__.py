@@ -1,0 +1,40 @@
+"""One rule a file. A file's docstring is the rule's page in the manual, and its examples run as tests."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from nbsafe.checks.rules import (
+    cannot_cross,
+    copied_generator,
+    gpu_tensor,
+    lambdas,
+    mixed_dtypes,
+    notebook_definition,
+    open_handle,
+    rebound_sampler,
+    redefined_class,
+    refused_handle,
+    repeated_stream,
+    stale_workers,
+    uncarried_state,
+)
+
+RULES: dict[str, ModuleType] = {
+    rule.NAME: rule
+    for rule in (
+        lambdas,
+        open_handle,
+        refused_handle,
+        cannot_cross,
+        gpu_tensor,
+        notebook_definition,
+        repeated_stream,
+        copied_generator,
+        redefined_class,
+        mixed_dtypes,
+        rebound_sampler,
+        stale_workers,
+        uncarried_state,
+    )
+}

@@ -1,0 +1,50 @@
+"""An object that no other process can be given: a generator, a thread, a pool, or one that pickle refuses.
+
+No worker starts, and one error lists every such object. Under fork, where workers inherit it, this is a
+warning. A global that only unused methods name, such as a `plot()` beside `__getitem__`, is no obstacle.
+
+Bad:
+
+```python
+class Squares(Dataset):
+    def __init__(self):
+        self.values = (i * i for i in range(2))
+    def __len__(self):
+        return 2
+    def __getitem__(self, i):
+        return next(self.values)
+
+list(DataLoader(Squares(), num_workers=2))
+```
+
+Good:
+
+```python
+class Squares(Dataset):
+    def __init__(self):
+        self.values = [i * i for i in range(2)]
+    def __len__(self):
+        return 2
+    def __getitem__(self, i):
+        return self.values[i]
+
+list(DataLoader(Squares(), num_workers=2))
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbsafe.checks.subject import Subject
+from nbsafe.findings import Finding
+from nbsafe.transport import objects
+
+NAME = "cannot-cross"
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    for node, refusal in subject.obstacles:
+        # A lock made for fork is right under fork, and would be made for spawn wherever that is used.
+        if refusal.rule == NAME and not (subject.is_forked and objects.belongs_to_multiprocessing(type(node.obj))):
+            yield subject.refusal(node, refusal)

@@ -1,0 +1,119 @@
+"""A random generator that every worker gets a copy of.
+
+torch gives each worker new seeds for `torch.rand`, `np.random.rand` and `random.random`, but not for a
+generator object. Its copies draw the same numbers in every worker, and again in every epoch. The rule is
+silent if code that workers run seeds or replaces the generator, and if only `__init__` uses it.
+
+Bad:
+
+```python
+class Noise(Dataset):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+    def __len__(self):
+        return 2
+    def __getitem__(self, i):
+        return self.rng.random()
+
+list(DataLoader(Noise(), num_workers=2))
+```
+
+Good:
+
+```python
+class Noise(Dataset):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+    def __len__(self):
+        return 2
+    def __getitem__(self, i):
+        return self.rng.random()
+
+def reseed(worker_id):
+    worker = get_worker_info()
+    worker.dataset.rng = np.random.default_rng(worker.seed)
+
+list(DataLoader(Noise(), num_workers=2, worker_init_fn=reseed))
+```
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+
+from nbsafe import introspect, origins
+from nbsafe.checks.subject import Subject, place_of
+from nbsafe.findings import Finding
+from nbsafe.introspect import code_names, instance_dict
+from nbsafe.transport import objects
+from nbsafe.transport.walk import Node
+
+NAME = "copied-generator"
+_MAKERS = {
+    ("numpy.random._generator", "Generator"): "np.random.default_rng(seed)",
+    ("numpy.random.mtrand", "RandomState"): "np.random.RandomState(seed % 2**32)",
+    ("random", "Random"): "random.Random(seed)",
+    ("torch._C", "Generator"): "torch.Generator().manual_seed(seed)",
+}
+_RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "bit_generator", "spawn", "set_random_state"})
+
+
+def maker_of(obj: object) -> str | None:
+    """How to make a generator like this one, if it is a generator with a state."""
+    names = objects.lineage(type(obj))
+    return None if ("random", "SystemRandom") in names else next((_MAKERS[n] for n in names if n in _MAKERS), None)
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    is_persistent = instance_dict(subject.loader).get("persistent_workers") is True
+    if subject.num_workers == 1 and is_persistent:
+        return
+    repeats = ["every worker"] * (subject.num_workers > 1) + ["every epoch"] * (not is_persistent)
+    for node in subject.live_nodes():
+        if (maker := maker_of(node.obj)) and not _is_harmless(node, subject):
+            yield Finding(
+                NAME,
+                "warning",
+                node.path,
+                "random generator",
+                f"It is copied with its state, so it draws the same numbers in {' and '.join(repeats)}.",
+                f"In a worker_init_fn, take seed = torch.utils.data.get_worker_info().seed and replace it by {maker}. "
+                "Or draw from torch.rand or np.random.rand, which torch seeds for each worker.",
+                place_of(node),
+            )
+
+
+def _is_harmless(node: Node, subject: Subject) -> bool:
+    named = next((link for link in node.lineage() if link.step in ("attribute", "member", "global", "closure")), None)
+    if named is None or named.parent is None:
+        return False
+    name = str(named.label).rpartition(".")[2]
+    owner = named.parent.obj
+    if named.step == "attribute" and not origins.is_users_code(type(owner)) and introspect.package_name(owner) not in ("types", "functools"):
+        return _library_sees_to_it(named, subject)
+    mentions = [code_names(f.__code__) for f in subject.reach.live_functions if name in code_names(f.__code__).words]
+    if named.step in ("attribute", "member") and not mentions and name.isidentifier() and introspect.package_name(owner) != "functools":
+        return True
+    return any(name in names.attribute_writes | names.global_writes or names.words & _RESEEDS for names in mentions)
+
+
+def _library_sees_to_it(named: Node, subject: Subject) -> bool:
+    """For a generator inside a library's object, such as a random transform."""
+    assert named.parent is not None
+    if not callable(named.parent.obj) or "set_random_state" in subject.reach.live_words:
+        return True
+    package = introspect.package_name(named.parent.obj)
+    init = subject.roots.get(".worker_init_fn")
+    # MONAI's loader, for one, brings a worker_init_fn that seeds its transforms.
+    if package in (introspect.package_name(getattr(init, "func", init) if type(init) is functools.partial else init), introspect.package_name(subject.loader)):
+        return True
+    holders = [type(link.obj) for link in named.lineage() if introspect.package_name(link.obj) == package]
+    return any(
+        "get_worker_info" in code_names(method.__code__).words
+        for holder in holders
+        for cls in introspect.mro(holder)
+        if introspect.package_name(cls) not in sys.stdlib_module_names
+        for method in introspect.methods(cls)
+    )

@@ -1,0 +1,52 @@
+"""A tensor or model on a GPU that the dataset or `collate_fn` can reach.
+
+Forked workers cannot use CUDA once the notebook has. Spawned workers each take a CUDA context of their own,
+and on Windows sharing a tensor has zeroed the notebook's copy, so there no worker starts.
+
+Bad (needs a GPU):
+
+```python
+features = torch.ones(4, 2, device="cuda")
+list(DataLoader(TensorDataset(features), num_workers=2))
+```
+
+Good:
+
+```python
+features = torch.ones(4, 2)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+[batch.to(device) for (batch,) in DataLoader(TensorDataset(features), num_workers=2)]
+```
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+from nbsafe import introspect
+from nbsafe.checks.subject import Subject, place_of
+from nbsafe.findings import Finding
+from nbsafe.transport import obstacles
+
+NAME = "gpu-tensor"
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    reported = set()
+    for node in subject.live_nodes():
+        if not (device := obstacles.on_a_device(node.obj)):
+            continue
+        models = [link for link in node.lineage() if introspect.is_a(link.obj, sys.modules["torch"].nn.Module)]
+        holder = models[-1] if models else node
+        if id(holder) in reported:
+            continue
+        reported.add(id(holder))
+        what = f"{'model' if models else 'tensor'} on {device}"
+        refusal = obstacles.device_refusal(device)
+        if subject.is_forked:
+            outcome = "A forked worker cannot use the GPU once the notebook has, and fails when it touches this."
+        else:
+            outcome = refusal.reason if refusal else "Each worker takes its own share of the GPU's memory to use it."
+        is_error = refusal is not None and not subject.is_forked and not node.is_guarded
+        yield Finding(NAME, "error" if is_error else "warning", holder.path, what, outcome, obstacles.GPU_FIX, place_of(holder))

@@ -1,0 +1,51 @@
+"""A lambda in the dataset, `collate_fn` or `worker_init_fn`.
+
+Pickle sends a function as its name, and a lambda has none, so spawned workers cannot be given one. nbsafe
+sends its code. The finding tells you that the notebook now depends on that.
+
+Bad:
+
+```python
+loader = DataLoader(range(4), num_workers=2, collate_fn=lambda rows: sum(rows))
+list(loader)
+```
+
+Good:
+
+```python
+%%worker_safe
+def total(rows):
+    return sum(rows)
+
+loader = DataLoader(range(4), num_workers=2, collate_fn=total)
+list(loader)
+```
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+
+from nbsafe import origins
+from nbsafe.checks.subject import Subject
+from nbsafe.findings import Finding
+from nbsafe.sidecar import registry
+
+NAME = "lambda"
+FIX = "To run without nbsafe, give it a name in a %%worker_safe cell."
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    for node in subject.crossing_nodes():
+        function = node.obj
+        if type(function) is not types.FunctionType or function.__name__ != "<lambda>":
+            continue
+        # One that code names, or that a class body holds, crosses as a part of that code.
+        if any(link.step in ("global", "member") for link in node.lineage()) or registry.locate(function):
+            continue
+        if origins.is_users_code(function):
+            yield subject.repair(NAME, node, "", "Sent to workers by value.", FIX)
+        else:
+            made_by = f"made by {function.__globals__.get('__name__')}"
+            yield subject.repair(NAME, node, made_by, "Sent to workers by value.", "None is needed while nbsafe is loaded.")

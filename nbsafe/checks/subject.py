@@ -1,0 +1,121 @@
+"""What the rules look at: a loader or a dataset, and all that its workers would get."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.findings import Finding
+from nbsafe.introspect import instance_dict, is_a
+from nbsafe.settings import settings
+from nbsafe.transport import obstacles, walk
+from nbsafe.transport.basics import Refusal
+from nbsafe.transport.walk import Node, Reach
+
+# Samplers stay in the kernel.
+CROSSING = ("dataset", "collate_fn", "worker_init_fn")
+ELSEWHERE = "on Windows, macOS and Python 3.14"
+
+
+@dataclass
+class Subject:
+    name: str
+    loader: Any
+    roots: dict[str, Any]
+    reach: Reach
+    start_method: str
+    num_workers: int
+    # The ids of objects that pickling really met, though they lie behind a `__getstate__`.
+    met: set[int] = field(default_factory=set)
+    # False in the pre-run hook, which has no time to go through a dataset's memory.
+    may_read_data: bool = True
+
+    @classmethod
+    def of(cls, target: object, *, exhaustive: bool = False) -> Subject:
+        if is_loader(target):
+            options = instance_dict(target)
+            roots = {f".{name}": options.get(name) for name in CROSSING}
+            loader, name, workers = target, origins.name_of(target, "the DataLoader"), workers_of(target)
+        else:
+            name = origins.name_of(target, "the dataset")
+            loader, roots, workers = None, {name.removeprefix("the "): target}, 2
+        return cls(name, loader, roots, walk.walk(roots, exhaustive=exhaustive), start_method(loader), workers)
+
+    @property
+    def dataset(self) -> Any:
+        return next(iter(self.roots.values()))
+
+    @property
+    def is_forked(self) -> bool:
+        return self.start_method == "fork"
+
+    def live_nodes(self) -> Iterator[Node]:
+        return (node for node in self.reach.nodes if not node.is_dormant)
+
+    def crossing_nodes(self) -> Iterator[Node]:
+        """Those that are sure to be pickled."""
+        return (node for node in self.live_nodes() if not node.is_guarded or id(node.obj) in self.met)
+
+    @functools.cached_property
+    def obstacles(self) -> list[tuple[Node, Refusal]]:
+        return [(node, refusal) for node in self.crossing_nodes() if (refusal := obstacles.foreseen(node.obj))]
+
+    def repair(self, rule: str, node: Node, what: str, done: str, fix: str) -> Finding:
+        """For what stock spawn cannot send and nbsafe can."""
+        if not settings.repair:
+            outcome = f"Workers {ELSEWHERE} cannot be given it, and NbSafe.repair is off."
+            return Finding(rule, "warning", node.path, what, outcome, fix, place_of(node))
+        outcome = f"Forked workers inherit it, but {ELSEWHERE} it needs nbsafe." if self.is_forked else done
+        return Finding(rule, "repair", node.path, what, outcome, fix, place_of(node))
+
+    def refusal(self, node: Node, refusal: Refusal) -> Finding:
+        finding = refused(node, refusal)
+        if not self.is_forked:
+            return finding
+        outcome = f"{refusal.reason} Forked workers inherit it, but {ELSEWHERE} workers would not start."
+        return Finding(finding.rule, "warning", finding.path, finding.what, outcome, finding.fix, finding.place)
+
+
+def refused(node: Node, refusal: Refusal) -> Finding:
+    return Finding(refusal.rule, "error", node.path, refusal.what, refusal.reason, refusal.fix, place_of(node))
+
+
+def is_loader(obj: object) -> bool:
+    module = sys.modules.get("torch.utils.data.dataloader")
+    return is_a(obj, getattr(module, "DataLoader", ()))
+
+
+def workers_of(loader: object) -> int:
+    count = instance_dict(loader).get("num_workers", 0)
+    return int(count) if introspect.package_name(count) in ("builtins", "numpy") and count else 0
+
+
+def start_method(loader: object = None) -> str:
+    """The method that will be used, found without fixing it as `get_start_method()` would."""
+    context = instance_dict(loader).get("_DataLoader__multiprocessing_context")
+    if context is not None and type(name := introspect.attribute(context, "_name")) is str:
+        return name
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+def place_of(node: Node) -> str:
+    """Where the object was written, or else where the nearest name that leads to it was assigned."""
+    if introspect.is_definition(node.obj):
+        return origins.place_of(node.obj)
+    if type(node.obj) is types.GeneratorType and node.obj.gi_code.co_name == "<genexpr>":
+        return origins.place(node.obj.gi_code.co_filename, node.obj.gi_code.co_firstlineno)
+    for link in node.lineage():
+        if link.step == "global":
+            return origins.place_of_assignment(link.label)
+        if link.step in ("attribute", "member") and link.parent is not None:
+            owner = link.parent.obj if link.step == "member" else type(link.parent.obj)
+            for cls in filter(origins.is_notebook_code, introspect.mro(owner)):
+                if found := origins.place_of_assignment(str(link.label), cls):
+                    return found
+    return ""

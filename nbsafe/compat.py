@@ -1,0 +1,113 @@
+"""The private names of other libraries that nbsafe relies on.
+
+The tests resolve every name here, so a release that moves one fails there by name. At run time a torch
+that lacks one of its names is left alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from typing import Any
+
+_LOADER = "torch.utils.data.dataloader"
+_UTILS = "torch.utils.data._utils"
+
+TORCH_NAMES = (
+    f"{_LOADER}:DataLoader._index_sampler",
+    f"{_LOADER}:DataLoader._auto_collation",
+    f"{_LOADER}:_DatasetKind.create_fetcher",
+    f"{_LOADER}:_BaseDataLoaderIter._reset",
+    f"{_LOADER}:_BaseDataLoaderIter.__next__",
+    f"{_LOADER}:_MultiProcessingDataLoaderIter._try_get_data",
+    f"{_LOADER}:_MultiProcessingDataLoaderIter._shutdown_workers",
+    f"{_UTILS}.worker:_worker_loop",
+    f"{_UTILS}.worker:_worker_info",
+    f"{_UTILS}.worker:ExceptionWrapper",
+    f"{_UTILS}.fetch:_MapDatasetFetcher.fetch",
+    f"{_UTILS}.fetch:_IterableDatasetFetcher.fetch",
+    f"{_UTILS}.collate:collate",
+    f"{_UTILS}.collate:collate_tensor_fn",
+    f"{_UTILS}.collate:default_collate_fn_map",
+    f"{_UTILS}.signal_handling:_set_worker_pids",
+    f"{_UTILS}.signal_handling:_set_worker_signal_handlers",
+    "torch._utils:ExceptionWrapper.reraise",
+    "torch._utils:KeyErrorMessage",
+    "torch.multiprocessing.reductions:reduce_tensor",
+    "torch.storage:TypedStorage._new_shared",
+)
+# Attributes that `__init__` gives to an iterator with workers, and to a loader.
+ITERATOR_ATTRIBUTES = ("_shutdown", "_workers", "_workers_status", "_workers_done_event")
+LOADER_ATTRIBUTES = ("_iterator", "_dataset_kind", "_IterableDataset_len_called")
+# The positions of a worker loop's arguments, the same in torch and torchdata.
+DATASET, INDEX_QUEUE, DATA_QUEUE, DONE_EVENT, COLLATE_FN, INIT_FN, WORKER_ID = 1, 2, 3, 4, 6, 9, 10
+_WORKER_LOOP_PARAMETERS = {
+    INDEX_QUEUE: "index_queue",
+    DATA_QUEUE: "data_queue",
+    DONE_EVENT: "done_event",
+    COLLATE_FN: "collate_fn",
+    INIT_FN: "init_fn",
+    WORKER_ID: "worker_id",
+}
+
+PYTHON_NAMES = (
+    "abc:_abc_init",
+    "abc:_get_dump",
+    "functools:_lru_cache_wrapper",
+    "importlib._bootstrap:_load_unlocked",
+    "multiprocessing.connection:Connection._send_bytes",
+    "multiprocessing.context:_default_context._actual_context",
+    "multiprocessing.process:_current_process._config",
+    "multiprocessing.process:_ParentProcess",
+    "multiprocessing.process:_children",
+    "multiprocessing.process:BaseProcess._bootstrap",
+    "multiprocessing.process:BaseProcess._Popen",
+    "multiprocessing.queues:Queue._on_queue_feeder_error",
+    "multiprocessing.resource_sharer:_resource_sharer._cache",
+    "multiprocessing.resource_tracker:_resource_tracker._fd",
+    "multiprocessing.util:_run_finalizers",
+    "multiprocessing.util:_args_from_interpreter_flags",
+    "random:_inst",
+    "sys:_base_executable",
+    "typing:_cleanups",
+)
+OTHER_NAMES = (
+    "numpy.random.mtrand:_rand",
+    "dill._dill:_locate_function",
+    "numba.core.dispatcher:Dispatcher._reduce_states",
+    "netCDF4._netCDF4:_Variable",
+    "pandas._config.config:_registered_options",
+)
+
+
+def private(name: str) -> Any:
+    """The object that `module:dotted.name` stands for."""
+    module, _, path = name.partition(":")
+    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
+def is_worker_loop(function: object) -> bool:
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_name != "_worker_loop":
+        return False
+    names = code.co_varnames[: code.co_argcount]
+    return all(names[at : at + 1] == (name,) for at, name in _WORKER_LOOP_PARAMETERS.items())
+
+
+def missing_from_torch() -> list[str]:
+    missing = []
+    for name in TORCH_NAMES:
+        try:
+            private(name)
+        except (ImportError, AttributeError):
+            missing.append(name)
+    if missing:
+        return missing
+    if not is_worker_loop(inspect.unwrap(private(f"{_UTILS}.worker:_worker_loop"))):
+        missing.append("the arguments of _worker_loop")
+    for owner, attributes in ("_MultiProcessingDataLoaderIter", ITERATOR_ATTRIBUTES), ("DataLoader", LOADER_ATTRIBUTES):
+        functions = [inspect.unwrap(f) for f in vars(private(f"{_LOADER}:{owner}")).values() if inspect.isfunction(f)]
+        used = {name for function in functions for name in function.__code__.co_names}
+        missing += [f"{owner}.{name}" for name in attributes if name not in used]
+    return missing

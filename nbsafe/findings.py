@@ -1,0 +1,85 @@
+"""Findings as data and as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["repair", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing about a loader that its user should know.
+
+    `severity` is "repair" where nbsafe makes it work, "warning" where workers run but may give other
+    data than intended, and "error" where they cannot start.
+    """
+
+    rule: str
+    severity: Severity
+    path: str
+    what: str
+    outcome: str
+    fix: str
+    place: str = ""
+
+    @property
+    def subject(self) -> str:
+        details = "; ".join(filter(None, [self.what, self.place]))
+        return f"{self.path} ({details})" if details else self.path
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self, len(self.rule)))
+
+
+class Report(list[Finding]):
+    """The findings for one loader or dataset: a list that also knows how to show itself."""
+
+    def __init__(self, name: str, findings: Sequence[Finding] = ()) -> None:
+        super().__init__(findings)
+        self.name = name
+
+    @property
+    def headline(self) -> str:
+        errors = sum(finding.severity == "error" for finding in self)
+        warnings = sum(finding.severity == "warning" for finding in self)
+        if errors:
+            return f"{self.name} cannot use workers: {plural(errors, 'object')} cannot cross to another process"
+        if warnings:
+            return f"{self.name} has {plural(warnings, 'warning')}"
+        if self:
+            return f"{self.name} needs {plural(len(self), 'repair')} to use workers"
+        return f"{self.name} is ready for workers"
+
+    @property
+    def body(self) -> str:
+        width = max((len(finding.rule) for finding in self), default=0)
+        return "".join(f"\n  {line}" for finding in self for line in _lines(finding, width))
+
+    def __repr__(self) -> str:
+        return f"nbsafe: {self.headline}{self.body}"
+
+
+class NbSafeError(RuntimeError):
+    """Workers could not start or go on. `findings` holds the causes, where they are known as findings."""
+
+    __module__ = "nbsafe"
+
+    def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)
+
+    @classmethod
+    def of(cls, report: Report) -> NbSafeError:
+        return cls(report.headline + report.body, report)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+def _lines(finding: Finding, width: int) -> list[str]:
+    indent = " " * (width + 2)
+    return [f"{finding.rule:{width}}  {finding.subject}", indent + finding.outcome, f"{indent}Fix: {finding.fix}"]

@@ -1,0 +1,194 @@
+"""Look at objects without running their code.
+
+`getattr`, `isinstance`, `vars` and `hash` can each end up in a user's property, proxy or metaclass.
+Everything here reads the interpreter's own records instead.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dis
+import functools
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+MISSING: Any = object()
+SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
+SCALAR_IDS = frozenset(map(id, SCALARS))
+
+_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+_TYPE_FIELDS = type.__dict__
+
+
+def is_a(obj: object, kind: type | tuple[type, ...]) -> bool:
+    return issubclass(type(obj), kind)
+
+
+def is_scalar(obj: object) -> bool:
+    return id(type(obj)) in SCALAR_IDS
+
+
+def type_field(cls: type, name: str) -> Any:
+    return _TYPE_FIELDS[name].__get__(cls)
+
+
+def mro(cls: type) -> tuple[type, ...]:
+    return type_field(cls, "__mro__") or ()
+
+
+def class_dict(cls: type) -> Mapping[str, Any]:
+    found: Mapping[str, Any] = type_field(cls, "__dict__")
+    return found
+
+
+def class_attribute(cls: type, name: str) -> Any:
+    for base in mro(cls):
+        if name in (entries := class_dict(base)):
+            return entries[name]
+    return MISSING
+
+
+def instance_dict(obj: object) -> dict[str, Any]:
+    """The object's own `__dict__`, or a new empty dict if it has none."""
+    if not type_field(type(obj), "__dictoffset__") or is_a(obj, type):
+        return {}
+    found: dict[str, Any] = _generic_dict(ctypes.py_object(obj), None)
+    return found if type(found) is dict else dict(dict.items(found))
+
+
+def slots(obj: object) -> Iterator[tuple[str, Any]]:
+    for base in mro(type(obj)):
+        entries = class_dict(base)
+        if "__slots__" not in entries:
+            continue
+        for name, member in entries.items():
+            if type(member) is types.MemberDescriptorType:
+                try:
+                    yield name, member.__get__(obj)
+                except (AttributeError, TypeError):
+                    continue
+
+
+def attribute(obj: object, name: str) -> Any:
+    """What is stored under `name` on the object or its class; a descriptor is returned, not run."""
+    if is_a(obj, type):
+        return class_attribute(obj, name)  # type: ignore[arg-type]
+    found = instance_dict(obj).get(name, MISSING)
+    return class_attribute(type(obj), name) if found is MISSING else found
+
+
+def module_name(obj: object) -> str:
+    """The `__module__` of a function or class, or of an instance's class."""
+    if type(obj) is types.FunctionType:
+        name = obj.__module__
+    else:
+        try:
+            name = type_field(obj if is_a(obj, type) else type(obj), "__module__")  # type: ignore[arg-type]
+        except AttributeError:
+            return ""
+    return name if is_a(name, str) else ""
+
+
+def package_name(obj: object) -> str:
+    return module_name(obj).partition(".")[0]
+
+
+def qualified_name(obj: object) -> str:
+    """The `__qualname__` of a function or class, or of an instance's class."""
+    if type(obj) is types.FunctionType:
+        return obj.__qualname__
+    return str(type_field(obj if is_a(obj, type) else type(obj), "__qualname__"))  # type: ignore[arg-type]
+
+
+def short_name(obj: object) -> str:
+    return qualified_name(obj).rpartition(".")[2]
+
+
+def is_definition(obj: object) -> bool:
+    return type(obj) is types.FunctionType or is_a(obj, type)
+
+
+def closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:
+            continue
+
+
+def functions_in(member: object) -> list[types.FunctionType]:
+    """The functions behind a class member: itself, or what a property or the like wraps."""
+    wrapped: list[Any]
+    if type(member) in (staticmethod, classmethod, types.MethodType):
+        wrapped = [member.__func__]  # type: ignore[attr-defined]
+    elif type(member) is property:
+        wrapped = [member.fget, member.fset, member.fdel]
+    elif type(member) is functools.cached_property:
+        wrapped = [member.func]
+    else:
+        wrapped = [member]
+    return [function for function in wrapped if type(function) is types.FunctionType]
+
+
+def methods(cls: type) -> Iterator[types.FunctionType]:
+    for member in list(class_dict(cls).values()):
+        yield from functions_in(member)
+
+
+def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from code_objects(constant)
+
+
+def code_signature(code: types.CodeType) -> tuple[Any, ...]:
+    """Equal for two code objects that do the same, wherever in a file they stand."""
+    constants = tuple(code_signature(c) if type(c) is types.CodeType else repr(c) for c in code.co_consts)
+    return code.co_code, constants, code.co_names, code.co_varnames
+
+
+@dataclass(frozen=True)
+class CodeNames:
+    """The names in a function's code, its nested functions included."""
+
+    global_reads: tuple[str, ...]
+    global_writes: frozenset[str]
+    attribute_writes: frozenset[str]
+    imports: frozenset[str]
+    words: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def code_names(code: types.CodeType) -> CodeNames:
+    by_operation: dict[str, dict[str, None]] = {}
+    words: set[str] = set()
+    for part in code_objects(code):
+        words.update(part.co_names, part.co_freevars)
+        for constant in part.co_consts:
+            texts = constant if type(constant) is tuple else (constant,)
+            words.update(text for text in texts if type(text) is str and len(text) < 80)
+        for instruction in dis.get_instructions(part):
+            if instruction.opcode in dis.hasname:
+                by_operation.setdefault(instruction.opname, {})[instruction.argval] = None
+
+    def named_by(*operations: str) -> list[str]:
+        return [name for operation in operations for name in by_operation.get(operation, ())]
+
+    return CodeNames(
+        global_reads=tuple(dict.fromkeys(named_by("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"))),
+        global_writes=frozenset(named_by("STORE_GLOBAL", "DELETE_GLOBAL")),
+        attribute_writes=frozenset(named_by("STORE_ATTR")),
+        imports=frozenset(named_by("IMPORT_NAME")),
+        words=frozenset(words),
+    )
+
+
+def words_of(obj: object) -> ctypes.Array[ctypes.c_size_t]:
+    """A copy of a C object's struct, for settings that its type keeps but does not show."""
+    count = type_field(type(obj), "__basicsize__") // ctypes.sizeof(ctypes.c_size_t)
+    return (ctypes.c_size_t * count).from_buffer_copy((ctypes.c_size_t * count).from_address(id(obj)))

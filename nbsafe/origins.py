@@ -1,0 +1,158 @@
+"""The notebook as nbsafe knows it: its namespace, its cells, and which cell and line defined what."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+import re
+import types
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafe import introspect, modules
+
+# These magics run their body as Python in the notebook's namespace.
+PYTHON_CELL_MAGICS = frozenset({"time", "capture", "prun", "worker_safe"})
+_FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)')
+
+
+@dataclass(eq=False)
+class Cell:
+    """A cell that was run, with `source` as plain Python: magics are calls, lines keep their numbers."""
+
+    number: int
+    filename: str
+    source: str
+
+    @functools.cached_property
+    def tree(self) -> ast.Module:
+        return parse(self.source)
+
+
+@dataclass
+class Notebook:
+    namespace: dict[str, Any] = field(default_factory=dict)
+    # False in a child process, whose namespace is a copy that the kernel may refresh.
+    is_kernel: bool = False
+    folder: str = ""
+    folders_visited: dict[str, None] = field(default_factory=dict)
+    cells: list[Cell] = field(default_factory=list)
+    cell_numbers: dict[str, int] = field(default_factory=dict)
+    # Sidecar file -> line there -> (cell number, line in the cell).
+    sidecar_lines: dict[str, dict[int, tuple[int, int]]] = field(default_factory=dict)
+    sidecar_modules: set[str] = field(default_factory=set)
+
+    def add_cell(self, cell: Cell) -> None:
+        self.cells.append(cell)
+        if cell.filename:
+            self.cell_numbers[cell.filename] = cell.number
+        with contextlib.suppress(OSError):
+            self.folders_visited[os.getcwd()] = None
+
+    def reset(self, namespace: dict[str, Any], *, is_kernel: bool = False, folder: str = "") -> None:
+        self.namespace, self.is_kernel, self.folder = namespace, is_kernel, folder
+        self.cells, self.cell_numbers = [], {}
+        self.folders_visited = {folder: None} if folder else {}
+
+
+notebook = Notebook()
+
+
+def parse(source: str) -> ast.Module:
+    """The syntax tree of a cell; an empty one if the cell did not compile, and so did not run."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+def is_notebook_code(obj: object) -> bool:
+    """Whether `obj` is a function or class that a cell defined."""
+    if type(obj) is types.FunctionType:
+        return obj.__globals__ is notebook.namespace
+    if not introspect.is_a(obj, type):
+        return False
+    name = introspect.module_name(obj)
+    return name == "__main__" or str(name) in notebook.sidecar_modules
+
+
+def is_own_module(name: str) -> bool:
+    return name not in notebook.sidecar_modules and modules.is_own(name)
+
+
+def is_users_code(obj: object) -> bool:
+    """Whether `obj` is a function or class from a cell or from one of the user's own modules."""
+    if type(obj) is types.FunctionType:
+        return obj.__globals__ is notebook.namespace or is_own_module(str(obj.__globals__.get("__name__")))
+    return introspect.is_a(obj, type) and (is_notebook_code(obj) or is_own_module(introspect.module_name(obj)))
+
+
+def place(filename: str, line: int) -> str:
+    if filename in notebook.cell_numbers:
+        return f"cell {notebook.cell_numbers[filename]}, line {line}"
+    if origin := notebook.sidecar_lines.get(filename, {}).get(line):
+        return "cell {}, line {}".format(*origin)
+    return ""
+
+
+def place_of(definition: object) -> str:
+    if type(definition) is types.FunctionType:
+        code = definition.__code__
+        in_file = "" if code.co_filename.startswith("<") else os.path.basename(code.co_filename)
+        return place(code.co_filename, code.co_firstlineno) or (in_file and f"{in_file}, line {code.co_firstlineno}")
+    if not is_notebook_code(definition):
+        return ""
+    name = introspect.short_name(definition)
+    for cell in cells_of(definition):  # type: ignore[arg-type]
+        for node in ast.walk(cell.tree):
+            if isinstance(node, ast.ClassDef) and node.name == name:
+                return f"cell {cell.number}, line {node.lineno}"
+    return ""
+
+
+def cells_of(cls: type) -> Iterator[Cell]:
+    """The cells that may have defined a class, the likeliest first."""
+    files = {method.__code__.co_filename for method in introspect.methods(cls)} & notebook.cell_numbers.keys()
+    name = introspect.short_name(cls)
+    return (cell for cell in reversed(notebook.cells) if name in cell.source and (not files or cell.filename in files))
+
+
+def place_of_assignment(name: str, owner: type | None = None) -> str:
+    """Where a global, or with `owner` an attribute of that class's instances, was assigned."""
+    cells = cells_of(owner) if owner else reversed(notebook.cells)
+    for cell in (cell for cell in cells if name in cell.source):
+        nodes = list(ast.walk(cell.tree))
+        if owner:
+            own = [n for n in nodes if isinstance(n, ast.ClassDef) and n.name == introspect.short_name(owner)]
+            nodes = list(ast.walk(own[-1])) if own else []
+        for node in nodes:
+            stored = isinstance(getattr(node, "ctx", None), ast.Store)
+            if stored and getattr(node, "attr" if owner else "id", None) == name:
+                return f"cell {cell.number}, line {node.lineno}"  # type: ignore[attr-defined]
+    return ""
+
+
+def name_of(obj: object, default: str) -> str:
+    """The notebook's name for an object. IPython's names for earlier results, such as `_3`, do not count."""
+    for name, value in list(notebook.namespace.items()):
+        if value is obj and type(name) is str and not name.startswith("_"):
+            return name
+    return default
+
+
+def with_cell_places(traceback_text: str) -> str:
+    """Replace the temporary file names in a worker's traceback by cells and lines."""
+
+    def replace(frame: re.Match[str]) -> str:
+        # faulthandler writes characters beyond ASCII as escapes.
+        escaped = {file.encode("ascii", "backslashreplace").decode(): file for file in notebook.sidecar_lines}
+        found = place(escaped.get(frame["file"], frame["file"]), int(frame["line"]))
+        return found.capitalize() if found else frame[0]
+
+    return _FRAME.sub(replace, traceback_text)

@@ -1,0 +1,91 @@
+"""Changes to other people's code that can be undone, and that can wait for a module's import."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from nbsafe.introspect import MISSING
+
+OnImport = Callable[[types.ModuleType], None]
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        self._watcher = _ImportWatcher()
+
+    def on_undo(self, action: Callable[..., object], *args: Any) -> None:
+        self._undo.callback(action, *args)
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        before = vars(owner).get(name, MISSING)
+        setattr(owner, name, value)
+
+        def restore() -> None:
+            # If another library has wrapped ours since, taking ours out would take theirs with it.
+            if vars(owner).get(name) is not value:
+                return
+            if before is MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        self.on_undo(restore)
+
+    def add_to(self, items: list[Any], item: object, *, first: bool = False) -> None:
+        items.insert(0 if first else len(items), item)
+        self.on_undo(lambda: item in items and items.remove(item))
+
+    def when_imported(self, name: str, action: OnImport) -> None:
+        """Run `action` on the module now, or as soon as something else has imported it."""
+        if (module := sys.modules.get(name)) is not None:
+            action(module)
+            return
+        if self._watcher not in sys.meta_path:
+            self.add_to(sys.meta_path, self._watcher, first=True)
+        self._watcher.waiting.setdefault(name, []).append(action)
+
+    def undo(self) -> None:
+        self._watcher.waiting.clear()
+        self._undo.close()
+
+
+class _ImportWatcher:
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[OnImport]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        finders: list[Any] = sys.meta_path
+        for finder in finders[finders.index(self) + 1 :]:
+            spec: ModuleSpec | None = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _WatchedLoader(spec.loader, self)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _WatchedLoader:
+    """Stands in for a loader until the module runs; the module itself only ever sees the real one."""
+
+    def __init__(self, loader: Any, watcher: _ImportWatcher) -> None:
+        self._loader, self._watcher = loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for action in self._watcher.waiting.pop(name, ()):
+            action(sys.modules[name])

@@ -1,0 +1,17 @@
+"""The options in force. `%config NbSafe` writes them; everything else reads them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Settings:
+    repair: bool = True
+    reuse_workers: bool = True
+    idle_seconds: float = 600.0
+    max_output_lines: int = 1000
+    ignore: tuple[str, ...] = ()
+
+
+settings = Settings()

@@ -1,0 +1,1 @@
+"""Cell source to module files, and whether a module still says what the notebook says."""

@@ -1,0 +1,177 @@
+"""Sidecar files: where they live, and how they are written so that no reader sees half of one."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import importlib.machinery
+import keyword
+import os
+import re
+import secrets
+import sys
+from pathlib import Path
+
+from nbsafe.modules import SIDECAR_PACKAGE
+from nbsafe.origins import notebook
+
+# Dask sends code by value when the bytes of its pickle hold "__main__", so the name holds that too.
+_PREFIX = "from__main__"
+_SEAL = re.compile(r"^# nbsafe-sha256: (\w+)\n", re.MULTILINE)
+
+
+class SidecarError(Exception):
+    """A sidecar cannot be written; the message is one line that says why."""
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def content_name(text: str) -> str:
+    return f"{SIDECAR_PACKAGE}.{_PREFIX}{digest(text)}"
+
+
+def private_root() -> Path:
+    """The user's own folder for sidecars of notebooks whose folder cannot take them."""
+    if sys.platform == "win32":
+        base = os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/AppData/Local")
+    else:
+        base = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return Path(base, "nbsafe", digest(os.fsencode(notebook.folder).hex()))
+
+
+def roots() -> list[Path]:
+    """The folders that may hold this notebook's `__nbsafe__`, in the order they are tried."""
+    return [Path(notebook.folder), private_root()]
+
+
+def roots_in_use() -> list[Path]:
+    return [root for root in roots() if (root / SIDECAR_PACKAGE).is_dir() and _is_ours(root / SIDECAR_PACKAGE)]
+
+
+def unnamed_files() -> list[Path]:
+    return [path for root in roots_in_use() for path in sorted((root / SIDECAR_PACKAGE).glob(f"{_PREFIX}*.py"))]
+
+
+def make_importable(root: Path) -> None:
+    # The "" on a kernel's path follows `os.chdir`, so it would lose the sidecars.
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    importlib.invalidate_caches()
+
+
+def write_unnamed(text: str) -> Path:
+    filename = content_name(text).partition(".")[2] + ".py"
+    failures = []
+    for root in roots():
+        path = root / SIDECAR_PACKAGE / filename
+        try:
+            _make_folder(root)
+            if not path.exists():
+                _write_atomically(path, text)
+        except OSError as error:
+            failures.append(f"{path.parent} ({error.strerror})")
+            continue
+        if read(path) != text:
+            raise SidecarError(f"{path} was edited by hand. Move or delete it, and run the cell again.")
+        make_importable(root)
+        return path
+    raise SidecarError(f"The sidecar cannot be written to {' or '.join(failures)}.")
+
+
+def check_name(name: str) -> Path:
+    """The file for a named sidecar, if nbsafe may write it."""
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise SidecarError(f"{name!r} cannot be a module's name. Use letters, digits and _, with no .py.")
+    path = Path(notebook.folder, f"{name}.py")
+    if os.path.lexists(path):
+        text = read(path) or ""
+        seal = _SEAL.search(text)
+        if not seal:
+            raise SidecarError(f"{path.name} exists and nbsafe did not write it. Choose another name.")
+        if seal[1] != digest(_SEAL.sub("", text, count=1)):
+            raise SidecarError(f"{path.name} was edited by hand. Move or delete it, or choose another name.")
+    if _shadows(name, path):
+        raise SidecarError(f"{path.name} would shadow the module {name!r}. Choose another name.")
+    return path
+
+
+def sealed(header: str, body: str) -> str:
+    """A named sidecar's text, with the line by which nbsafe later knows that nobody has edited it."""
+    return f"{header}# nbsafe-sha256: {digest(header + body)}\n{body}"
+
+
+def write_named(name: str, text: str) -> Path:
+    path = check_name(name)
+    try:
+        if read(path) != text:
+            _write_atomically(path, text)
+            # Bytecode is checked by size and whole seconds, which a quick edit leaves the same.
+            for cached in path.parent.glob(f"__pycache__/{name}.*.pyc"):
+                cached.unlink(missing_ok=True)
+    except OSError as error:
+        raise SidecarError(f"{path} cannot be written ({error.strerror}).") from None
+    make_importable(path.parent)
+    return path
+
+
+def read(path: Path) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError):
+        return None
+
+
+def _shadows(name: str, path: Path) -> bool:
+    if name in sys.stdlib_module_names or name in ("__main__", SIDECAR_PACKAGE) or path.with_suffix("").is_dir():
+        return True
+    if name in sys.modules and name not in notebook.sidecar_modules:
+        return os.path.abspath(getattr(sys.modules[name], "__file__", None) or "") != str(path)
+    elsewhere = [folder for folder in sys.path if os.path.abspath(folder) != str(path.parent)]
+    others = [f for f in sys.meta_path if f is not importlib.machinery.PathFinder and hasattr(f, "find_spec")]
+    return bool(importlib.machinery.PathFinder.find_spec(name, elsewhere)) or any(
+        finder.find_spec(name, None) for finder in others
+    )
+
+
+def _is_ours(folder: Path) -> bool:
+    """Whether no other user of the machine could have put a module there."""
+    if sys.platform == "win32":
+        return True
+    status = folder.stat()
+    # Mounted Windows drives and network shares show every folder as open to all, the notebook's too.
+    beside = folder.parent.stat()
+    as_notebook = (status.st_uid, status.st_mode) == (beside.st_uid, beside.st_mode) and not beside.st_mode & 0o1000
+    return as_notebook or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+
+
+def _make_folder(root: Path) -> None:
+    if root == private_root():
+        root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        root.mkdir(mode=0o700, exist_ok=True)
+    folder = root / SIDECAR_PACKAGE
+    folder.mkdir(mode=0o755, exist_ok=True)
+    if not _is_ours(folder):
+        raise PermissionError(0, "other users can write to it")
+    if not (folder / ".gitignore").exists():
+        _write_atomically(folder / ".gitignore", "*\n")
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            os.replace(draft, path)
+        except PermissionError:
+            # Windows refuses while another kernel reads the file, which that kernel has just written.
+            if read(path) != text:
+                raise
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,1 @@
+"""Live objects to a payload and back: code, globals, settings, handles, arrays."""

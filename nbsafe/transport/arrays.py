@@ -1,0 +1,136 @@
+"""Arrays and tensors as views of a shared segment.
+
+Reducers only note which addresses an array covers. Ranges that overlap are copied as one, so views stay
+views of each other, also between numpy and torch, and a slice of a large array costs only its own span.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import sys
+from typing import Any
+
+from nbsafe.introspect import class_attribute, instance_dict
+from nbsafe.transport import arrival
+from nbsafe.transport.basics import Call, Reduction
+
+_ALIGNMENT = 64
+
+
+class Regions:
+    """The memory that a payload's arrays cover."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[int, int]] = []
+        self._owners: list[object] = []
+
+    def add(self, owner: object, start: int, end: int) -> int:
+        self._owners.append(owner)
+        self._spans.append((start, end))
+        return len(self._spans) - 1
+
+    def add_buffer(self, buffer: pickle.PickleBuffer) -> tuple[int, int]:
+        import numpy as np
+
+        flat = np.frombuffer(buffer.raw(), np.uint8)
+        return self.add(flat, *byte_span(flat)), flat.nbytes
+
+    def lay_out(self) -> tuple[list[int], list[tuple[int, int, int]], int]:
+        """Each region's offset in the segment, the (offset, address, length) pieces to copy, and their end."""
+        offsets, pieces = [0] * len(self._spans), []
+        offset = start = end = 0
+        for position in sorted(range(len(self._spans)), key=self._spans.__getitem__):
+            low, high = self._spans[position]
+            if low >= end:
+                pieces.append((offset, start, end - start))
+                offset += end - start
+                offset += (low - offset) % _ALIGNMENT
+                start = low
+            end = max(end, high)
+            offsets[position] = offset + low - start
+        pieces.append((offset, start, end - start))
+        return offsets, [piece for piece in pieces if piece[2]], offset + end - start
+
+
+def byte_span(array: Any) -> tuple[int, int]:
+    """The lowest address of an array's items, and the one after the highest."""
+    plain = sys.modules["numpy"].ndarray
+    low = high = plain.__array_interface__.__get__(array)["data"][0]
+    for length, stride in zip(plain.shape.__get__(array), plain.strides.__get__(array), strict=True):
+        if length == 0:
+            return low, low
+        low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
+    return low, high + plain.itemsize.__get__(array)
+
+
+def pickles_like_an_array(cls: type) -> bool:
+    """False for a subclass with its own idea of pickling, which is then left to it."""
+    np = sys.modules["numpy"]
+    models = [np.ndarray, *([np.ma.MaskedArray] if "numpy.ma" in sys.modules else [])]
+    names = "__reduce_ex__", "__reduce__", "__setstate__"
+    return any(all(class_attribute(cls, name) is class_attribute(model, name) for name in names) for model in models)
+
+
+def reduce_array(array: Any, regions: Regions) -> Reduction | None:
+    if array.dtype.hasobject or not array.nbytes:
+        return None
+    low, high = byte_span(array)
+    return reduce_view(array, Call(region, regions.add(array, low, high), high - low), low)
+
+
+def reduce_view(array: Any, buffer: object, buffer_address: int) -> Reduction:
+    offset = array.__array_interface__["data"][0] - buffer_address
+    layout = type(array), array.shape, array.dtype, array.strides, array.flags.writeable
+    return _view, (buffer, offset, *layout), instance_dict(array) or None, None, None, _set_attributes
+
+
+def reduce_storage(storage: Any, regions: Regions) -> Reduction:
+    start, size = storage.data_ptr(), storage.nbytes()
+    return storage_of, (Call(region, regions.add(storage, start, start + size), size) if size else None,)
+
+
+def reduce_typed_storage(storage: Any) -> Reduction:
+    return _typed_storage, (storage._untyped_storage, storage.dtype)
+
+
+def region(position: int, length: int) -> memoryview:
+    start = arrival.current.offsets[position]
+    return memoryview(arrival.current.memory)[start : start + length]
+
+
+def storage_of(buffer: Any) -> Any:
+    import torch
+
+    return torch.UntypedStorage() if buffer is None else torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+
+def address_of(buffer: Any) -> int:
+    """Where a contiguous buffer starts, even a read-only one."""
+    if memoryview(buffer).readonly:
+        import numpy as np
+
+        return int(np.frombuffer(buffer, np.uint8).ctypes.data)
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def _view(buffer: Any, offset: int, cls: Any, shape: Any, dtype: Any, strides: Any, writeable: bool) -> Any:
+    import numpy as np
+
+    # numpy lets go of a buffer at once and keeps only its owner, which for a mapping is enough.
+    array = np.ndarray(shape, dtype, buffer, offset, strides)
+    if cls is not np.ndarray:
+        array = array.view(cls)
+    if not writeable:
+        array.flags.writeable = False
+    return array
+
+
+def _set_attributes(array: object, attributes: dict[str, Any]) -> None:
+    vars(array).update(attributes)
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

@@ -1,0 +1,32 @@
+"""The terms that the reducers share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+Reduction = tuple[Any, ...]
+
+
+class Refusal(Exception):
+    """An object cannot cross to another process."""
+
+    def __init__(self, what: str, reason: str, fix: str, rule: str = "cannot-cross") -> None:
+        super().__init__(f"{what}: {reason}")
+        self.what, self.reason, self.fix, self.rule = what, reason, fix, rule
+
+
+class Call:
+    """Loads as the result of `function(*args)`, called at that point of the stream."""
+
+    __slots__ = ("args", "function")
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function, self.args = function, args
+
+    def __reduce__(self) -> Reduction:
+        return self.function, self.args
+
+
+def nothing(*loaded: object) -> None:
+    """Takes arguments that are in the stream only for what loading them does."""

@@ -1,0 +1,72 @@
+"""Notebook code in messages between running processes: a pool's tasks, and batches and results coming back."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import types
+import zlib
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.sidecar import registry
+from nbsafe.transport import arrival, packing, references, tokens
+from nbsafe.transport.basics import Reduction
+from nbsafe.transport.pickler import Options, Pickler
+
+# The checksum of the bytes that last brought each definition here, and what they gave.
+_loaded: dict[tokens.Token, tuple[int, Any]] = {}
+
+
+def needs_help(obj: object) -> bool:
+    """Whether stock pickle would fail on this object, or name something that the other side does not have."""
+    if not introspect.is_definition(obj):
+        wrapped = introspect.instance_dict(obj).get("__wrapped__") if callable(obj) else None
+        return origins.is_notebook_code(wrapped) and not origins.is_notebook_code(type(obj))
+    if origins.is_notebook_code(obj) or registry.owner_of(obj) or tokens.known(obj):
+        return True
+    return not references.is_importable(obj) if type(obj) is types.FunctionType else references.must_go_by_value(obj, set())  # type: ignore[arg-type]
+
+
+def reduce_for_child(definition: object) -> Reduction:
+    """By value, with the globals as they are now. Raises `packing.Blocked`."""
+    options = Options(has_segment=False, with_stamps=True)
+    packed = packing.pack({getattr(definition, "__name__", ""): definition}, options, with_state=False)
+    return _load, (tokens.token_for(definition), packed.pickler.output.getvalue())
+
+
+def reduce_from_child(definition: object, *, only_to_parent: bool) -> Reduction:
+    """With no globals, since the receiver's own are the true ones; by token alone where that is enough."""
+    token = tokens.token_for(definition)
+    if only_to_parent and not tokens.is_ours(token):
+        return tokens.home, (token, introspect.short_name(definition))
+    pickler = Pickler(Options(has_segment=False, with_globals=False, tokens_suffice=only_to_parent))
+    pickler.dump(definition)
+    if pickler.refused:
+        raise pickle.PicklingError(str(pickler.refused[0][1]))
+    return _find_or_load, (token, pickler.output.getvalue())
+
+
+def _find_or_load(token: tokens.Token, body: bytes) -> Any:
+    found = tokens.find(token)
+    return pickle.loads(body) if found is None else found
+
+
+def _load(token: tokens.Token, body: bytes) -> Any:
+    if tokens.is_ours(token) and (original := tokens.find(token)) is not None:
+        return original
+    checksum = zlib.crc32(body)
+    if token not in _loaded or _loaded[token][0] != checksum:
+        if not _loaded:
+            arrival.current.patches.on_undo(_loaded.clear)
+        try:
+            _loaded[token] = checksum, pickle.loads(body)[0]
+            arrival.finish_loading()
+        except Exception as error:
+            # A pool's worker that fails to read a task dies with it, and the pool then waits for ever.
+            return functools.partial(_fail, error)
+    return _loaded[token][1]
+
+
+def _fail(error: Exception, /, *args: object, **options: object) -> None:
+    raise error

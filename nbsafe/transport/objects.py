@@ -1,0 +1,242 @@
+"""Objects that pickle refuses or gets wrong, but that a forked worker would simply have."""
+
+from __future__ import annotations
+
+import collections.abc
+import functools
+import io
+import marshal
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbsafe import introspect, modules, origins
+from nbsafe.introspect import instance_dict
+from nbsafe.transport import arrival, definitions
+from nbsafe.transport.basics import Call, Reduction
+
+# Copying one of these would cut it off from the process that it belongs to. A copy of the generator
+# behind `from random import random`, for one, is not seeded for each worker.
+_OF_THE_PROCESS = (
+    ("sys", "stdout"),
+    ("sys", "stderr"),
+    ("sys", "__stdout__"),
+    ("sys", "__stderr__"),
+    ("sys", "modules"),
+    ("os", "environ"),
+    ("random", "_inst"),
+    ("numpy.random.mtrand", "_rand"),
+    ("torch", "default_generator"),
+)
+
+
+def of_the_process() -> dict[int, tuple[str, str]]:
+    found = ((instance_dict(sys.modules.get(module)).get(name), module, name) for module, name in _OF_THE_PROCESS)
+    return {id(value): (module, name) for value, module, name in found if value is not None}
+
+
+def sentinels(cls: type) -> dict[int, tuple[str, str]]:
+    """The instances of a class that hold nothing and are a module's globals: only their identity matters."""
+    if cls is object:
+        homes = [name for name in list(sys.modules) if origins.is_own_module(name)]
+    elif origins.is_notebook_code(cls) or introspect.type_field(cls, "__basicsize__") > _Empty.__basicsize__:
+        return {}
+    else:
+        homes = [introspect.module_name(cls)] if introspect.mro(cls)[1:] == (object,) else []
+    return {
+        id(value): (home, name)
+        for home in homes
+        for name, value in list(instance_dict(modules.loaded(home)).items())
+        if type(value) is cls and not instance_dict(value) and not any(introspect.slots(value))
+    }
+
+
+class _Empty:
+    pass
+
+
+def reduce_cache(wrapper: Any) -> Reduction:
+    options = wrapper.cache_parameters()
+    made = wrapper.__wrapped__, options["maxsize"], options["typed"]
+    attributes = {name: value for name, value in vars(wrapper).items() if name not in ("cache_parameters", "__annotate__")}
+    return _make_cache, made, attributes
+
+
+def _make_cache(function: Callable[..., Any], maxsize: int | None, typed: bool) -> object:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduction:
+    return _make_weak_reference, (type(reference), reference())
+
+
+def _make_weak_reference(cls: Any, target: object) -> object:
+    if target is None:
+        return weakref.ref(_Empty())
+    arrival.current.kept_alive.append(target)
+    return cls(target)
+
+
+def _reduce_weak_mapping(mapping: Any) -> Reduction:
+    return _make_weak_mapping, (type(mapping),), list(mapping.items()), None, None, _fill_weak_mapping
+
+
+def _make_weak_mapping(cls: Any) -> object:
+    return cls()
+
+
+def _fill_weak_mapping(mapping: Any, items: list[tuple[object, object]]) -> None:
+    arrival.current.kept_alive.append(items)
+    mapping.update(items)
+
+
+def _reduce_thread_local(local: threading.local) -> Reduction:
+    return _make_thread_local, (type(local),), dict(vars(local))
+
+
+def _make_thread_local(cls: Any) -> object:
+    return threading.local.__new__(cls)
+
+
+def _reduce_numba_function(function: Any) -> Reduction:
+    """numba's own pickle has a separate copy of the globals, and a reused worker would keep its first version."""
+    state = function._reduce_states()
+    return _make_numba_function, (type(function), function.py_func, state["locals"], state["targetoptions"], state["sigs"])
+
+
+def _make_numba_function(cls: Any, source: object, local_types: object, options: object, signatures: list[Any]) -> object:
+    function = cls(source, local_types, options)
+    arrival.current.afterwards += [functools.partial(function.compile, signature) for signature in signatures]
+    if signatures:
+        arrival.current.afterwards.append(function.disable_compile)
+    return function
+
+
+def _reduce_script(script: Any) -> Reduction:
+    saved = io.BytesIO()
+    sys.modules["torch"].jit.save(script, saved)
+    return _load_script, (saved.getvalue(),)
+
+
+def _load_script(saved: bytes) -> object:
+    import torch
+
+    return torch.jit.load(io.BytesIO(saved))
+
+
+def _reduce_torch_generator(generator: Any) -> Reduction:
+    return _make_torch_generator, (str(generator.device), generator.get_state().numpy().tobytes())
+
+
+def _make_torch_generator(device: str, state: bytes) -> object:
+    import torch
+
+    return torch.Generator(device).set_state(torch.tensor(list(state), dtype=torch.uint8))
+
+
+def reduce_single_dispatch(function: Any) -> Reduction:
+    """The dispatcher's closure holds a cache and a token that are only right in this process."""
+    return functools.singledispatch, (function.__wrapped__,), dict(function.registry), None, None, _register_all
+
+
+def _register_all(function: Any, registry: dict[type, Any]) -> None:
+    for cls, implementation in registry.items():
+        function.register(cls, implementation)
+
+
+def is_single_dispatch(function: types.FunctionType) -> bool:
+    return function.__code__.co_qualname == "singledispatch.<locals>.wrapper" and "registry" in vars(function)
+
+
+
+
+# By the module and name of a class or of one of its bases, so that no library has to be imported.
+_REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction]] = {
+    # cloudpickle drops the file name, and with it the source in tracebacks.
+    ("builtins", "code"): lambda code: (marshal.loads, (marshal.dumps(code),)),
+    ("builtins", "cell"): definitions.reduce_cell,
+    ("builtins", "property"): lambda p: (type(p), (p.fget, p.fset, p.fdel, p.__doc__), instance_dict(p) or None),
+    ("builtins", "memoryview"): lambda view: (_make_view, (view.tobytes(), view.format, view.shape)),
+    ("builtins", "mappingproxy"): lambda proxy: (_make_mapping_proxy, (dict(proxy),)),
+    ("builtins", "weakref"): _reduce_weak_reference,
+    ("weakref", "ReferenceType"): _reduce_weak_reference,
+    ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
+    ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
+    ("functools", "_lru_cache_wrapper"): reduce_cache,
+    ("_thread", "_local"): _reduce_thread_local,
+    ("_struct", "Struct"): lambda packer: (type(packer), (packer.format,)),
+    ("random", "SystemRandom"): lambda source: (type(source), ()),
+    ("numba.core.dispatcher", "Dispatcher"): _reduce_numba_function,
+    ("torch.jit", "ScriptFunction"): _reduce_script,
+    ("torch.jit._script", "ScriptModule"): _reduce_script,
+    ("torch._C", "Generator"): _reduce_torch_generator,
+}
+
+
+def _make_view(content: bytes, item_format: Any, shape: Any) -> memoryview:
+    return memoryview(content).cast(item_format, shape) if content else memoryview(content)
+
+
+def _make_mapping_proxy(mapping: collections.abc.Mapping[Any, Any]) -> object:
+    return types.MappingProxyType(mapping)
+
+
+def lineage(cls: type) -> list[tuple[str, str]]:
+    return [(str(introspect.module_name(base)), introspect.short_name(base)) for base in introspect.mro(cls)]
+
+
+def reducer_for(cls: type) -> Callable[[Any], Reduction] | None:
+    return next((_REDUCERS[name] for name in lineage(cls) if name in _REDUCERS), None)
+
+
+def belongs_to_multiprocessing(cls: type) -> bool:
+    """Locks, queues, connections and shared values: they pickle only while a child is started, and for it alone."""
+    return any(
+        module.partition(".")[0] in ("multiprocessing", "multiprocess")
+        and module.rpartition(".")[2] in ("synchronize", "queues", "connection", "sharedctypes", "heap", "managers")
+        for module, _ in lineage(cls)
+    ) or introspect.short_name(cls) == "AuthenticationString"
+
+
+def is_shared_ctype(obj: object) -> bool:
+    return introspect.short_name(instance_dict(obj).get("_wrapper")) == "BufferWrapper"
+
+
+class Absent:
+    """Stands in a worker for a global that could not cross, and that no code seemed to need there."""
+
+    def __init__(self, name: str) -> None:
+        vars(self)["_name"] = name
+
+    def _refuse(self, *args: object, **options: object) -> Any:
+        raise NameError(
+            f"{self._name} exists only in the notebook's own process, since it holds something that cannot "
+            "cross to a worker. Create it in the worker, or do not use it there."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __getitem__ = __setitem__ = __iter__ = __next__ = __len__ = __bool__ = __str__ = __setattr__ = _refuse
+    __enter__ = __exit__ = __eq__ = __format__ = _refuse
+    __hash__ = object.__hash__
+
+
+def in_place_of_ipython(obj: object) -> Call | None:
+    """A worker never imports IPython. What a dataset would display there is printed."""
+    is_module = introspect.is_a(obj, types.ModuleType)
+    name = str(instance_dict(obj).get("__name__")) if is_module else introspect.module_name(obj)
+    if name.partition(".")[0] not in ("IPython", "ipykernel"):
+        return None
+    if type(obj) is types.FunctionType and obj.__name__ in ("display", "get_ipython"):
+        return Call(_worker_side, obj.__name__)
+    return Call(Absent, name if is_module else f"IPython's {introspect.short_name(obj)}")
+
+
+def _worker_side(name: str) -> object:
+    return print if name == "display" else type(None)

@@ -1,0 +1,178 @@
+"""Pickle some objects together with the state that they need, or say exactly why that cannot be done."""
+
+from __future__ import annotations
+
+import gc
+import pickle
+import sys
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nbsafe import introspect, origins
+from nbsafe.introspect import is_a
+from nbsafe.sidecar import registry
+from nbsafe.transport import obstacles, references, walk
+from nbsafe.transport.basics import Call, Refusal
+from nbsafe.transport.handles import descriptors
+from nbsafe.transport.pickler import NeedsByValue, Options, Pickler
+from nbsafe.transport.state import libraries, own_modules, places
+from nbsafe.transport.state.places import Edit
+from nbsafe.transport.walk import Node, Reach
+
+_DEEP_SEARCH_LIMIT = 200_000
+
+
+class Blocked(Exception):
+    """Objects that workers need cannot cross. Each comes with where it was found."""
+
+    def __init__(self, causes: list[tuple[Node, Refusal]]) -> None:
+        super().__init__("; ".join(f"{node.path}: {refusal}" for node, refusal in causes))
+        self.causes = causes
+
+
+@dataclass
+class Packed:
+    pickler: Pickler
+    # Plain edits by module, for the worker to apply if it imports that module.
+    waiting_edits: dict[str, bytes] = field(default_factory=dict)
+    uncarried: list[tuple[str, Refusal]] = field(default_factory=list)
+
+
+@descriptors.one_look()
+def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = None, *, with_state: bool) -> Packed:
+    """Pickling again is rare: only when the walk, which samples, could not foresee what the pickler met."""
+    reach = reach or walk.walk(roots)
+    options.use_sidecars &= bool(registry.sidecars)
+    options.absent_globals |= _idle_globals([n for n in reach.nodes if n.is_dormant and _must_stay(n)], reach)
+    own = own_modules.needed_with(_modules_in(reach)) if with_state else []
+    dropped: dict[str, Refusal] = {}
+    while True:
+        edits = [edit for edit in _edits(own) if edit.label not in dropped] if with_state else []
+        options.edited = {(id(edit.place.value()), str(edit.key)) for edit in edits if edit.action in ("put", "drop")}
+        waiting = [edit for edit in edits if edit.can_wait and edit.place.module not in own]
+        at_once = [edit for edit in edits if edit not in waiting] if len(waiting) < len(edits) else []
+        effects = libraries.watched(own).imports_for_effect if with_state else []
+        preamble = [Call(references.import_for_effect, name) for name in effects]
+        preamble += [Call(places.apply, *edit.arguments()) for edit in at_once]
+        pickler = Pickler(options)
+        try:
+            _dump(pickler, preamble, roots)
+        except NeedsByValue:
+            options.use_sidecars = False
+            continue
+        if pickler.refused:
+            _make_way(pickler, roots, at_once, dropped)
+        elif with_state and set(more := own_modules.needed_with({*own, *pickler.modules})) != set(own):
+            own = more
+        else:
+            explicit = {edit.label for edit in _edits(own) if edit.is_explicit} if dropped else set()
+            return Packed(pickler, _by_module(waiting), [(label, why) for label, why in dropped.items() if label in explicit])
+
+
+def _dump(pickler: Pickler, preamble: list[Call], roots: Mapping[str, object]) -> None:
+    try:
+        pickler.dump(Call(_last, preamble, list(roots.values())))
+    except pickle.PicklingError as error:
+        is_deep = isinstance(error.__cause__, RecursionError)
+        refusal = Refusal(
+            "deeply nested data" if is_deep else "an object",
+            "It is nested too deeply to be pickled." if is_deep else f"It cannot be pickled ({error}).",
+            "Store it flat, such as a list of nodes that refer to each other by position."
+            if is_deep
+            else "Create that object in the worker: in worker_init_fn, or on first use in __getitem__.",
+        )
+        raise Blocked([(Node(None, None, "root", next(iter(roots))), refusal)]) from None
+
+
+def _last(preamble: object, roots: list[object]) -> list[object]:
+    return roots
+
+
+def _edits(own: list[str]) -> list[Edit]:
+    watched = libraries.watched(own)
+    in_own = [edit for name in own for edit in own_modules.state_of(name, watched.in_own_modules)]
+    # Settings first, since loading an object may read them.
+    in_own.sort(key=lambda edit: not edit.can_wait)
+    return [*watched.edits(), *in_own]
+
+
+def _by_module(edits: list[Edit]) -> dict[str, bytes]:
+    grouped: dict[str, list[object]] = {}
+    for edit in edits:
+        grouped.setdefault(edit.place.module, []).append(edit.arguments())
+    return {module: pickle.dumps(group) for module, group in grouped.items()}
+
+
+def _modules_in(reach: Reach) -> set[str]:
+    found = own_modules.imported_by(reach.live_functions)
+    for node in reach.nodes:
+        if is_a(node.obj, types.ModuleType):
+            name = str(introspect.instance_dict(node.obj).get("__name__"))
+            found.add(name)
+            if origins.is_own_module(name):
+                found.update(other for other in own_modules.files() if other.startswith(name + "."))
+        elif introspect.is_definition(node.obj):
+            found.add(introspect.module_name(node.obj))
+    return found
+
+
+def _must_stay(node: Node) -> bool:
+    return not node.is_guarded and bool(obstacles.foreseen(node.obj) or obstacles.on_a_device(node.obj))
+
+
+def _idle_globals(nodes: list[Node], reach: Reach) -> set[str]:
+    """The notebook's globals that lead to these nodes, and that no code in a worker seems to use."""
+    names = (next((link.label for link in node.lineage() if link.step == "global" and not link.is_guarded), None) for node in nodes)
+    return {name for name in names if name is not None and name not in reach.live_globals}
+
+
+def _make_way(pickler: Pickler, roots: Mapping[str, object], edits: list[Edit], dropped: dict[str, Refusal]) -> None:
+    """Leave out the refused objects that workers can do without, or raise for those that they cannot."""
+    refused = {id(obj): refusal for obj, refusal in pickler.refused}
+    reach = walk.walk(roots, exhaustive=True)
+    located = _locate(reach, set(refused))
+    spare: dict[int, str] = {}
+    for name in pickler.globals_sent - reach.live_globals - pickler.options.absent_globals:
+        spare |= dict.fromkeys(_locate(walk.walk({name: origins.notebook.namespace[name]}, exhaustive=True, follow_code=False), set(refused)), name)
+    needed = {key: node for key, node in located.items() if not node.is_dormant and not _is_module_state(node)}
+    before = len(dropped) + len(pickler.options.absent_globals)
+    pickler.options.absent_globals |= {name for key, name in spare.items() if key not in needed}
+    for edit in edits:
+        if not edit.can_wait:
+            found = _locate(walk.walk({"": [edit.key, edit.value]}, exhaustive=True), refused.keys() - needed.keys() - spare.keys())
+            dropped |= {edit.label: refused[key] for key in found}
+    if needed or before == len(dropped) + len(pickler.options.absent_globals):
+        # What a `__getstate__` made on the spot is on no path, so it goes under the first root.
+        unplaced = Node(None, None, "root", f"inside {next(iter(roots))}")
+        order = {id(node): position for position, node in enumerate(reach.nodes)}
+        causes = [(node, refused[key]) for key, node in sorted(needed.items(), key=lambda item: order.get(id(item[1]), 0))]
+        raise Blocked(causes or [(located.get(key, unplaced), refusal) for key, refusal in refused.items()])
+
+
+def _is_module_state(node: Node) -> bool:
+    """Whether the path runs through the globals or classes of a module, which a worker imports for itself."""
+    return any(
+        link.step in ("global", "member") and not (link.parent and origins.is_notebook_code(link.parent.obj) and "." not in link.label)
+        for link in node.lineage()
+    )
+
+
+def _locate(reach: Reach, wanted: set[int]) -> dict[int, Node]:
+    """Where each object is. One that hides inside a handle or an iterator is reported at that holder."""
+    found: dict[int, Node] = {}
+    for node in reach.nodes:
+        if id(node.obj) in wanted:
+            found.setdefault(id(node.obj), node)
+    seen = {id(node.obj) for node in reach.nodes}
+    frontier = [(node.obj, node) for node in reach.nodes if id(node.obj) not in wanted]
+    while frontier and len(found) < len(wanted) and len(seen) < len(reach.nodes) + _DEEP_SEARCH_LIMIT:
+        holders, frontier = frontier, []
+        for holder, node in holders:
+            if introspect.is_definition(holder) or is_a(holder, (types.ModuleType, types.FrameType)):
+                continue
+            for inner in gc.get_referents(holder):
+                if id(inner) not in seen and inner is not sys.modules:
+                    seen.add(id(inner))
+                    found.setdefault(id(inner), node) if id(inner) in wanted else frontier.append((inner, node))
+    return found

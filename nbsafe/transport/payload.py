@@ -1,0 +1,124 @@
+"""A payload: everything that a new process needs in order to stand where the kernel stands."""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import linecache
+import pickle
+import sys
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafe.origins import Cell, notebook
+from nbsafe.transport import arrays, arrival, packing, segments
+from nbsafe.transport.basics import Call
+from nbsafe.transport.pickler import Options
+from nbsafe.transport.state import own_modules, places
+from nbsafe.transport.state.process import ProcessState
+from nbsafe.transport.walk import Reach
+
+
+@dataclass
+class _Header:
+    """Plain data, applied before anything is imported."""
+
+    state: ProcessState
+    own_files: dict[str, tuple[str, list[str] | None]]
+    waiting_edits: dict[str, bytes]
+    sources: dict[str, list[str]]
+    cells: list[tuple[int, str, str]]
+    sidecar_modules: set[str]
+    offsets: list[int]
+    buffers: list[tuple[int, int]]
+    body: tuple[int, int]
+
+
+class Payload:
+    """Made once for all the workers of an epoch. Its maker holds the segment, and releases it."""
+
+    def __init__(self, roots: Mapping[str, object], reach: Reach | None = None, *, for_tasks: bool = False) -> None:
+        """`for_tasks`: the child may be sent more code later, and may start workers of its own."""
+        packed = packing.pack(roots, Options(use_sidecars=not for_tasks, with_stamps=for_tasks), reach, with_state=True)
+        pickler = packed.pickler
+        self.repaired, self.uncarried, self.modules = pickler.repaired, packed.uncarried, pickler.modules
+        # A batch may bring these home after their cell has been run again.
+        self.definitions = pickler.definitions
+        self._inherited = pickler.inherited
+        body = pickler.output.getbuffer()
+        offsets, pieces, arrays_end = pickler.regions.lay_out()
+        header = _Header(
+            ProcessState.capture(),
+            own_modules.files(),
+            packed.waiting_edits,
+            {file: linecache.getlines(file) for file in pickler.files if file in notebook.cell_numbers},
+            [(cell.number, cell.filename, cell.source) for cell in notebook.cells] if for_tasks else [],
+            set() if pickler.options.use_sidecars else {str(name) for name in notebook.sidecar_modules},
+            offsets,
+            pickler.buffers,
+            (arrays_end, arrays_end + len(body)),
+        )
+        head = pickle.dumps(header, 5)
+        self._head = header.body[1], header.body[1] + len(head)
+        self.size = self._head[1]
+        self.segment = segments.acquire(self.size)
+        try:
+            self.segment.fill(pieces)
+            self.segment.write(arrays_end, body)
+            self.segment.write(self._head[0], head)
+        except BaseException:
+            self.segment.release()
+            raise
+
+    def for_child(self, reduction: Any) -> Call:
+        """While `reduction`'s package is starting a child: what loads there as a `Parcel`."""
+        # As bytes, so that a failure to load them comes where it can be reported.
+        inherited = bytes(reduction.ForkingPickler.dumps(self._inherited))
+        return Call(Parcel, self.segment.for_child(reduction), self._head, inherited)
+
+
+class Parcel:
+    def __init__(self, memory: Any, head: tuple[int, int], inherited: bytes) -> None:
+        self._memory, self._head, self._inherited = memory, head, inherited
+
+    def open(self) -> list[Any]:
+        """Take on the sender's state, and return the payload's roots."""
+        memory, self._memory = self._memory, None
+        header: _Header = pickle.loads(memory[slice(*self._head)])
+        here = arrival.current
+        here.memory, here.offsets = memory, header.offsets
+        here.memory_span = range(start := arrays.address_of(memory), start + len(memory))
+        header.state.apply(here.patches)
+        _begin_notebook(header)
+        here.patches.add_to(sys.meta_path, own_modules.Finder(header.own_files), first=True)
+        for module, edits in header.waiting_edits.items():
+            places.apply_when_imported(module, edits)
+        # Collecting while a million new objects arrive would double the time, and find nothing.
+        gc.disable()
+        try:
+            here.inherited = pickle.loads(self._inherited)
+            buffers = [arrays.region(*buffer) for buffer in header.buffers]
+            roots: list[Any] = pickle.loads(memoryview(memory)[slice(*header.body)], buffers=buffers)
+        finally:
+            gc.enable()
+        header.state.apply_reporting()
+        arrival.finish_loading()
+        return roots
+
+
+def _begin_notebook(header: _Header) -> None:
+    main = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, display=print, get_ipython=type(None))
+    patches = arrival.current.patches
+    patches.on_undo(vars(main).clear)
+    patches.on_undo(sys.modules.update, {name: sys.modules["__main__"] for name in ("__main__", "__mp_main__")})
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+    notebook.reset(vars(main))
+    notebook.sidecar_modules = header.sidecar_modules
+    for cell in header.cells:
+        notebook.add_cell(Cell(*cell))
+    for file, lines in header.sources.items():
+        linecache.cache[file] = sum(map(len, lines)), None, lines, file
+        patches.on_undo(linecache.cache.pop, file, None)

@@ -1,0 +1,316 @@
+"""The pickler: it decides, object by object, how each crosses."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib
+import io
+import pickle
+import re
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+
+from nbsafe import introspect, modules, origins
+from nbsafe.introspect import MISSING, code_names, instance_dict, is_a
+from nbsafe.origins import notebook
+from nbsafe.sidecar import registry
+from nbsafe.transport import arrays, arrival, definitions, fingerprint, handles, objects, obstacles, references, tokens
+from nbsafe.transport.basics import Call, Reduction, Refusal, nothing
+from nbsafe.transport.handles import maps
+
+_IDENTIFIER = re.compile(r"[^\W\d]\w*")
+_LOOKS_UP_BY_NAME = frozenset({"globals", "eval", "exec", "__main__"})
+_UNPICKLES = frozenset({"pickle", "joblib", "dill", "allow_pickle", "weights_only", "read_pickle", "shelve"})
+
+
+class NeedsByValue(Exception):
+    """The payload holds notebook code for which no sidecar can stand."""
+
+
+@dataclass
+class Options:
+    use_sidecars: bool = False
+    # Without a segment, arrays go into the stream, and locks and queues cannot go at all.
+    has_segment: bool = True
+    with_globals: bool = True
+    with_stamps: bool = False
+    # For a message to the process that sent the definitions, and to no other.
+    tokens_suffice: bool = False
+    absent_globals: set[str] = field(default_factory=set)
+    # (id of a module or class, attribute) for each place where the kernel may differ from a fresh import.
+    edited: set[tuple[int, str]] = field(default_factory=set)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, options: Options) -> None:
+        self.output = io.BytesIO()
+        self.regions, self.buffers = arrays.Regions(), list[tuple[int, int]]()
+        keep = functools.partial(_keep_buffer, self.regions, self.buffers) if options.has_segment else None
+        super().__init__(self.output, protocol=5, buffer_callback=keep)
+        self.options = options
+        self.inherited: list[object] = []
+        self.refused: list[tuple[object, Refusal]] = []
+        # Lambdas and handles that crossed, definitions that a batch may bring home, and what they came from.
+        self.repaired: list[object] = []
+        self.definitions: list[object] = []
+        self.files: set[str] = set()
+        self.modules: set[str] = set()
+        self.globals_sent: set[str] = set()
+        self._sidecars: set[str] = set()
+        self._waiting: dict[str, None] = {}
+        self._open_definitions = 0
+        self._private_globals: dict[int, dict[str, Any]] = {}
+        self._ways: dict[int, tuple[type, Callable[[Pickler, Any], Any], dict[int, tuple[str, str]]]] = {}
+        self._of_the_process = objects.of_the_process()
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls is Call:
+            return NotImplemented
+        if id(cls) not in self._ways:
+            self._ways[id(cls)] = cls, _way_for(cls), objects.sentinels(cls) | self._of_the_process
+        _, way, by_name = self._ways[id(cls)]
+        if id(obj) in by_name:
+            return references.imported, by_name[id(obj)]
+        try:
+            return way(self, obj)
+        except Refusal as refusal:
+            self.refused.append((obj, refusal.with_traceback(None)))
+        except (NeedsByValue, RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            self.refused.append((obj, obstacles.unpicklable(obj, error)))
+        # Going on finds every other cause too. The bytes are thrown away.
+        return nothing, ()
+
+    def _as_it_says(self, obj: Any) -> Any:
+        reducer = self.dispatch_table.get(type(obj))
+        return reducer(obj) if reducer else obj.__reduce_ex__(5)
+
+    def _function(self, function: types.FunctionType) -> Any:
+        if stand_in := objects.in_place_of_ipython(function):
+            return stand_in.__reduce__()
+        if origins.is_notebook_code(function) or registry.owner_of(function):
+            if settled := self._notebook_definition(function):
+                return settled
+        elif references.is_importable(function) and not references.is_edited(function, self.options.edited):
+            self.modules.add(function.__module__)
+            return NotImplemented
+        if objects.is_single_dispatch(function):
+            return objects.reduce_single_dispatch(function)
+        if function.__name__ == "<lambda>":
+            self.repaired.append(function)
+        self.files.add(function.__code__.co_filename)
+        namespace, needs = self._globals_of(function)
+        return definitions.reduce_function(function, namespace, [needs, self._open_definition()])
+
+    def _class(self, cls: type) -> Any:
+        if origins.is_notebook_code(cls):
+            if settled := self._notebook_definition(cls):
+                return settled
+        elif stand_in := objects.in_place_of_ipython(cls):
+            return stand_in.__reduce__()
+        elif not references.must_go_by_value(cls, self.options.edited):
+            self.modules.add(introspect.module_name(cls))
+            return references.reduce_imported_class(cls, self.options.edited) or super().reducer_override(cls)
+        self.definitions.append(cls)
+        members = {k: v for k, v in introspect.class_dict(cls).items() if not k.startswith("__") or callable(v)}
+        stamp = fingerprint.stamp(members) if self.options.with_stamps else None
+        if origins.is_notebook_code(cls):
+            texts = [text for text in introspect.class_dict(cls).get("__annotations__", {}).values() if type(text) is str]
+            self._want(n for n in _IDENTIFIER.findall(" ".join(texts)) if _is_a_type(notebook.namespace.get(n)))
+            self._want([cls.__name__] if notebook.namespace.get(cls.__name__) is cls else [])
+        return definitions.reduce_class(cls, stamp, [self._open_definition()])
+
+    def _notebook_definition(self, definition: Any) -> Reduction | None:
+        """How a definition crosses if not by value: home by its token, or by import from its sidecar."""
+        self.definitions.append(definition)
+        token = tokens.known(definition)
+        if self.options.tokens_suffice and token and not tokens.is_ours(token):
+            return tokens.home, (token, introspect.short_name(definition))
+        if not self.options.use_sidecars:
+            return None
+        sidecar, name = registry.locate(definition) or (None, "")
+        if sidecar is None or (sidecar.name not in self._sidecars and not sidecar.is_faithful()):
+            raise NeedsByValue
+        # The dataset may hold the same list as a constant names, and two sidecars may each spell it out.
+        new = [each for each in sidecar.with_lenders() if each.name not in self._sidecars]
+        self._sidecars.update(each.name for each in new)
+        self.modules.update(entry.module for each in new for entry in each.plan.imports)
+        shared = [
+            Call(references.set_in_module, each.name, constant, notebook.namespace[constant])
+            for each in new
+            for constant in each.plan.constants
+            if not introspect.is_scalar(notebook.namespace[constant])
+        ]
+        return references.from_sidecar, (sidecar.name, name, tokens.token_for(definition), shared)
+
+    def _globals_of(self, function: types.FunctionType) -> tuple[object, list[object]]:
+        """What loads as the function's globals, and what to load along with it."""
+        scope, names = function.__globals__, code_names(function.__code__)
+        module = modules.loaded(str(scope.get("__name__")))
+        if scope is not notebook.namespace and module and vars(module) is scope and not references.is_made_up(module):
+            self.modules.add(module.__name__)
+            return Call(vars, module), []
+        used = {name: scope[name] for name in (*names.global_reads, *names.global_writes) if name in scope}
+        held = [*used.values(), *(value for _, value in introspect.closure(function))]
+        packages = [instance_dict(value).get("__name__", "") for value in held if is_a(value, types.ModuleType)]
+        needs: list[object] = [sys.modules[n] for p in packages for n in modules.submodules_named(p, names.words)]
+        if scope is not notebook.namespace:
+            private = self._private_globals.setdefault(id(scope), {"__name__": scope.get("__name__")})
+            return private, [needs, Call(dict.update, private, used)]
+        self._want(used)
+        if names.words & _LOOKS_UP_BY_NAME - {"eval"} or "eval" in names.global_reads:
+            self._want(references.names_in_reach())
+        elif names.words & _UNPICKLES:
+            self._want(references.record_classes())
+        # These cannot lead back to a class, and the `__setstate__` of a class attribute may need them.
+        early = [name for name in used if introspect.is_scalar(used[name]) or is_a(used[name], types.ModuleType)]
+        return Call(definitions.notebook_namespace), [needs, [self._send(name) for name in early if name in self._waiting]]
+
+    def _want(self, names: Any) -> None:
+        if self.options.with_globals:
+            self._waiting |= {name: None for name in names if name not in self.globals_sent}
+
+    def _send(self, name: str) -> Call:
+        del self._waiting[name]
+        self.globals_sent.add(name)
+        if name in self.options.absent_globals:
+            return Call(definitions.set_global, name, Call(objects.Absent, name), None)
+        value = notebook.namespace[name]
+        return Call(definitions.set_global, name, value, fingerprint.stamp(value) if self.options.with_stamps else None)
+
+    def _open_definition(self) -> _EndOfDefinition:
+        self._open_definitions += 1
+        return _EndOfDefinition()
+
+    def _close_definition(self, _: object) -> Reduction:
+        self._open_definitions -= 1
+        if self._open_definitions:
+            return nothing, ()
+        # Code goes before data, since loading an instance may run the notebook's code.
+        names = sorted(self._waiting, key=lambda name: references.load_order(notebook.namespace[name]))
+        return nothing, tuple(self._send(name) for name in names)
+
+    def _module(self, module: types.ModuleType) -> Reduction:
+        name = str(instance_dict(module).get("__name__"))
+        if stand_in := objects.in_place_of_ipython(module):
+            return stand_in.__reduce__()
+        if vars(module) is notebook.namespace:
+            return importlib.import_module, ("__main__",)
+        if references.is_made_up(module):
+            return references.reduce_made_up_module(module)
+        self.modules.add(name)
+        return importlib.import_module, (name,)
+
+    def _handle(self, handle: Any) -> Any:
+        reopener = handles.reopener_for(type(handle))
+        assert reopener is not None
+        reopening = reopener(handle)
+        if reopening and reopening.what:
+            self.repaired.append(handle)
+        return reopening.reduce() if reopening and reopening.reduce else self._as_it_says(handle)
+
+    def _array(self, array: Any) -> Any:
+        if array.base is not None and (mapped := maps.plan_array(array)):
+            self.repaired.append(array)
+            if mapped.reduce:
+                return mapped.reduce()
+        return (self.options.has_segment and arrays.reduce_array(array, self.regions)) or self._as_it_says(array)
+
+    def _tensor(self, tensor: Any) -> Any:
+        if device := obstacles.on_a_device(tensor):
+            if refusal := obstacles.device_refusal(device):
+                raise refusal
+            return self._inherit(tensor) if self.options.has_segment else self._as_it_says(tensor)
+        return self._as_it_says(tensor)
+
+    def _storage(self, storage: Any) -> Any:
+        if storage.device.type != "cpu" or not self.options.has_segment:
+            return self._as_it_says(storage)
+        if storage.is_shared():
+            return self._inherit(storage)
+        return maps.reduce_mapped_storage(storage) or arrays.reduce_storage(storage, self.regions)
+
+    def _inherit(self, obj: object) -> Any:
+        if not self.options.has_segment:
+            return self._as_it_says(obj)
+        if refusal := obstacles.made_for_fork(obj):
+            raise refusal
+        self.inherited.append(obj)
+        return arrival.inherited, (len(self.inherited) - 1,)
+
+    def _enum_member(self, member: enum.Enum) -> Any:
+        cls = type(member)
+        by_value = not self.options.use_sidecars if origins.is_notebook_code(cls) else references.must_go_by_value(cls, self.options.edited)
+        return definitions.reduce_enum_member(member) if by_value else self._as_it_says(member)
+
+    def _cache(self, wrapper: Any) -> Any:
+        is_library = not origins.is_notebook_code(wrapper.__wrapped__) and references.is_importable(wrapper)
+        if is_library and not references.is_edited(wrapper, self.options.edited):
+            self.modules.add(wrapper.__module__)
+            return self._as_it_says(wrapper)
+        return objects.reduce_cache(wrapper)
+
+    def _other(self, obj: Any) -> Any:
+        reduced = self._as_it_says(obj)
+        if type(reduced) is str and (reduced := references.reduce_named(obj, reduced, self.options.edited)) is MISSING:
+            return NotImplemented
+        return reduced
+
+
+class _EndOfDefinition:
+    """Comes last in a definition's state, so that its turn to be pickled tells that the rest is written."""
+
+
+def _keep_buffer(regions: arrays.Regions, kept: list[tuple[int, int]], buffer: pickle.PickleBuffer) -> bool:
+    """Arrow's columns, among others, offer their memory this way. True means "write it into the stream"."""
+    if buffer.raw().nbytes < 4096:
+        return True
+    kept.append(regions.add_buffer(buffer))
+    return False
+
+
+def _is_a_type(value: object) -> bool:
+    return is_a(value, (type, types.ModuleType)) or introspect.package_name(value) == "typing"
+
+
+def _raise(refusal: Refusal) -> None:
+    raise Refusal(refusal.what, refusal.reason, refusal.fix)
+
+
+def _way_for(cls: type) -> Callable[[Pickler, Any], Any]:
+    names = objects.lineage(cls)
+    fixed: dict[tuple[str, str], Callable[[Pickler, Any], Any]] = {
+        (__name__, "_EndOfDefinition"): Pickler._close_definition,
+        ("builtins", "function"): Pickler._function,
+        ("builtins", "type"): Pickler._class,
+        ("builtins", "module"): Pickler._module,
+        ("functools", "_lru_cache_wrapper"): Pickler._cache,
+        ("enum", "Enum"): Pickler._enum_member,
+        ("torch", "Tensor"): Pickler._tensor,
+        ("torch.storage", "UntypedStorage"): Pickler._storage,
+        ("torch.storage", "TypedStorage"): lambda p, s: arrays.reduce_typed_storage(s) if p.options.has_segment else p._other(s),
+    }
+    reopener = handles.reopener_for(cls)
+    if reopener is maps.plan_array:
+        return Pickler._array if arrays.pickles_like_an_array(cls) else Pickler._other
+    if reopener:
+        return Pickler._handle
+    if way := next((fixed[name] for name in names if name in fixed), None):
+        return way
+    if reducer := objects.reducer_for(cls):
+        return lambda _, obj: reducer(obj)
+    if objects.belongs_to_multiprocessing(cls):
+        return Pickler._inherit
+    if ("_ctypes", "_CData") in names:
+        return lambda p, obj: p._inherit(obj) if objects.is_shared_ctype(obj) else p._other(obj)
+    if (refusal := obstacles.known_obstacle(cls)) and not origins.is_users_code(introspect.class_attribute(cls, "__getstate__")):
+        return lambda *_: _raise(refusal)
+    return Pickler._other

@@ -1,0 +1,172 @@
+"""Memory that the kernel fills and workers map copy-on-write.
+
+A segment has no name in any file system, so none outlives a killed kernel. A write to it shows through
+every mapping whose page has not been copied yet, so it is refilled only once no job holds it. Filling
+pages that are already there is several times faster than getting new ones, so a few are kept as spares.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from nbsafe.findings import NbSafeError
+from nbsafe.transport.basics import Call
+
+_SMALLEST = 1 << 20
+_WORTH_A_THREAD = 32 << 20
+_MOST_SPARES = 3
+
+_spares: list[Segment] = []
+_lock = threading.RLock()
+
+
+class Segment:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = 0
+        try:
+            if sys.platform == "win32":
+                self._name = f"nbsafe-{secrets.token_hex(16)}"
+                self._mapping = mmap.mmap(-1, size, tagname=self._name)
+            else:
+                self._mapping = self._map_new_file()
+        except OSError as error:
+            raise NbSafeError(
+                f"{size / 1e6:,.0f} MB of shared memory for the dataset could not be had ({error.strerror}).\n"
+                "Fix: free some memory or open files, or keep the large arrays in files: "
+                "np.load(path, mmap_mode='r')."
+            ) from None
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+
+    if sys.platform != "win32":
+
+        def _map_new_file(self) -> mmap.mmap:
+            self._descriptor = anonymous_file()
+            try:
+                # Space is claimed now, since running out of it in a mapping is SIGBUS and not an error.
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(self._descriptor, 0, self.size)
+                else:
+                    for offset in range(0, self.size, _SMALLEST):
+                        os.pwrite(self._descriptor, bytes(_SMALLEST), offset)
+                return mmap.mmap(self._descriptor, self.size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+            except BaseException:
+                os.close(self._descriptor)
+                raise
+
+    def fill(self, pieces: Sequence[tuple[int, int, int]]) -> None:
+        """Copy each (offset, source address, length)."""
+        threads = min(os.cpu_count() or 1, 4)
+        for offset, source, length in pieces:
+            if length < _WORTH_A_THREAD:
+                ctypes.memmove(self._address + offset, source, length)
+                continue
+            step = -(-length // threads)
+            parts = [(self._address + offset + at, source + at, min(step, length - at)) for at in range(0, length, step)]
+            _copy_in_parallel(parts)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        self._mapping[offset : offset + len(data)] = data
+
+    def hold(self) -> None:
+        with _lock:
+            self._holders += 1
+
+    def release(self) -> None:
+        with _lock:
+            self._holders -= 1
+            if self._holders == 0:
+                _spares.append(self)
+                # One spare takes any job that a smaller one could, so the large ones are the ones to keep.
+                _spares.sort(key=lambda spare: spare.size)
+                large = [spare for spare in _spares if spare.size > _WORTH_A_THREAD]
+                for surplus in large[:-1] + [s for s in _spares if s not in large][:-_MOST_SPARES]:
+                    _spares.remove(surplus)
+                    surplus.close()
+
+    def close(self) -> None:
+        self._mapping.close()
+        if sys.platform != "win32":
+            os.close(self._descriptor)
+
+    def for_child(self, reduction: Any) -> Call:
+        """While `reduction`'s package is starting a child: what loads there as a private mapping."""
+        if sys.platform == "win32":
+            return Call(_map_privately, self._name, self.size)
+        return Call(_map_privately, reduction.DupFd(self._descriptor), self.size)
+
+
+def acquire(size: int) -> Segment:
+    """A segment of at least this size that nobody maps; the caller holds it."""
+    with _lock:
+        fitting = [s for s in _spares if size <= s.size and (size > _WORTH_A_THREAD or s.size <= _WORTH_A_THREAD)]
+        if fitting:
+            _spares.remove(segment := fitting[0])
+        else:
+            if size > _WORTH_A_THREAD:
+                drop_spares()
+            segment = Segment((size + size // 64) // _SMALLEST * _SMALLEST + _SMALLEST)
+        segment.hold()
+        return segment
+
+
+def spare_bytes() -> int:
+    return sum(spare.size for spare in _spares)
+
+
+def drop_spares() -> None:
+    with _lock:
+        while _spares:
+            _spares.pop().close()
+
+
+def forget_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    drop_spares()
+
+
+def anonymous_file() -> int:
+    """A descriptor for a file that has no name; on Linux it takes no room in /dev/shm or on disk."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("nbsafe")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _copy_in_parallel(parts: list[tuple[int, int, int]]) -> None:
+    helpers = [threading.Thread(target=ctypes.memmove, args=part, daemon=True) for part in parts[1:]]
+    interrupt = None
+    try:
+        for helper in helpers:
+            helper.start()
+        ctypes.memmove(*parts[0])
+    finally:
+        # The stop button must not free the memory under a copy that is still running.
+        while any(helper.is_alive() for helper in helpers):
+            try:
+                next(helper for helper in helpers if helper.is_alive()).join()
+            except StopIteration:
+                break
+            except KeyboardInterrupt as error:
+                interrupt = error
+    if interrupt:
+        raise interrupt
+
+
+def _map_privately(source: Any, size: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size, tagname=source, access=mmap.ACCESS_COPY)
+    descriptor = source.detach()
+    try:
+        return mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Warm processes: start, lend, reset, retire; their output and their crashes."""

@@ -1,0 +1,64 @@
+"""The line between the kernel and one worker. It carries messages, and with them descriptors or handles.
+
+Each side holds one end of a socket pair or an anonymous duplex pipe, so there is nothing to connect to.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+import sys
+from multiprocessing import connection
+from typing import Any
+
+_DESCRIPTORS_AT_ONCE = 200
+# In a worker: those that came with the job being loaded.
+_received: list[int] = []
+
+
+class Passed:
+    """Stands for a descriptor in a job's pickle, as multiprocessing's `DupFd` does."""
+
+    def __init__(self, position: int) -> None:
+        self._position = position
+
+    def detach(self) -> int:
+        return _received[self._position]
+
+
+def send(line: Any, message: object, descriptors: list[int] | None = None) -> None:
+    descriptors = descriptors or []
+    line.send_bytes(pickle.dumps((message, len(descriptors))))
+    if sys.platform != "win32" and descriptors:
+        with _as_socket(line) as carrier:
+            for start in range(0, len(descriptors), _DESCRIPTORS_AT_ONCE):
+                socket.send_fds(carrier, [b"."], descriptors[start : start + _DESCRIPTORS_AT_ONCE])
+
+
+def receive(line: Any) -> Any:
+    message, count = pickle.loads(line.recv_bytes())
+    if sys.platform != "win32" and count:
+        _received.clear()
+        with _as_socket(line) as carrier:
+            for _ in range(0, count, _DESCRIPTORS_AT_ONCE):
+                _received.extend(socket.recv_fds(carrier, 1, _DESCRIPTORS_AT_ONCE)[1])
+        for descriptor in _received:
+            os.set_inheritable(descriptor, False)
+    return message
+
+
+def open_end(handle: int) -> Any:
+    """In a worker: the end that it inherited."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, False)
+        return connection.PipeConnection(handle)
+    os.set_inheritable(handle, False)
+    return connection.Connection(handle)
+
+
+def _as_socket(line: Any) -> socket.socket:
+    carrier = socket.socket(fileno=os.dup(line.fileno()))
+    # A default timeout would make the shared description non-blocking.
+    carrier.setblocking(True)
+    return carrier

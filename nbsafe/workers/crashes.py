@@ -1,0 +1,78 @@
+"""Say why a worker died, from its exit code and its last words."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Iterable
+
+from nbsafe import origins
+
+_WINDOWS_FAULTS = {
+    0xC0000005: "an access violation",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "a damaged heap",
+    0xC0000409: "an abort",
+}
+_FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
+_NATIVE_FIX = (
+    "The last call above crashed in compiled code. Look for a damaged file or a bad argument there; "
+    "with num_workers=0 it would end the kernel itself."
+)
+
+
+def shared_memory_advice() -> str:
+    try:
+        usage = shutil.disk_usage("/dev/shm")
+        state = f"/dev/shm holds {usage.total / 1e6:,.0f} MB. "
+    except OSError:
+        state = ""
+    return (
+        f"Batches travel through shared memory, and it is full. {state}\n"
+        "Fix: lower batch_size, num_workers or prefetch_factor, or give it more room (docker run --shm-size=8g)."
+    ).replace(" \n", "\n")
+
+
+def explain(worker: int, exit_code: int, last_words: Iterable[str]) -> str:
+    who, stack = f"DataLoader worker {worker}", _stack(list(last_words))
+    if exit_code < 0:
+        number = -exit_code
+        name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+        if name == "SIGKILL":
+            return (
+                f"{who} was killed (SIGKILL). Most likely the machine ran out of memory.\n"
+                "Fix: lower num_workers, batch_size or prefetch_factor, and keep large data in arrays or files "
+                "instead of Python lists, which every worker copies."
+            )
+        if name == "SIGBUS":
+            return f"{who} crashed (SIGBUS).{stack}\nEither a mapped file was cut short, or: {shared_memory_advice()}"
+        if not stack:
+            return f"{who} was ended by {name}, which another program sent.\nFix: run the cell again."
+        return f"{who} crashed: {signal.strsignal(number)} ({name}).{stack}\nFix: {_NATIVE_FIX}"
+    if exit_code in _WINDOWS_FAULTS or stack:
+        fault = _WINDOWS_FAULTS.get(exit_code, "a fatal error")
+        return f"{who} crashed with {fault} (exit code {exit_code:#x}).{stack}\nFix: {_NATIVE_FIX}"
+    also = " On Windows, another program may also have ended it." if sys.platform == "win32" else ""
+    return (
+        f"{who} exited with code {exit_code} before its work was done.{also}\n"
+        "Fix: look for exit(), sys.exit() or os._exit() in the dataset's code, and raise an exception instead."
+    )
+
+
+def _stack(last_words: list[str]) -> str:
+    """faulthandler's frames for the crashed thread, turned into the order and form of a traceback."""
+    starts = [at for at, line in enumerate(last_words) if line.startswith(("Current thread", "Stack ("))]
+    matches = itertools.takewhile(bool, map(_FRAME.match, last_words[starts[0] + 1 :] if starts else []))
+    lines: list[str] = []
+    for frame in filter(None, matches):
+        if frame["function"] == "_worker_loop" or f"{os.sep}nbsafe{os.sep}" in frame["file"]:
+            break
+        source = linecache.getline(frame["file"], int(frame["line"])).strip()
+        heading = f'  File "{frame["file"]}", line {frame["line"]}, in {frame["function"]}'
+        lines[:0] = [heading, f"    {source}"] if source else [heading]
+    return origins.with_cell_places("\n".join(["", "Python stack (most recent call last):", *lines])) if lines else ""

@@ -1,0 +1,188 @@
+"""The kernel's warm workers: started ahead of need, lent for a job, and taken back or retired."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.settings import settings
+from nbsafe.transport import segments
+from nbsafe.workers import memory
+from nbsafe.workers.process import Worker
+
+_ROUND_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Retirement:
+    pid: int
+    jobs_done: int
+    reason: str
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.idle: list[Worker] = []
+        self.lent: list[Worker] = []
+        self.retired: collections.deque[Retirement] = collections.deque(maxlen=50)
+        self.retired_count = 0
+        self.is_open = False
+        # Library modules that jobs have needed, for a new worker to import while it waits.
+        self._modules: dict[str, None] = {}
+        self._library_specs: dict[str, Any] = {}
+        # Reentrant, since collecting an iterator can give a worker back in the middle of anything.
+        self._lock = threading.RLock()
+        self._keeper: threading.Thread | None = None
+        self._wake = threading.Event()
+        # Workers that were lent when a library was reloaded.
+        self._doomed: list[Worker] = []
+
+    def need_modules(self, modules: Iterable[str]) -> None:
+        for name in modules:
+            is_library = name in sys.modules and not origins.is_own_module(name) and name != "__main__"
+            if is_library and name not in origins.notebook.sidecar_modules:
+                self._modules[str(name)] = None
+
+    def warm_up(self, count: int) -> None:
+        """See that this many workers are ready or soon will be, as far as memory allows."""
+        with self._lock:
+            self.retire_outdated()
+            for worker in self.idle:
+                worker.idle_since = time.monotonic()
+                worker.preload(self._modules)
+            for _ in range(min(count - len(self.idle), memory.room_for_workers())):
+                self.idle.append(self._launch())
+
+    def start_missing(self, count: int) -> None:
+        """For an epoch that is starting: launch at once all that it lacks, so that they import side by side."""
+        with self._lock:
+            self.retire_outdated()
+            while len(self.idle) < count:
+                self.idle.append(self._launch())
+
+    def lend(self) -> Worker:
+        with self._lock:
+            self.idle.sort(key=lambda worker: worker.is_warming_up)
+            worker = self.idle.pop(0) if self.idle else self._launch()
+            self.lent.append(worker)
+            return worker
+
+    def take_back(self, worker: Worker, reason_to_retire: str) -> None:
+        with self._lock:
+            self.lent.remove(worker)
+            worker.idle_since = time.monotonic()
+            may_stay = self.is_open and settings.reuse_workers
+            if may_stay and not reason_to_retire:
+                worker.journal.clear()
+                self.idle.append(worker)
+                return
+            self._retire([worker], reason_to_retire or "reuse is off")
+            if may_stay and memory.room_for_workers():
+                with contextlib.suppress(OSError):  # the next epoch tries again, and can report
+                    self.idle.append(self._launch())
+
+    def stop(self, reason: str) -> int:
+        """End the idle workers, and return how many there were."""
+        with self._lock:
+            count = len(self.idle)
+            self._retire(list(self.idle), reason)
+            segments.drop_spares()
+            keeper = None if self.lent else self._keeper
+            self._wake.set()
+        if keeper is not None and keeper is not threading.current_thread():
+            keeper.join(2 * _ROUND_SECONDS)
+        return count
+
+    def retire_outdated(self) -> None:
+        with self._lock:
+            if reloaded := self._reloaded_library():
+                self._retire(list(self.idle), f"the notebook reloaded {reloaded}")
+                self._doomed = list(self.lent)
+            self._retire_dead()
+            for worker in list(self.idle):
+                if worker in self._doomed:
+                    self._retire([worker], "the notebook reloaded a library")
+                elif variable := worker.outdated_variable():
+                    self._retire([worker], f"the notebook changed {variable}, which is read at import")
+
+    def forget_after_fork(self) -> None:
+        """A forked child must neither use the kernel's workers nor keep their lines open."""
+        for worker in (*self.idle, *self.lent):
+            worker.popen.returncode = 0
+            worker.close()
+        is_open = self.is_open
+        self.__init__()  # type: ignore[misc]
+        self.is_open = is_open
+
+    def _launch(self) -> Worker:
+        worker = Worker()
+        worker.preload(self._modules)
+        if self._keeper is None:
+            self._wake.clear()
+            self._keeper = threading.Thread(target=self._keep, name="nbsafe-pool", daemon=True)
+            self._keeper.start()
+        return worker
+
+    def _retire(self, workers: list[Worker], reason: str) -> None:
+        for worker in workers:
+            if worker in self.idle:
+                self.idle.remove(worker)
+            worker.signal_to_end()
+        for worker in workers:
+            worker.end()
+            worker.close()
+            self.retired.append(Retirement(worker.pid, worker.jobs_done, reason))
+            self.retired_count += 1
+
+    def _retire_dead(self) -> None:
+        for worker in list(self.idle):
+            try:
+                worker.read_replies()
+                if worker.popen.poll() is not None:
+                    raise EOFError
+            except (EOFError, OSError):
+                self._retire([worker], "it died while idle")
+
+    def _reloaded_library(self) -> str | None:
+        """A reload gives a module a new spec. The user's own modules are imported afresh for each job anyway."""
+        earlier = self._library_specs
+        names = list(sys.modules)
+        if len(names) != len(earlier):
+            self._library_specs = {name: introspect.instance_dict(sys.modules.get(name)) for name in names}
+            self._library_specs = {name: (held, held.get("__spec__")) for name, held in self._library_specs.items()}
+        changed = [name for name, (held, spec) in earlier.items() if held.get("__spec__") is not spec and spec]
+        if changed:
+            self._library_specs = {}
+        return next((name for name in changed if name in sys.modules and not origins.is_own_module(name)), None)
+
+    def _keep(self) -> None:
+        while True:
+            self._wake.wait(min(_ROUND_SECONDS, max(settings.idle_seconds / 4, 0.05)))
+            with self._lock:
+                self._wake.clear()
+                self._retire_dead()
+                oldest = time.monotonic() - settings.idle_seconds
+                self._retire([w for w in self.idle if w.idle_since < oldest], "it was idle for too long")
+                if (self.idle or segments.spare_bytes()) and memory.is_short():
+                    segments.drop_spares()
+                    self._retire(self.idle[:1], "the machine was short of memory")
+                if not self.idle and not self.lent:
+                    segments.drop_spares()
+                    self._keeper = None
+                    return
+
+
+pool = Pool()
+atexit.register(pool.stop, "the process is exiting")
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.forget_after_fork)
+    os.register_at_fork(after_in_child=segments.forget_after_fork)

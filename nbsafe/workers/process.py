@@ -1,0 +1,169 @@
+"""One worker process, as the kernel sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import multiprocessing
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from multiprocessing import connection, spawn, util
+from typing import Any
+
+import nbsafe
+from nbsafe.workers import channel
+from nbsafe.workers.journal import Journal
+
+_BOOT = (
+    "import json, sys; options = json.loads(sys.argv.pop()); sys.path[:] = options.pop('path'); "
+    "from nbsafe.workers.serve import serve; serve(**options)"
+)
+# Compiled code reads these as it loads, unseen by Python.
+_READ_BY_NATIVE_CODE = (
+    *("LD_", "DYLD_", "PYTHON", "LC_", "LANG", "OMP_", "MKL_", "OPENBLAS_", "CUDA_VISIBLE", "TORCH_", "ATEN_"),
+    *("HDF5_", "GDAL_", "PROJ_", "OPENCV_", "NPY_"),
+)
+# The kernel's own cannot be read. With one seed, at least its workers agree with each other in every epoch.
+_HASH_SEED = str(secrets.randbelow(2**32 - 1) + 1)
+_SECONDS_TO_DIE = 1.0
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.jobs_done = 0
+        self.idle_since = time.monotonic()
+        # The environment that the worker has now, and the values that its imports have read.
+        self._environment = dict(os.environ)
+        self._read = _native_part(self._environment)
+        self._replies_owed = 0
+        self._imported: set[str] = set()
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as childs_ends:
+            self.journal = Journal()
+            on_failure.callback(self.journal.close)
+            self.line, far_end = connection.Pipe()
+            on_failure.callback(self.line.close)
+            childs_ends.callback(far_end.close)
+            self._lifeline, far_lifeline = os.pipe()[::-1]
+            on_failure.callback(os.close, self._lifeline)
+            childs_ends.callback(os.close, far_lifeline)
+            # Made by the worker when it first needs it, and removed from here however the worker ends.
+            self.folder = os.path.join(_temporary_folder(), f"nbsafe-{secrets.token_hex(6)}")
+            self.popen = self._launch(far_end.fileno(), far_lifeline)
+            on_failure.pop_all()
+        self.pid = self.popen.pid
+        self._is_closed = False
+
+    def _launch(self, line: int, lifeline: int) -> subprocess.Popen[bytes]:
+        home = os.path.dirname(os.path.dirname(nbsafe.__file__))
+        path = [entry for entry in sys.path if isinstance(entry, str) and entry]
+        options = {"path": [*path, home], "handle": line, "parent": os.getpid(), "folder": self.folder}
+        environment = {"PYTHONHASHSEED": _HASH_SEED} | self._environment
+        executable = os.fsdecode(spawn.get_executable())
+        platform: dict[str, Any]
+        if sys.platform == "win32":
+            if os.path.normcase(executable) == os.path.normcase(sys.executable):
+                # A virtual environment's python.exe is a launcher, and its child would be the real worker.
+                executable, environment["__PYVENV_LAUNCHER__"] = sys._base_executable, sys.executable
+            os.set_handle_inheritable(line, True)
+            inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [line]})
+            flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+            platform = {"startupinfo": inherited, "creationflags": flags}
+        else:
+            from multiprocessing import resource_tracker
+
+            tracker = resource_tracker.getfd()
+            options |= {"lifeline": lifeline, "tracker": tracker}
+            # In a session of its own the stop button, which signals the kernel's group, does not reach it.
+            platform = {"pass_fds": (line, lifeline, tracker), "start_new_session": True}
+        flags_of_kernel = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        return subprocess.Popen(
+            [executable, *flags_of_kernel, "-P", "-c", _BOOT, json.dumps(options)],
+            stdin=subprocess.DEVNULL,
+            stdout=self.journal.descriptor,
+            stderr=self.journal.descriptor,
+            env=environment,
+            **platform,
+        )
+
+    def preload(self, modules: Iterable[str]) -> None:
+        if new := [name for name in modules if name not in self._imported]:
+            self._imported.update(new)
+            self._replies_owed += 1
+            with contextlib.suppress(OSError):
+                channel.send(self.line, ("import", new, [entry for entry in sys.path if isinstance(entry, str)]))
+
+    def start_job(self, job: bytes, descriptors: list[int]) -> None:
+        self._environment = dict(os.environ)
+        self._replies_owed += 1
+        channel.send(self.line, ("job", job, bytes(multiprocessing.current_process().authkey)), descriptors)
+
+    def read_replies(self) -> tuple[int, str] | None:
+        """If a job has ended: its exit code, and why the process must not serve again, if so."""
+        while not self._is_closed and self.line.poll():
+            variables, ending = channel.receive(self.line)
+            self._replies_owed -= 1
+            self._read = {name: self._environment.get(name) for name in variables} | self._read
+            if ending is not None:
+                self.jobs_done += 1
+                return ending  # type: ignore[no-any-return]
+        return None
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self._replies_owed > 0
+
+    def outdated_variable(self) -> str | None:
+        """An environment variable that the kernel has changed since this process's imports read it."""
+        now = dict(os.environ)
+        if now == self._environment:
+            return None
+        known = self._read | (dict.fromkeys(now) | self._environment if self.is_warming_up else {})
+        return next((name for name in (*known, *_native_part(now)) if now.get(name) != known.get(name)), None)
+
+    def signal_to_end(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def end(self) -> None:
+        self._signal(signal.SIGTERM)
+        try:
+            self.popen.wait(_SECONDS_TO_DIE)
+        except subprocess.TimeoutExpired:
+            self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.popen.wait(5 * _SECONDS_TO_DIE)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":
+                self.popen.terminate()
+            elif self.popen.returncode is None:
+                os.killpg(self.pid, number)
+
+    def close(self) -> None:
+        """Let go of the kernel's ends, which in a forked child is all there is to do."""
+        if not self._is_closed:
+            self._is_closed = True
+            self.line.close()
+            self.journal.close()
+            os.close(self._lifeline)
+
+
+def _native_part(environment: dict[str, str]) -> dict[str, str | None]:
+    return {name: value for name, value in environment.items() if name.startswith(_READ_BY_NATIVE_CODE)}
+
+
+def _temporary_folder() -> str:
+    try:
+        folder = tempfile.gettempdir()
+    except FileNotFoundError:  # every candidate is full
+        return "/tmp"
+    # A socket's path has room for about 100 bytes.
+    return folder if sys.platform == "win32" or len(os.fsencode(folder)) < 60 else "/tmp"

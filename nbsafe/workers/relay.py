@@ -1,0 +1,95 @@
+"""In the kernel: show what children printed, warned and logged."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.findings import plural
+from nbsafe.workers.journal import Event
+
+_CRASH_HEADINGS = ("Fatal Python error", "Windows fatal exception")
+
+
+class Relay:
+    """Serves the children of one epoch, or one other child."""
+
+    def __init__(self, most_lines: int | None) -> None:
+        self._most_lines = most_lines
+        self._shown = self._dropped = 0
+        self._warned: set[tuple[object, ...]] = set()
+        # By child: its last native lines, which hold the stack if it crashed.
+        self.last_words: dict[int, collections.deque[str]] = {}
+        self._crashing: set[int] = set()
+
+    def show(self, child: int, events: Iterable[Event]) -> list[Event]:
+        """Returns the events that are not output."""
+        others = []
+        for event in events:
+            kind, *details = event
+            if kind == "native":
+                self._native(child, *details)
+            elif kind == "text":
+                self._text(*details)
+            elif kind == "dropped":
+                self._dropped += details[0]
+            elif kind == "warning":
+                self._warning(*details)
+            elif kind == "record":
+                _log(*details)
+            else:
+                others.append(event)
+        return others
+
+    def end_epoch(self) -> None:
+        if self._dropped:
+            print(
+                f"nbsafe: workers printed {plural(self._dropped, 'more line')}, not shown. "
+                "%config NbSafe.max_output_lines raises the limit.",
+                file=sys.stderr,
+            )
+        self._shown = self._dropped = 0
+        self._warned.clear()
+
+    def _native(self, child: int, line: str) -> None:
+        if line.startswith(_CRASH_HEADINGS):
+            self._crashing.add(child)
+        if child in self._crashing:
+            self.last_words.setdefault(child, collections.deque(maxlen=400)).append(line)
+        else:
+            self._text("stderr", line + "\n")
+
+    def _has_room(self) -> bool:
+        has_room = self._most_lines is None or self._shown < self._most_lines
+        self._shown += has_room
+        self._dropped += not has_room
+        return has_room
+
+    def _text(self, stream: str, text: str) -> None:
+        if self._has_room():
+            getattr(sys, stream).write(text)
+
+    def _warning(self, message: str, categories: list[tuple[str, str]], filename: str, line: int) -> None:
+        if (message, filename, line) in self._warned or not self._has_room():
+            return
+        self._warned.add((message, filename, line))
+        found = (introspect.attribute(sys.modules.get(module), name) for module, name in categories)
+        category = next((c for c in found if isinstance(c, type) and issubclass(c, Warning)), UserWarning)
+        warning = category.__new__(category)
+        warning.args = (message,)
+        # The worker has applied the filters already.
+        warnings.showwarning(warning if category.__str__ is Warning.__str__ else message, category, filename, line)
+
+
+def _log(fields: dict[str, Any], was_handled: bool) -> None:
+    record = logging.makeLogRecord(fields)
+    if record.exc_text:
+        record.exc_text = origins.with_cell_places(record.exc_text)
+    logger = logging.root if record.name == "root" else logging.getLogger(record.name)
+    if logger.hasHandlers() or not was_handled:
+        logger.handle(record)
