@@ -37,9 +37,9 @@ class Finding:
 class Report(list[Finding]):
     """The findings for one loader or dataset: a list that also knows how to show itself."""
 
-    def __init__(self, name: str, findings: Sequence[Finding] = ()) -> None:
+    def __init__(self, name: str, findings: Sequence[Finding] = (), *, has_workers: bool = True) -> None:
         super().__init__(findings)
-        self.name = name
+        self.name, self._has_workers = name, has_workers
 
     @property
     def headline(self) -> str:
@@ -51,6 +51,8 @@ class Report(list[Finding]):
             return f"{self.name} has {plural(warnings, 'warning')}"
         if self:
             return f"{self.name} needs {plural(len(self), 'repair')} to use workers"
+        if not self._has_workers:
+            return f"{self.name} has no workers, so nothing can go wrong with them. Check its dataset instead."
         return f"{self.name} is ready for workers"
 
     @property

@@ -6,15 +6,44 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
+from nbsafe import origins
 from nbsafe.checks.rules import RULES
-from nbsafe.checks.subject import Subject
+from nbsafe.checks.subject import Subject, is_loader, refused, workers_of
 from nbsafe.findings import Finding, Report
 from nbsafe.settings import settings
+from nbsafe.transport import packing
 from nbsafe.transport.handles import descriptors
+from nbsafe.transport.pickler import Options
 
 _ITEM = re.compile(r"\[[^\]]*\]")
 _MOST_ALIKE = 4
 _ORDER = {"error": 0, "warning": 1, "repair": 2}
+
+
+def check(target: object) -> Report:
+    """The findings for a DataLoader or a dataset, as a list. It starts no worker and changes nothing."""
+    if not is_loader(target):
+        if isinstance(target, type) or not any(hasattr(type(target), name) for name in ("__getitem__", "__iter__")):
+            given = f"the class {target.__name__} itself" if isinstance(target, type) else type(target).__name__
+            raise TypeError(f"nbsafe.check needs a DataLoader or a dataset, not {given}")
+    elif not workers_of(target):
+        return Report(origins.name_of(target, "the DataLoader"), has_workers=False)
+    return examine(Subject.of(target, exhaustive=True))
+
+
+def with_hidden_causes(subject: Subject, errors: list[Finding]) -> Report:
+    """For an epoch that is sure to fail: add what only pickling finds, so that one error lists every cause."""
+    try:
+        packing.pack(subject.roots, Options(), subject.reach, with_state=False)
+    except packing.Blocked as blocked:
+        known = {finding.path for finding in errors}
+        hidden = report_of_blocked(subject, blocked)
+        errors = errors + [f for f in hidden if f.path not in known and f.rule != "gpu-tensor"]
+    return report_of(subject.name, errors)
+
+
+def report_of_blocked(subject: Subject, blocked: packing.Blocked) -> Report:
+    return report_of(subject.name, (refused(*cause) for cause in blocked.causes))
 
 
 @descriptors.one_look()

@@ -20,6 +20,8 @@ from nbsafe.transport.walk import Node, Reach
 
 # Samplers stay in the kernel.
 CROSSING = ("dataset", "collate_fn", "worker_init_fn")
+# Set on the loaders that `compare` and `tune` make for themselves.
+TRIAL = "_nbsafe_is_trial"
 ELSEWHERE = "on Windows, macOS and Python 3.14"
 
 
@@ -39,9 +41,9 @@ class Subject:
     @classmethod
     def of(cls, target: object, *, exhaustive: bool = False) -> Subject:
         if is_loader(target):
-            options = instance_dict(target)
-            roots = {f".{name}": options.get(name) for name in CROSSING}
-            loader, name, workers = target, origins.name_of(target, "the DataLoader"), workers_of(target)
+            loader, name = loader_in(target, "check"), origins.name_of(target, "the DataLoader")
+            roots = {f".{part}": instance_dict(loader).get(part) for part in CROSSING}
+            workers = workers_of(loader)
         else:
             name = origins.name_of(target, "the dataset")
             loader, roots, workers = None, {name.removeprefix("the "): target}, 2
@@ -91,8 +93,20 @@ def is_loader(obj: object) -> bool:
     return is_a(obj, getattr(module, "DataLoader", ()))
 
 
+def is_trial(loader: object) -> bool:
+    return TRIAL in instance_dict(loader)
+
+
+def loader_in(target: object, caller: str) -> Any:
+    """The loader that does the work. accelerate's wraps another."""
+    if not is_loader(target):
+        raise TypeError(f"nbsafe.{caller} needs a DataLoader, not {type(target).__name__}")
+    inner = instance_dict(target).get("base_dataloader")
+    return inner if is_loader(inner) else target
+
+
 def workers_of(loader: object) -> int:
-    count = instance_dict(loader).get("num_workers", 0)
+    count = instance_dict(instance_dict(loader).get("base_dataloader", loader)).get("num_workers", 0)
     return int(count) if introspect.package_name(count) in ("builtins", "numpy") and count else 0
 
 

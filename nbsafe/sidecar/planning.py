@@ -57,9 +57,7 @@ class History:
         for statement in self._statements:
             for name in statement.names:
                 self._bindings.setdefault(name, []).append(statement)
-        self.futures = {
-            entry for s in self._statements for entry in imports_in(s.node) if entry.module == "__future__"
-        }
+        self.futures = {entry for s in self._statements for entry in imports_in(s.node) if entry.module == "__future__"}
         self._lazy = sys.version_info >= (3, 14) or any(entry.name == "annotations" for entry in self.futures)
         self._uses: dict[Statement, Uses] = {}
 
@@ -126,10 +124,14 @@ def _explains(statement: Statement, name: str) -> bool:
         return same_literal(constant_value(statement, name), live)
     if statement.kind == "definition" and is_definition(live) and statement.cell.filename:
         if type(live) is types.FunctionType:
-            return not origins.is_notebook_code(live) or live.__qualname__ not in (name, "<lambda>") or (
-                live.__code__.co_filename == statement.cell.filename
-                or live.__code__.co_filename not in notebook.cell_numbers
-                or bool(getattr(statement.node, "decorator_list", None))
+            return (
+                not origins.is_notebook_code(live)
+                or live.__qualname__ not in (name, "<lambda>")
+                or (
+                    live.__code__.co_filename == statement.cell.filename
+                    or live.__code__.co_filename not in notebook.cell_numbers
+                    or bool(getattr(statement.node, "decorator_list", None))
+                )
             )
         return origins.is_notebook_code(live) and (
             not isinstance(statement.node, ast.ClassDef) or statement.cell in origins.cells_of(live)

@@ -157,6 +157,8 @@ class Sidecar:
         if successor.text.source == self.text.source:
             name = _EarlierRun(self.name)
             sys.modules[name] = self.stand_in
+            for observe in observers:
+                observe(types.ModuleType(name))
         for made in self.definitions.values():
             if owner_of(made) is self:
                 _set_module(made, name)

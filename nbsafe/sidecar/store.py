@@ -55,6 +55,22 @@ def unnamed_files() -> list[Path]:
     return [path for root in roots_in_use() for path in sorted((root / SIDECAR_PACKAGE).glob(f"{_PREFIX}*.py"))]
 
 
+def names_defined_in(path: Path) -> list[str]:
+    return re.findall(r"^(?:class|def|async def) (\w+)", read(path) or "", re.MULTILINE)
+
+
+def delete(path: Path) -> str:
+    """Why the sidecar was kept; empty if it is gone."""
+    if content_name(read(path) or "") != f"{SIDECAR_PACKAGE}.{path.stem}":
+        return f"{path.name} was edited by hand, so it is kept."
+    try:
+        for file in (path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")):
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        return f"{path.name} cannot be deleted ({error.strerror})."
+    return ""
+
+
 def make_importable(root: Path) -> None:
     # The "" on a kernel's path follows `os.chdir`, so it would lose the sidecars.
     if str(root) not in sys.path:

@@ -60,7 +60,9 @@ def _as_written(statement: Statement) -> list[Line]:
         if _shares_a_line(leaf, lines):
             return [(line, (cell.number, start)) for line in ast.unparse(without_side_effects(node)).split("\n")]
         replaced |= dict.fromkeys(range(leaf.lineno, (leaf.end_lineno or leaf.lineno) + 1))
-        replaced[leaf.lineno] = f"{lines[leaf.lineno - 1][: leaf.col_offset]}pass  # this part runs in the notebook only"
+        replaced[leaf.lineno] = (
+            f"{lines[leaf.lineno - 1][: leaf.col_offset]}pass  # this part runs in the notebook only"
+        )
     code_above = max([0, *(other.end_lineno or 0 for other in cell.tree.body if other.lineno < node.lineno)])
     while start - 1 > code_above and lines[start - 2].startswith("#") and "nbsafe:" not in lines[start - 2]:
         start -= 1

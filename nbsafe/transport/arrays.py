@@ -7,11 +7,13 @@ views of each other, also between numpy and torch, and a slice of a large array 
 from __future__ import annotations
 
 import ctypes
+import mmap
 import pickle
 import sys
+from collections.abc import Iterable
 from typing import Any
 
-from nbsafe.introspect import class_attribute, instance_dict
+from nbsafe.introspect import class_attribute, instance_dict, is_a, package_name, short_name
 from nbsafe.transport import arrival
 from nbsafe.transport.basics import Call, Reduction
 
@@ -62,6 +64,21 @@ def byte_span(array: Any) -> tuple[int, int]:
             return low, low
         low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
     return low, high + plain.itemsize.__get__(array)
+
+
+def size_of(objects: Iterable[Any]) -> int:
+    """About how large a segment the arrays and tensors among these objects will need."""
+    np, torch, regions = sys.modules["numpy"], sys.modules["torch"], Regions()
+    for obj in objects:
+        if type(obj) is np.ndarray and not obj.dtype.hasobject and not is_a(obj.base, (np.memmap, mmap.mmap)):
+            regions.add(obj, *byte_span(obj))
+        elif type(obj) is torch.Tensor and obj.is_cpu and obj.layout == torch.strided and not obj.is_nested:
+            storage = obj.untyped_storage()
+            regions.add(obj, storage.data_ptr(), storage.data_ptr() + storage.nbytes() * (not storage.is_shared()))
+        elif package_name(obj) == "pandas" and short_name(obj).endswith("Block"):
+            values = getattr(obj, "values", None)
+            regions.add(values, *byte_span(values)) if type(values) is np.ndarray else None
+    return regions.lay_out()[2]
 
 
 def pickles_like_an_array(cls: type) -> bool:

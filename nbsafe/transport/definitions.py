@@ -42,7 +42,9 @@ def reduce_function(function: types.FunctionType, namespace: object, last: list[
 
 def reduce_class(cls: type, stamp: int | None, last: list[object]) -> Reduction:
     entries = class_dict(cls)
-    given = {name: entries[name] for name in _MADE_WITH_THE_CLASS if name in entries and not _is_layout(entries[name], cls)}
+    given = {
+        name: entries[name] for name in _MADE_WITH_THE_CLASS if name in entries and not _is_layout(entries[name], cls)
+    }
     given |= {"__qualname__": introspect.qualified_name(cls)}
     members = {name: value for name, value in entries.items() if name not in _NOT_COPIED and not _is_layout(value, cls)}
     if "__annotate_func__" in entries:
@@ -149,13 +151,17 @@ def _make_class(
 
 def _is_python_class(cls: type) -> bool:
     flags = introspect.type_field(cls, "__flags__")
-    has_native_methods = any(type(class_dict(cls).get(n)) is types.WrapperDescriptorType for n in ("__init__", "__call__"))
+    has_native_methods = any(
+        type(class_dict(cls).get(n)) is types.WrapperDescriptorType for n in ("__init__", "__call__")
+    )
     return bool(flags & _HEAP_TYPE) and not flags & _IMMUTABLE_TYPE and not has_native_methods
 
 
 @contextlib.contextmanager
 def _without_subclass_hook(bases: tuple[type, ...]) -> Iterator[None]:
-    hooked = {id(c): c for base in bases for c in mro(base) if "__init_subclass__" in class_dict(c) and _is_python_class(c)}
+    hooked = {
+        id(c): c for base in bases for c in mro(base) if "__init_subclass__" in class_dict(c) and _is_python_class(c)
+    }
     hooks = [(cls, class_dict(cls)["__init_subclass__"]) for cls in hooked.values()]
     try:
         for cls, _ in hooks:

@@ -68,7 +68,9 @@ def _marks(node: Node) -> Iterator[tuple[str, int]]:
     obj = node.obj
     if is_a(obj, type):
         members = introspect.class_dict(obj).items() if origins.is_users_code(obj) else ()
-        yield from ((f".{name}", _summary(member)) for name, member in members if not name.startswith("__") or callable(member))
+        yield from (
+            (f".{name}", _summary(member)) for name, member in members if not name.startswith("__") or callable(member)
+        )
         return
     if is_a(obj, types.ModuleType) or objects.belongs_to_multiprocessing(type(obj)):
         return

@@ -25,7 +25,11 @@ def needs_help(obj: object) -> bool:
         return origins.is_notebook_code(wrapped) and not origins.is_notebook_code(type(obj))
     if origins.is_notebook_code(obj) or registry.owner_of(obj) or tokens.known(obj):
         return True
-    return not references.is_importable(obj) if type(obj) is types.FunctionType else references.must_go_by_value(obj, set())  # type: ignore[arg-type]
+    return (
+        not references.is_importable(obj)
+        if type(obj) is types.FunctionType
+        else references.must_go_by_value(obj, set())
+    )  # type: ignore[arg-type]
 
 
 def reduce_for_child(definition: object) -> Reduction:

@@ -61,7 +61,9 @@ class _Empty:
 def reduce_cache(wrapper: Any) -> Reduction:
     options = wrapper.cache_parameters()
     made = wrapper.__wrapped__, options["maxsize"], options["typed"]
-    attributes = {name: value for name, value in vars(wrapper).items() if name not in ("cache_parameters", "__annotate__")}
+    attributes = {
+        name: value for name, value in vars(wrapper).items() if name not in ("cache_parameters", "__annotate__")
+    }
     return _make_cache, made, attributes
 
 
@@ -104,10 +106,18 @@ def _make_thread_local(cls: Any) -> object:
 def _reduce_numba_function(function: Any) -> Reduction:
     """numba's own pickle has a separate copy of the globals, and a reused worker would keep its first version."""
     state = function._reduce_states()
-    return _make_numba_function, (type(function), function.py_func, state["locals"], state["targetoptions"], state["sigs"])
+    return _make_numba_function, (
+        type(function),
+        function.py_func,
+        state["locals"],
+        state["targetoptions"],
+        state["sigs"],
+    )
 
 
-def _make_numba_function(cls: Any, source: object, local_types: object, options: object, signatures: list[Any]) -> object:
+def _make_numba_function(
+    cls: Any, source: object, local_types: object, options: object, signatures: list[Any]
+) -> object:
     function = cls(source, local_types, options)
     arrival.current.afterwards += [functools.partial(function.compile, signature) for signature in signatures]
     if signatures:
@@ -151,8 +161,6 @@ def is_single_dispatch(function: types.FunctionType) -> bool:
     return function.__code__.co_qualname == "singledispatch.<locals>.wrapper" and "registry" in vars(function)
 
 
-
-
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
 _REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction]] = {
     # cloudpickle drops the file name, and with it the source in tracebacks.
@@ -194,11 +202,14 @@ def reducer_for(cls: type) -> Callable[[Any], Reduction] | None:
 
 def belongs_to_multiprocessing(cls: type) -> bool:
     """Locks, queues, connections and shared values: they pickle only while a child is started, and for it alone."""
-    return any(
-        module.partition(".")[0] in ("multiprocessing", "multiprocess")
-        and module.rpartition(".")[2] in ("synchronize", "queues", "connection", "sharedctypes", "heap", "managers")
-        for module, _ in lineage(cls)
-    ) or introspect.short_name(cls) == "AuthenticationString"
+    return (
+        any(
+            module.partition(".")[0] in ("multiprocessing", "multiprocess")
+            and module.rpartition(".")[2] in ("synchronize", "queues", "connection", "sharedctypes", "heap", "managers")
+            for module, _ in lineage(cls)
+        )
+        or introspect.short_name(cls) == "AuthenticationString"
+    )
 
 
 def is_shared_ctype(obj: object) -> bool:

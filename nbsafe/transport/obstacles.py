@@ -28,7 +28,11 @@ _KNOWN: dict[tuple[str, str], tuple[str, str, str]] = {
     ("builtins", "coroutine"): ("coroutine", _RUNNING, "Await it in the notebook and keep its result."),
     ("builtins", "frame"): ("frame", _RUNNING, "Keep the values that you need from it."),
     ("builtins", "traceback"): ("traceback", _RUNNING, "Keep its text: traceback.format_tb(...)."),
-    ("_csv", "reader"): ("csv reader", _RUNNING, "Keep list(reader), or make the reader inside the dataset's __iter__."),
+    ("_csv", "reader"): (
+        "csv reader",
+        _RUNNING,
+        "Keep list(reader), or make the reader inside the dataset's __iter__.",
+    ),
     ("threading", "Thread"): ("thread", "A thread runs only in the process that started it.", _IN_THE_WORKER),
     ("subprocess", "Popen"): ("subprocess", "It is a child of the notebook's process.", _IN_THE_WORKER),
     ("concurrent.futures._base", "Executor"): ("executor", *_POOL),
@@ -56,7 +60,9 @@ def made_for_fork(obj: object) -> Refusal | None:
     """A lock from the fork context has no name by which a spawned process could open it."""
     attributes = instance_dict(obj)
     locks = [obj, *(instance_dict(held).get("_lock", held) for held in attributes.values())]
-    if sys.platform == "win32" or not any(getattr(instance_dict(lock).get("_semlock"), "name", "") is None for lock in locks):
+    if sys.platform == "win32" or not any(
+        getattr(instance_dict(lock).get("_semlock"), "name", "") is None for lock in locks
+    ):
         return None
     return Refusal(
         f"multiprocessing {introspect.short_name(obj)}",
@@ -78,8 +84,10 @@ def on_a_device(obj: object) -> str:
 def device_refusal(device: str) -> Refusal | None:
     if device.startswith("cuda") and sys.platform != "win32":
         return None
-    reason = "On Windows, sharing it with workers can zero the notebook's own copy." if device.startswith("cuda") else (
-        "That device's memory cannot be shared with another process."
+    reason = (
+        "On Windows, sharing it with workers can zero the notebook's own copy."
+        if device.startswith("cuda")
+        else ("That device's memory cannot be shared with another process.")
     )
     return Refusal(f"tensor on {device}", reason, GPU_FIX, rule="gpu-tensor")
 
@@ -108,12 +116,19 @@ def foreseen(obj: object) -> Refusal | None:
 def _has_hidden_state(cls: type) -> bool:
     """The test that `object.__reduce_ex__` makes: the object has C fields and no way to save them."""
     tables: list[Any] = [copyreg.dispatch_table, cloudpickle.Pickler.dispatch_table]
-    if issubclass(cls, (list, dict, type, types.BuiltinFunctionType)) or any(k is cls for table in tables for k in table):
+    if issubclass(cls, (list, dict, type, types.BuiltinFunctionType)) or any(
+        k is cls for table in tables for k in table
+    ):
         return False
     hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
     if any(class_attribute(cls, name) is not class_dict(object).get(name, MISSING) for name in hooks):
         return False
-    members = [member for base in introspect.mro(cls) if "__slots__" in class_dict(base) for member in class_dict(base).values()]
+    members = [
+        member
+        for base in introspect.mro(cls)
+        if "__slots__" in class_dict(base)
+        for member in class_dict(base).values()
+    ]
     pointers = sum(type(member) is types.MemberDescriptorType for member in members)
     pointers += (type_field(cls, "__dictoffset__") > 0) + (type_field(cls, "__weakrefoffset__") > 0)
     return bool(type_field(cls, "__basicsize__") > object.__basicsize__ + pointers * struct.calcsize("P"))

@@ -45,7 +45,7 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
     reach = reach or walk.walk(roots)
     options.use_sidecars &= bool(registry.sidecars)
     options.absent_globals |= _idle_globals([n for n in reach.nodes if n.is_dormant and _must_stay(n)], reach)
-    own = own_modules.needed_with(_modules_in(reach)) if with_state else []
+    own = own_modules.needed_with(modules_in(reach)) if with_state else []
     dropped: dict[str, Refusal] = {}
     while True:
         edits = [edit for edit in _edits(own) if edit.label not in dropped] if with_state else []
@@ -67,7 +67,9 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
             own = more
         else:
             explicit = {edit.label for edit in _edits(own) if edit.is_explicit} if dropped else set()
-            return Packed(pickler, _by_module(waiting), [(label, why) for label, why in dropped.items() if label in explicit])
+            return Packed(
+                pickler, _by_module(waiting), [(label, why) for label, why in dropped.items() if label in explicit]
+            )
 
 
 def _dump(pickler: Pickler, preamble: list[Call], roots: Mapping[str, object]) -> None:
@@ -104,7 +106,7 @@ def _by_module(edits: list[Edit]) -> dict[str, bytes]:
     return {module: pickle.dumps(group) for module, group in grouped.items()}
 
 
-def _modules_in(reach: Reach) -> set[str]:
+def modules_in(reach: Reach) -> set[str]:
     found = own_modules.imported_by(reach.live_functions)
     for node in reach.nodes:
         if is_a(node.obj, types.ModuleType):
@@ -123,7 +125,10 @@ def _must_stay(node: Node) -> bool:
 
 def _idle_globals(nodes: list[Node], reach: Reach) -> set[str]:
     """The notebook's globals that lead to these nodes, and that no code in a worker seems to use."""
-    names = (next((link.label for link in node.lineage() if link.step == "global" and not link.is_guarded), None) for node in nodes)
+    names = (
+        next((link.label for link in node.lineage() if link.step == "global" and not link.is_guarded), None)
+        for node in nodes
+    )
     return {name for name in names if name is not None and name not in reach.live_globals}
 
 
@@ -134,26 +139,36 @@ def _make_way(pickler: Pickler, roots: Mapping[str, object], edits: list[Edit], 
     located = _locate(reach, set(refused))
     spare: dict[int, str] = {}
     for name in pickler.globals_sent - reach.live_globals - pickler.options.absent_globals:
-        spare |= dict.fromkeys(_locate(walk.walk({name: origins.notebook.namespace[name]}, exhaustive=True, follow_code=False), set(refused)), name)
+        spare |= dict.fromkeys(
+            _locate(
+                walk.walk({name: origins.notebook.namespace[name]}, exhaustive=True, follow_code=False), set(refused)
+            ),
+            name,
+        )
     needed = {key: node for key, node in located.items() if not node.is_dormant and not _is_module_state(node)}
     before = len(dropped) + len(pickler.options.absent_globals)
     pickler.options.absent_globals |= {name for key, name in spare.items() if key not in needed}
     for edit in edits:
         if not edit.can_wait:
-            found = _locate(walk.walk({"": [edit.key, edit.value]}, exhaustive=True), refused.keys() - needed.keys() - spare.keys())
+            found = _locate(
+                walk.walk({"": [edit.key, edit.value]}, exhaustive=True), refused.keys() - needed.keys() - spare.keys()
+            )
             dropped |= {edit.label: refused[key] for key in found}
     if needed or before == len(dropped) + len(pickler.options.absent_globals):
         # What a `__getstate__` made on the spot is on no path, so it goes under the first root.
         unplaced = Node(None, None, "root", f"inside {next(iter(roots))}")
         order = {id(node): position for position, node in enumerate(reach.nodes)}
-        causes = [(node, refused[key]) for key, node in sorted(needed.items(), key=lambda item: order.get(id(item[1]), 0))]
+        causes = [
+            (node, refused[key]) for key, node in sorted(needed.items(), key=lambda item: order.get(id(item[1]), 0))
+        ]
         raise Blocked(causes or [(located.get(key, unplaced), refusal) for key, refusal in refused.items()])
 
 
 def _is_module_state(node: Node) -> bool:
     """Whether the path runs through the globals or classes of a module, which a worker imports for itself."""
     return any(
-        link.step in ("global", "member") and not (link.parent and origins.is_notebook_code(link.parent.obj) and "." not in link.label)
+        link.step in ("global", "member")
+        and not (link.parent and origins.is_notebook_code(link.parent.obj) and "." not in link.label)
         for link in node.lineage()
     )
 

@@ -30,6 +30,7 @@ class _Header:
     waiting_edits: dict[str, bytes]
     sources: dict[str, list[str]]
     cells: list[tuple[int, str, str]]
+    cell_numbers: dict[str, int]
     sidecar_modules: set[str]
     offsets: list[int]
     buffers: list[tuple[int, int]]
@@ -41,7 +42,8 @@ class Payload:
 
     def __init__(self, roots: Mapping[str, object], reach: Reach | None = None, *, for_tasks: bool = False) -> None:
         """`for_tasks`: the child may be sent more code later, and may start workers of its own."""
-        packed = packing.pack(roots, Options(use_sidecars=not for_tasks, with_stamps=for_tasks), reach, with_state=True)
+        options = Options(use_sidecars=not for_tasks, with_stamps=for_tasks, passes_sockets=for_tasks)
+        packed = packing.pack(roots, options, reach, with_state=True)
         pickler = packed.pickler
         self.repaired, self.uncarried, self.modules = pickler.repaired, packed.uncarried, pickler.modules
         # A batch may bring these home after their cell has been run again.
@@ -55,6 +57,7 @@ class Payload:
             packed.waiting_edits,
             {file: linecache.getlines(file) for file in pickler.files if file in notebook.cell_numbers},
             [(cell.number, cell.filename, cell.source) for cell in notebook.cells] if for_tasks else [],
+            {file: notebook.cell_numbers[file] for file in pickler.files if file in notebook.cell_numbers},
             set() if pickler.options.use_sidecars else {str(name) for name in notebook.sidecar_modules},
             offsets,
             pickler.buffers,
@@ -113,10 +116,11 @@ def _begin_notebook(header: _Header) -> None:
     vars(main).update(__builtins__=builtins, display=print, get_ipython=type(None))
     patches = arrival.current.patches
     patches.on_undo(vars(main).clear)
-    patches.on_undo(sys.modules.update, {name: sys.modules["__main__"] for name in ("__main__", "__mp_main__")})
+    patches.on_undo(sys.modules.update, dict.fromkeys(("__main__", "__mp_main__"), sys.modules["__main__"]))
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     notebook.reset(vars(main))
     notebook.sidecar_modules = header.sidecar_modules
+    notebook.cell_numbers = header.cell_numbers
     for cell in header.cells:
         notebook.add_cell(Cell(*cell))
     for file, lines in header.sources.items():

@@ -8,6 +8,7 @@ import importlib
 import io
 import pickle
 import re
+import socket
 import sys
 import types
 from collections.abc import Callable
@@ -40,6 +41,8 @@ class Options:
     has_segment: bool = True
     with_globals: bool = True
     with_stamps: bool = False
+    # multiprocessing can hand a socket to one child, and a program that starts its own may count on that.
+    passes_sockets: bool = False
     # For a message to the process that sent the definitions, and to no other.
     tokens_suffice: bool = False
     absent_globals: set[str] = field(default_factory=set)
@@ -123,7 +126,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         members = {k: v for k, v in introspect.class_dict(cls).items() if not k.startswith("__") or callable(v)}
         stamp = fingerprint.stamp(members) if self.options.with_stamps else None
         if origins.is_notebook_code(cls):
-            texts = [text for text in introspect.class_dict(cls).get("__annotations__", {}).values() if type(text) is str]
+            texts = [
+                text for text in introspect.class_dict(cls).get("__annotations__", {}).values() if type(text) is str
+            ]
             self._want(n for n in _IDENTIFIER.findall(" ".join(texts)) if _is_a_type(notebook.namespace.get(n)))
             self._want([cls.__name__] if notebook.namespace.get(cls.__name__) is cls else [])
         return definitions.reduce_class(cls, stamp, [self._open_definition()])
@@ -172,7 +177,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._want(references.record_classes())
         # These cannot lead back to a class, and the `__setstate__` of a class attribute may need them.
         early = [name for name in used if introspect.is_scalar(used[name]) or is_a(used[name], types.ModuleType)]
-        return Call(definitions.notebook_namespace), [needs, [self._send(name) for name in early if name in self._waiting]]
+        return Call(definitions.notebook_namespace), [
+            needs,
+            [self._send(name) for name in early if name in self._waiting],
+        ]
 
     def _want(self, names: Any) -> None:
         if self.options.with_globals:
@@ -210,6 +218,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return importlib.import_module, (name,)
 
     def _handle(self, handle: Any) -> Any:
+        if self.options.passes_sockets and is_a(handle, socket.socket):
+            return self._inherit(handle)
         reopener = handles.reopener_for(type(handle))
         assert reopener is not None
         reopening = reopener(handle)
@@ -248,7 +258,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _enum_member(self, member: enum.Enum) -> Any:
         cls = type(member)
-        by_value = not self.options.use_sidecars if origins.is_notebook_code(cls) else references.must_go_by_value(cls, self.options.edited)
+        by_value = (
+            not self.options.use_sidecars
+            if origins.is_notebook_code(cls)
+            else references.must_go_by_value(cls, self.options.edited)
+        )
         return definitions.reduce_enum_member(member) if by_value else self._as_it_says(member)
 
     def _cache(self, wrapper: Any) -> Any:
@@ -296,7 +310,9 @@ def _way_for(cls: type) -> Callable[[Pickler, Any], Any]:
         ("enum", "Enum"): Pickler._enum_member,
         ("torch", "Tensor"): Pickler._tensor,
         ("torch.storage", "UntypedStorage"): Pickler._storage,
-        ("torch.storage", "TypedStorage"): lambda p, s: arrays.reduce_typed_storage(s) if p.options.has_segment else p._other(s),
+        ("torch.storage", "TypedStorage"): lambda p, s: (
+            arrays.reduce_typed_storage(s) if p.options.has_segment else p._other(s)
+        ),
     }
     reopener = handles.reopener_for(cls)
     if reopener is maps.plan_array:
@@ -311,6 +327,8 @@ def _way_for(cls: type) -> Callable[[Pickler, Any], Any]:
         return Pickler._inherit
     if ("_ctypes", "_CData") in names:
         return lambda p, obj: p._inherit(obj) if objects.is_shared_ctype(obj) else p._other(obj)
-    if (refusal := obstacles.known_obstacle(cls)) and not origins.is_users_code(introspect.class_attribute(cls, "__getstate__")):
+    if (refusal := obstacles.known_obstacle(cls)) and not origins.is_users_code(
+        introspect.class_attribute(cls, "__getstate__")
+    ):
         return lambda *_: _raise(refusal)
     return Pickler._other

@@ -89,7 +89,9 @@ def reduce_named(obj: Any, name: str, edited: Edited) -> Any:
         return type(obj), (name, obj.__value__)
     if introspect.class_attribute(type(obj), "__reduce_ex__") is object.__reduce_ex__:
         return _named_instance, (type(obj),), instance_dict(obj)
-    raise Refusal(introspect.short_name(obj), "It pickles only as its name in the notebook.", "Define it in a .py file.")
+    raise Refusal(
+        introspect.short_name(obj), "It pickles only as its name in the notebook.", "Define it in a .py file."
+    )
 
 
 def _named_instance(cls: Any) -> object:
@@ -140,7 +142,9 @@ def names_in_reach() -> list[str]:
     return [
         name
         for name, value in list(notebook.namespace.items())
-        if (name in written or origins.is_notebook_code(value)) and not re.fullmatch(r"_[_\dio]*h?|__.*", name) and name not in ("In", "Out", "exit", "quit", "get_ipython")
+        if (name in written or origins.is_notebook_code(value))
+        and not re.fullmatch(r"_[_\dio]*h?|__.*", name)
+        and name not in ("In", "Out", "exit", "quit", "get_ipython")
         if not is_a(value, types.ModuleType) or not _is_slow_to_import(value)
     ]
 
@@ -155,7 +159,8 @@ def record_classes() -> list[str]:
 
     def is_light(cls: type) -> bool:
         return all(
-            origins.is_users_code(base) or introspect.package_name(base) in (*sys.stdlib_module_names, "torch", "pydantic")
+            origins.is_users_code(base)
+            or introspect.package_name(base) in (*sys.stdlib_module_names, "torch", "pydantic")
             for base in introspect.mro(cls)
         )
 

@@ -70,7 +70,9 @@ class Segment:
                 ctypes.memmove(self._address + offset, source, length)
                 continue
             step = -(-length // threads)
-            parts = [(self._address + offset + at, source + at, min(step, length - at)) for at in range(0, length, step)]
+            parts = [
+                (self._address + offset + at, source + at, min(step, length - at)) for at in range(0, length, step)
+            ]
             _copy_in_parallel(parts)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
@@ -116,6 +118,12 @@ def acquire(size: int) -> Segment:
             segment = Segment((size + size // 64) // _SMALLEST * _SMALLEST + _SMALLEST)
         segment.hold()
         return segment
+
+
+def prepare(size: int) -> None:
+    """Have a spare ready, since getting new pages takes several times as long as filling them."""
+    with _lock:
+        acquire(size).release()
 
 
 def spare_bytes() -> int:

@@ -182,7 +182,8 @@ class _Walker:
                 or introspect.package_name(cls) in ("logging", "IPython", "ipykernel", "nbsafe", "numba")
             )
             own_pickling = any(
-                type(hook := class_attribute(cls, name)) is types.FunctionType and hook.__qualname__ != "Module.__getstate__"
+                type(hook := class_attribute(cls, name)) is types.FunctionType
+                and hook.__qualname__ != "Module.__getstate__"
                 for name in _OWN_PICKLING
             )
             self._kinds[id(cls)] = _Kind(is_opaque, origins.is_users_code(cls), own_pickling)

@@ -24,6 +24,19 @@ _NATIVE_FIX = (
     "The last call above crashed in compiled code. Look for a damaged file or a bad argument there; "
     "with num_workers=0 it would end the kernel itself."
 )
+DESCRIPTOR_ADVICE = (
+    "The process has too many open files. Each tensor of a batch that is still held counts as one.\n"
+    "Fix: keep batch.clone() instead of the batch, raise the limit (ulimit -n), or call "
+    'torch.multiprocessing.set_sharing_strategy("file_system").'
+)
+
+
+def advice_for(error: BaseException) -> str:
+    """For an error that comes from the machine's limits and not from the user's code."""
+    text = " ".join(str(argument) for argument in error.args if type(argument) is str)
+    if "No space left" in text and ("torch_" in text or "shared memory" in text):
+        return shared_memory_advice()
+    return DESCRIPTOR_ADVICE if "Too many open files" in text else ""
 
 
 def shared_memory_advice() -> str:

@@ -76,7 +76,9 @@ class Journal:
         if sys.platform == "win32":
             os.lseek(self._reader, self._position, os.SEEK_SET)
             return os.read(self._reader, _CHUNK) if os.fstat(self._reader).st_size > self._position else b""
-        return os.pread(self._reader, _CHUNK, self._position) if os.fstat(self._reader).st_size > self._position else b""
+        return (
+            os.pread(self._reader, _CHUNK, self._position) if os.fstat(self._reader).st_size > self._position else b""
+        )
 
     def clear(self) -> None:
         """Only while the child is idle."""

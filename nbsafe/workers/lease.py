@@ -6,35 +6,32 @@ import contextlib
 import multiprocessing
 import sys
 import threading
-import time
 from collections.abc import Callable
-from multiprocessing import connection, context, reduction
+from multiprocessing import context, reduction
 from typing import Any
 
+from nbsafe.transport.segments import Segment
 from nbsafe.workers import channel
 from nbsafe.workers.journal import Event
 from nbsafe.workers.pool import pool
 
-_WAIT_SLICE = 0.2
-
 
 class Lease:
-    """Has the interface of multiprocessing's `Popen`. The job's end counts as the process's."""
+    """Plays multiprocessing's `Popen`: the job's end counts as the process's. `line` is readable by then."""
 
     method = "spawn"
     DupFd = channel.Passed
 
-    def __init__(self, process: Any, make_job: Callable[[], object], on_end: Callable[[], None]) -> None:
+    def __init__(self, process: Any, make_job: Callable[[], object], segment: Segment) -> None:
         """`make_job` runs while handles can be passed to the worker. What it returns must load as a callable."""
         self.returncode: int | None = None
-        # While the kernel waits for the job to end: a connection to wait on too, and what to do with its data.
-        self.side_line: tuple[Any, Callable[[], bool]] | None = None
-        self._on_end = on_end
         self._descriptors: list[int] = []
         self._last_events: list[Event] = []
         self._lock = threading.RLock()
         self._worker = pool.lend()
-        self.pid = self._worker.pid
+        self._segment = segment
+        segment.hold()
+        self.pid, self.line = self._worker.pid, self._worker.line
         self.sentinel = int(self._worker.popen._handle) if sys.platform == "win32" else self._worker.line.fileno()
         try:
             context.set_spawning_popen(self)  # type: ignore[arg-type]
@@ -79,21 +76,6 @@ class Lease:
                     self._finish(self._worker.popen.returncode, "it died during a job")
             return self.returncode
 
-    def wait(self, timeout: float | None = None) -> int | None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while self.poll() is None:
-            left = _WAIT_SLICE if deadline is None else min(_WAIT_SLICE, deadline - time.monotonic())
-            if left <= 0:
-                return None
-            if self.side_line and not self.side_line[1]():
-                self.side_line = None
-            with contextlib.suppress(OSError, ValueError):
-                connection.wait([self._worker.line, *(self.side_line[:1] if self.side_line else ())], left)
-        if self.side_line:
-            self.side_line[1]()
-            self.side_line = None
-        return self.returncode
-
     def terminate(self) -> None:
         with self._lock:
             if self.poll() is None:
@@ -101,14 +83,11 @@ class Lease:
 
     kill = terminate
 
-    def close(self) -> None:
-        self.terminate()
-
     def _finish(self, exit_code: int | None, reason_to_retire: str) -> None:
         worker = self._worker
         if reason_to_retire:
             worker.end()
         self._last_events = worker.journal.read(to_the_end=True)
         self.returncode = 1 if exit_code is None else exit_code
-        self._on_end()
+        self._segment.release()
         pool.take_back(worker, reason_to_retire)

@@ -23,7 +23,9 @@ from nbsafe.transport.handles import descriptors
 from nbsafe.transport.state.process import loggers
 from nbsafe.workers.libraries import Libraries
 
-_SIGNALS = [n for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGCHLD") if (n := getattr(signal, name, 0))]
+_SIGNALS = [
+    n for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGCHLD") if (n := getattr(signal, name, 0))
+]
 
 
 class Inspector:
@@ -82,7 +84,11 @@ class Inspector:
             or ("a library still holds an array of its job" if any(alive() is not None for alive in memory) else "")
             or self._left_running()
             or self._left_open()
-            or ("its job changed the process's priority or tracing, or used a GPU" if _process_traits() != self._hooks else "")
+            or (
+                "its job changed the process's priority or tracing, or used a GPU"
+                if _process_traits() != self._hooks
+                else ""
+            )
         )
 
     def _watch(self, patches: Patches) -> None:
@@ -120,7 +126,11 @@ class Inspector:
 
     def _drop_own_modules(self) -> list[tuple[str, weakref.ref[Any]]]:
         """Forget the user's modules, and return their definitions, which nothing should hold any longer."""
-        dropped = [name for name in self._libraries.unknown_modules() if modules.is_own(name) or name in notebook.sidecar_modules]
+        dropped = [
+            name
+            for name in self._libraries.unknown_modules()
+            if modules.is_own(name) or name in notebook.sidecar_modules
+        ]
         definitions = []
         for name in dropped:
             for value in introspect.instance_dict(sys.modules.pop(name)).values():

@@ -98,18 +98,32 @@ class Libraries:
             watched.add(label, owner, live)
             for key, value in list(live.items()) if depth and isinstance(live, dict) else ():
                 cls = type(value)
-                if cls is types.FunctionType or type(key) is not str or key.startswith("__") or (is_trusted and key.startswith("_")):
+                if (
+                    cls is types.FunctionType
+                    or type(key) is not str
+                    or key.startswith("__")
+                    or (is_trusted and key.startswith("_"))
+                ):
                     continue
                 if id(cls) in _CONTAINER_IDS:
                     add(f"{label}.{key}", None, value, 0 if is_trusted else depth - 1)
                 elif issubclass(cls, type):
                     if owner is module and introspect.module_name(value) == name:
-                        add(f"{label}.{key}", value, gc.get_referents(introspect.class_dict(value))[0], int(not is_trusted))
+                        add(
+                            f"{label}.{key}",
+                            value,
+                            gc.get_referents(introspect.class_dict(value))[0],
+                            int(not is_trusted),
+                        )
                 elif is_trusted or introspect.is_scalar(value):
                     continue
                 elif cls is functools._lru_cache_wrapper:
                     watched.caches.append(value)
-                elif owner is module and introspect.package_name(cls) in (name.partition(".")[0], "types") and not callable(value):
+                elif (
+                    owner is module
+                    and introspect.package_name(cls) in (name.partition(".")[0], "types")
+                    and not callable(value)
+                ):
                     add(f"{label}.{key}", value, instance_dict(value), 1) if instance_dict(value) else None
 
         add(name, module, instance_dict(module), 2)
@@ -120,7 +134,11 @@ class Libraries:
             live, before = module.live[position], module.copies[position]
             if not _differs(live, before):
                 continue
-            reason = self._settle_container(label, live, before) if owner is None else self._settle_names(label, owner, live, before)
+            reason = (
+                self._settle_container(label, live, before)
+                if owner is None
+                else self._settle_names(label, owner, live, before)
+            )
             if reason:
                 return reason
             module.copies[position] = live.copy()
@@ -141,14 +159,26 @@ class Libraries:
     def _settle_names(self, label: str, owner: Any, live: dict[str, Any], before: dict[str, Any]) -> str:
         for name in live.keys() | before.keys():
             new, old = live.get(name, MISSING), before.get(name, MISSING)
-            if new is old or is_a(new, types.ModuleType) or (name.startswith("__") and old is MISSING and not callable(new)):
+            if (
+                new is old
+                or is_a(new, types.ModuleType)
+                or (name.startswith("__") and old is MISSING and not callable(new))
+            ):
                 continue
             writers = _writers(owner, name)
             if not places.holds_users_code(new):
-                if any(SETTER.match(writer) for writer in writers) and introspect.is_scalar(new) and not self._has_imported:
+                if (
+                    any(SETTER.match(writer) for writer in writers)
+                    and introspect.is_scalar(new)
+                    and not self._has_imported
+                ):
                     return f"its job changed {label}.{name}"
                 is_private = name.startswith("_") and (bool(writers) or not introspect.is_scalar(old) or old is None)
-                is_lazy = not introspect.is_scalar(new) and new is not MISSING and (old is MISSING or old is None or self._has_imported)
+                is_lazy = (
+                    not introspect.is_scalar(new)
+                    and new is not MISSING
+                    and (old is MISSING or old is None or self._has_imported)
+                )
                 if is_private or is_lazy:
                     continue
                 if writers:
@@ -184,7 +214,8 @@ def _writers(owner: Any, name: str) -> list[str]:
     return [
         function.__name__
         for function in functions
-        if name in getattr(introspect.code_names(function.__code__), "global_writes" if is_module else "attribute_writes")
+        if name
+        in getattr(introspect.code_names(function.__code__), "global_writes" if is_module else "attribute_writes")
     ]
 
 

@@ -44,6 +44,8 @@ def used_by(pid: int) -> int:
 
     try:
         process = psutil.Process(pid)
-        return int(getattr(process.memory_full_info(), "pss", 0) if sys.platform == "linux" else process.memory_info().rss)
+        return int(
+            getattr(process.memory_full_info(), "pss", 0) if sys.platform == "linux" else process.memory_info().rss
+        )
     except psutil.Error:
         return 0

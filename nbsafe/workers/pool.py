@@ -48,7 +48,12 @@ class Pool:
 
     def need_modules(self, modules: Iterable[str]) -> None:
         for name in modules:
-            is_library = name in sys.modules and not origins.is_own_module(name) and name != "__main__"
+            is_library = (
+                name in sys.modules
+                and name.partition(".")[0] not in ("IPython", "ipykernel")
+                and not origins.is_own_module(name)
+                and name != "__main__"
+            )
             if is_library and name not in origins.notebook.sidecar_modules:
                 self._modules[str(name)] = None
 
@@ -101,6 +106,15 @@ class Pool:
         if keeper is not None and keeper is not threading.current_thread():
             keeper.join(2 * _ROUND_SECONDS)
         return count
+
+    def close(self) -> None:
+        self.is_open = False
+        self.stop("nbsafe was unloaded")
+
+    def is_warming_up(self) -> bool:
+        with self._lock:
+            self._retire_dead()
+            return any(worker.is_warming_up for worker in self.idle)
 
     def retire_outdated(self) -> None:
         with self._lock:

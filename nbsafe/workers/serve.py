@@ -15,7 +15,8 @@ import traceback
 from multiprocessing import process, util
 from typing import Any
 
-from nbsafe.workers import channel, lifeline as life
+from nbsafe.workers import channel
+from nbsafe.workers import lifeline as life
 from nbsafe.workers.leftovers import Inspector
 
 

@@ -91,10 +91,19 @@ def _is_harmless(node: Node, subject: Subject) -> bool:
         return False
     name = str(named.label).rpartition(".")[2]
     owner = named.parent.obj
-    if named.step == "attribute" and not origins.is_users_code(type(owner)) and introspect.package_name(owner) not in ("types", "functools"):
+    if (
+        named.step == "attribute"
+        and not origins.is_users_code(type(owner))
+        and introspect.package_name(owner) not in ("types", "functools")
+    ):
         return _library_sees_to_it(named, subject)
     mentions = [code_names(f.__code__) for f in subject.reach.live_functions if name in code_names(f.__code__).words]
-    if named.step in ("attribute", "member") and not mentions and name.isidentifier() and introspect.package_name(owner) != "functools":
+    if (
+        named.step in ("attribute", "member")
+        and not mentions
+        and name.isidentifier()
+        and introspect.package_name(owner) != "functools"
+    ):
         return True
     return any(name in names.attribute_writes | names.global_writes or names.words & _RESEEDS for names in mentions)
 
@@ -107,7 +116,10 @@ def _library_sees_to_it(named: Node, subject: Subject) -> bool:
     package = introspect.package_name(named.parent.obj)
     init = subject.roots.get(".worker_init_fn")
     # MONAI's loader, for one, brings a worker_init_fn that seeds its transforms.
-    if package in (introspect.package_name(getattr(init, "func", init) if type(init) is functools.partial else init), introspect.package_name(subject.loader)):
+    if package in (
+        introspect.package_name(getattr(init, "func", init) if type(init) is functools.partial else init),
+        introspect.package_name(subject.loader),
+    ):
         return True
     holders = [type(link.obj) for link in named.lineage() if introspect.package_name(link.obj) == package]
     return any(

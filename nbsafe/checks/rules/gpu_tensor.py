@@ -49,4 +49,6 @@ def check(subject: Subject) -> Iterator[Finding]:
         else:
             outcome = refusal.reason if refusal else "Each worker takes its own share of the GPU's memory to use it."
         is_error = refusal is not None and not subject.is_forked and not node.is_guarded
-        yield Finding(NAME, "error" if is_error else "warning", holder.path, what, outcome, obstacles.GPU_FIX, place_of(holder))
+        yield Finding(
+            NAME, "error" if is_error else "warning", holder.path, what, outcome, obstacles.GPU_FIX, place_of(holder)
+        )

@@ -48,4 +48,6 @@ def check(subject: Subject) -> Iterator[Finding]:
             yield subject.repair(NAME, node, "", "Sent to workers by value.", FIX)
         else:
             made_by = f"made by {function.__globals__.get('__name__')}"
-            yield subject.repair(NAME, node, made_by, "Sent to workers by value.", "None is needed while nbsafe is loaded.")
+            yield subject.repair(
+                NAME, node, made_by, "Sent to workers by value.", "None is needed while nbsafe is loaded."
+            )

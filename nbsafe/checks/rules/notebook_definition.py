@@ -39,7 +39,7 @@ from nbsafe.settings import settings
 from nbsafe.sidecar import registry
 
 NAME = "notebook-definition"
-OUTCOME = f"Workers {ELSEWHERE} cannot import it, and stop with \"Can't get attribute\"."
+OUTCOME = f'Workers {ELSEWHERE} cannot import it, and stop with "Can\'t get attribute".'
 FIX = "Put %%worker_safe on the first line of its cell."
 
 
@@ -47,13 +47,17 @@ def check(subject: Subject) -> Iterator[Finding]:
     if settings.repair:
         return
     for node in subject.crossing_nodes():
-        is_pickled = node.parent is None or not any(introspect.is_definition(link.obj) for link in node.parent.lineage())
+        is_pickled = node.parent is None or not any(
+            introspect.is_definition(link.obj) for link in node.parent.lineage()
+        )
         if not is_pickled or not origins.is_notebook_code(node.obj):
             continue
         name, place = introspect.short_name(node.obj), origins.place_of(node.obj)
         if located := registry.locate(node.obj):
             if (difference := located[0].difference()) and not subject.is_forked:
                 outcome = f"Workers import its sidecar, which differs from the notebook: {difference}."
-                yield Finding(NAME, "warning", node.path, name, outcome, "Run its cell again, or set NbSafe.repair = True.", place)
+                yield Finding(
+                    NAME, "warning", node.path, name, outcome, "Run its cell again, or set NbSafe.repair = True.", place
+                )
         elif name != "<lambda>":
             yield Finding(NAME, "warning", node.path, name, OUTCOME, FIX, place)

@@ -84,7 +84,9 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 
 def _is_list(value: object) -> bool:
-    arrays = [getattr(sys.modules.get(module), name, list) for module, name in (("numpy", "ndarray"), ("torch", "Tensor"))]
+    arrays = [
+        getattr(sys.modules.get(module), name, list) for module, name in (("numpy", "ndarray"), ("torch", "Tensor"))
+    ]
     return is_a(value, (list, tuple, range, *arrays))
 
 

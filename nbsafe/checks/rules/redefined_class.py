@@ -76,7 +76,14 @@ def check(subject: Subject) -> Iterator[Finding]:
 def _content(cls: type) -> dict[str, object]:
     """Its methods' code and its plain values."""
     return {
-        name: [(introspect.code_signature(f.__code__), [d for d in f.__defaults__ or () if introspect.is_scalar(d)]) for f in functions]
+        name: [
+            (introspect.code_signature(f.__code__), [d for d in f.__defaults__ or () if introspect.is_scalar(d)])
+            for f in functions
+        ]
         for name, member in class_dict(cls).items()
         if (functions := introspect.functions_in(member)) and not name.startswith("__annotate")
-    } | {name: repr(value) for name, value in class_dict(cls).items() if introspect.is_scalar(value) and not name.startswith("__")}
+    } | {
+        name: repr(value)
+        for name, value in class_dict(cls).items()
+        if introspect.is_scalar(value) and not name.startswith("__")
+    }

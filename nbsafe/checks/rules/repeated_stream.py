@@ -81,7 +81,12 @@ def _may_split(subject: Subject) -> bool:
     if type(init) is types.FunctionType:
         # It is told the worker's number, and can leave it where `__iter__` looks.
         names = code_names(init.__code__)
-        if names.global_writes or names.attribute_writes or names.words & {"environ", "get_worker_info"} and origins.is_users_code(init):
+        if (
+            names.global_writes
+            or names.attribute_writes
+            or (names.words & {"environ", "get_worker_info"}
+            and origins.is_users_code(init))
+        ):
             return True
     return any(
         objects.belongs_to_multiprocessing(type(node.obj))
@@ -100,9 +105,18 @@ def _draws_every_sample(method: types.FunctionType, subject: Subject) -> bool:
     if not words & _DRAWS or words & _REORDERS:
         return False
     instructions = list(dis.get_instructions(method))
-    after_loops = [following for this, following in zip(instructions, instructions[1:], strict=False) if this.opname == "FOR_ITER"]
+    after_loops = [
+        following for this, following in zip(instructions, instructions[1:], strict=False) if this.opname == "FOR_ITER"
+    ]
     if any(not following.opname.startswith("STORE") for following in after_loops):
         return False
-    names = [name for i in instructions if "LOAD" in i.opname for name in (i.argval if type(i.argval) is tuple else [i.argval])]
+    names = [
+        name
+        for i in instructions
+        if "LOAD" in i.opname
+        for name in (i.argval if type(i.argval) is tuple else [i.argval])
+    ]
     passes_on = any(i.opname == "GET_YIELD_FROM_ITER" for i in instructions) or "iter" in method.__code__.co_names
-    return not passes_on and not any(following.argval in names or type(following.argval) is tuple for following in after_loops)
+    return not passes_on and not any(
+        following.argval in names or type(following.argval) is tuple for following in after_loops
+    )

@@ -58,7 +58,9 @@ def check(subject: Subject) -> Iterator[Finding]:
     names = [code_names(function.__code__) for function in subject.reach.live_functions]
     assigned = {name for each in names for name in each.attribute_writes | each.global_writes}
     changed = [path for path in changed if not assigned & set(re.findall(r"\w+", path))]
-    outermost = [p for p in sorted(changed, key=len) if not any(p != o and p.startswith((f"{o}.", f"{o}[")) for o in changed)]
+    outermost = [
+        p for p in sorted(changed, key=len) if not any(p != o and p.startswith((f"{o}.", f"{o}[")) for o in changed)
+    ]
     loader = subject.name if subject.name.isidentifier() else "loader"
     for path in outermost[:_MOST_NAMED]:
         yield Finding(

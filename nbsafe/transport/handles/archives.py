@@ -58,7 +58,9 @@ def _plan_npz(archive: Any) -> Reopening:
         return closed()
     # `f` is a weak proxy to the archive itself.
     attributes = {name: value for name, value in vars(archive).items() if name != "f"}
-    return Reopening(describe(archive, "npz archive"), lambda: (_open_npz, (type(archive), type(archive.f), attributes)))
+    return Reopening(
+        describe(archive, "npz archive"), lambda: (_open_npz, (type(archive), type(archive.f), attributes))
+    )
 
 
 def _open_npz(cls: Any, by_attribute: Any, attributes: dict[str, Any]) -> Any:

@@ -84,7 +84,10 @@ def _plan_buffered(file: Any) -> Reopening:
     if _is_closed(file):
         return closed(getattr(raw_file(file), "name", None))
     what = describe(file, "file")
-    return Reopening(what, lambda: (_open_buffered, (type(file), file.raw, file.tell()), instance_dict(file) or None, None, None, _update))
+    return Reopening(
+        what,
+        lambda: (_open_buffered, (type(file), file.raw, file.tell()), instance_dict(file) or None, None, None, _update),
+    )
 
 
 def _open_buffered(cls: Any, raw: Any, position: int) -> Any:

@@ -48,7 +48,11 @@ def _slots() -> _Slots:
             return _Slots(
                 list(words_of(plain)).index(id(environment)),
                 list(words_of(plain)).index(id(databases[0])),
-                next((at, (a ^ b) & _LOW_HALF) for at, (a, b) in enumerate(flags) if at > 1 and a & _LOW_HALF < b & _LOW_HALF < 16),
+                next(
+                    (at, (a ^ b) & _LOW_HALF)
+                    for at, (a, b) in enumerate(flags)
+                    if at > 1 and a & _LOW_HALF < b & _LOW_HALF < 16
+                ),
                 list(words_of(databases[0])).index(id(environment)),
                 list(numbers).index((2, 3, 4)),
                 list(words_of(plain.cursor())).index(id(plain)),
@@ -76,7 +80,9 @@ def _is_closed(probe: Any) -> bool:
 def _source(environment: Any, kind: str) -> tuple[str, Located]:
     path = os.fsdecode(environment.path())
     what = f"lmdb {kind} {descriptors.shown(path)}"
-    return what, descriptors.locate_named(os.path.join(path, "data.mdb") if environment.flags()["subdir"] else path, what)[0]
+    return what, descriptors.locate_named(
+        os.path.join(path, "data.mdb") if environment.flags()["subdir"] else path, what
+    )[0]
 
 
 def _plan_environment(environment: Any) -> Reopening:
@@ -110,7 +116,11 @@ def _plan_transaction(transaction: Any) -> Reopening:
     what, _ = _source(environment, "transaction on")
     latest = environment.info()["last_txnid"]
     if transaction.id() > latest:
-        raise refuse(what, "It is a write transaction, whose changes workers would not see.", "Call .commit() on it, and read through env.begin().")
+        raise refuse(
+            what,
+            "It is a write transaction, whose changes workers would not see.",
+            "Call .commit() on it, and read through env.begin().",
+        )
     if transaction.id() < latest:
         raise refuse(
             what,
@@ -131,7 +141,9 @@ def _plan_database(database: Any) -> Reopening:
         return closed()
     environment = _held(database, _slots().environment_of_database)
     what, _ = _source(environment, "database in")
-    return Reopening(what, lambda: (_open_database, (environment, _name_of(database, environment), database.flags())), _READ_ONLY)
+    return Reopening(
+        what, lambda: (_open_database, (environment, _name_of(database, environment), database.flags())), _READ_ONLY
+    )
 
 
 def _name_of(database: Any, environment: Any) -> bytes | None:
@@ -143,7 +155,9 @@ def _name_of(database: Any, environment: Any) -> bytes | None:
     with environment.begin() as transaction:
         for name in transaction.cursor().iternext(values=False):
             try:
-                if b"\0" not in name and number(environment.open_db(name, transaction, create=False)) == number(database):
+                if b"\0" not in name and number(environment.open_db(name, transaction, create=False)) == number(
+                    database
+                ):
                     return bytes(name)
             except sys.modules["lmdb"].Error:  # an ordinary record
                 continue
@@ -158,7 +172,11 @@ def _plan_cursor(cursor: Any) -> Reopening:
     if _is_closed(cursor.key):
         return closed()
     what = _plan_transaction(_held(cursor, _slots().transaction_of_cursor)).what.replace("transaction", "cursor")
-    raise refuse(what, "A cursor does not show which database it walks.", "Keep the transaction, and call txn.cursor() where it is used.")
+    raise refuse(
+        what,
+        "A cursor does not show which database it walks.",
+        "Keep the transaction, and call txn.cursor() where it is used.",
+    )
 
 
 # The C extension gives its types no module. Nothing in `builtins` has these names.

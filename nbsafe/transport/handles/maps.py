@@ -91,7 +91,9 @@ def _plan_mapping(mapping: mmap.mmap) -> Reopening:
     return reopen_with(what, _map_file, located, offset, len(mapping), mapping.tell())
 
 
-def _map_file(located: Located, offset: int, length: int, position: int = 0, access: int = mmap.ACCESS_READ) -> mmap.mmap:
+def _map_file(
+    located: Located, offset: int, length: int, position: int = 0, access: int = mmap.ACCESS_READ
+) -> mmap.mmap:
     with open(located.verified(), "rb") as file:
         mapping = mmap.mmap(file.fileno(), length, access=access, offset=offset)
     mapping.seek(position)
@@ -125,7 +127,9 @@ def plan_array(array: Any) -> Reopening | None:
         return Reopening(what, None, "Copied once for all workers.") if what else None
     # On macOS only numpy knows the mapping's file, so there the mapping cannot speak for itself.
     buffer = base if _source(base)[0] else Call(_map_file, located, offset, len(base))
-    return Reopening(what, lambda: _reduce_mapped(array, buffer, arrays.address_of(base)), "Mapped again in each worker.")
+    return Reopening(
+        what, lambda: _reduce_mapped(array, buffer, arrays.address_of(base)), "Mapped again in each worker."
+    )
 
 
 def _reduce_mapped(array: Any, buffer: object, address: int) -> Reduction:

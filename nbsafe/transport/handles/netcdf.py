@@ -40,7 +40,9 @@ def _source(root: Any, kind: str) -> tuple[str, Located | str]:
     if is_writable:
         raise writable(what, 'netCDF4.Dataset(path, "r")')
     if os.path.normcase(located.path) not in {name for _, name in descriptors.open_files()}:
-        raise refuse(what, "It is held in memory, and may differ from the file.", "Open it without diskless= or memory=.")
+        raise refuse(
+            what, "It is held in memory, and may differ from the file.", "Open it without diskless= or memory=."
+        )
     return what, located
 
 
@@ -48,7 +50,9 @@ def _plan_dataset(root: Any) -> Reopening:
     if not root.isopen():
         return closed()
     what, source = _source(root, "file")
-    return Reopening(what, lambda: (_open, (source, [[getattr(v, name) for name in _SETTERS] for v in _variables(root)])))
+    return Reopening(
+        what, lambda: (_open, (source, [[getattr(v, name) for name in _SETTERS] for v in _variables(root)]))
+    )
 
 
 def _open(source: Located | str, settings: list[list[bool]]) -> Any:

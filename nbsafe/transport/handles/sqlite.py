@@ -54,7 +54,9 @@ def _plan_connection(connection: Any) -> Reopening:
     # With autocommit=False a transaction is always open, so only the file's journal tells of writes.
     always_open = getattr(connection, "autocommit", None) is False and not _may_have_written(connection, files["main"])
     if connection.in_transaction and not always_open and files["main"]:
-        raise refuse(what, "It has changes that are not committed, which workers would not see.", "Call .commit() on it.")
+        raise refuse(
+            what, "It has changes that are not committed, which workers would not see.", "Call .commit() on it."
+        )
     if temporary:
         raise refuse(what, "It has temporary tables, which only this connection sees.", "Make them ordinary tables.")
     sources = {name: descriptors.locate_named(path, what)[0] for name, path in files.items() if path}
@@ -64,7 +66,9 @@ def _plan_connection(connection: Any) -> Reopening:
     converters = dict(sqlite3.converters) if detect_types else {}
 
     def reduce() -> tuple[Any, ...]:
-        has_pages = [name for name in files if name not in sources and _query(connection, f'pragma "{name}".page_count')[0][0]]
+        has_pages = [
+            name for name in files if name not in sources and _query(connection, f'pragma "{name}".page_count')[0][0]
+        ]
         copies = {name: connection.serialize(name=name) for name in has_pages}
         made = type(connection), list(files), sources, copies, detect_types, converters
         return _connect, made, settings | instance_dict(connection), None, None, _configure
@@ -78,7 +82,12 @@ def _may_have_written(connection: Any, path: str) -> bool:
 
 
 def _connect(
-    cls: Any, names: list[str], sources: dict[str, Located], copies: dict[str, bytes], detect_types: int, converters: Any
+    cls: Any,
+    names: list[str],
+    sources: dict[str, Located],
+    copies: dict[str, bytes],
+    detect_types: int,
+    converters: Any,
 ) -> Any:
     import sqlite3
 
@@ -87,7 +96,9 @@ def _connect(
 
     sqlite3.converters.update(converters)
     connection = cls.__new__(cls)
-    sqlite3.Connection.__init__(connection, address("main"), detect_types=detect_types, check_same_thread=False, uri=True)
+    sqlite3.Connection.__init__(
+        connection, address("main"), detect_types=detect_types, check_same_thread=False, uri=True
+    )
     for name in names[1:]:
         connection.execute("attach ? as ?", (address(name), name))
     for name, content in copies.items():

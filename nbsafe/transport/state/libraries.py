@@ -102,14 +102,18 @@ class Watched:
         for callee, (is_setter, containers) in self.registries.items():
             sizes = [len(held) if is_a(held := place.value(), CONTAINERS) else 0 for place in containers]
             # A setter changes values and leaves sizes as they are, so its containers are read every time.
-            yield from self._scan(callee, object() if is_setter else sizes, registries.registered_entries(containers, is_setter=is_setter))
+            yield from self._scan(
+                callee, object() if is_setter else sizes, registries.registered_entries(containers, is_setter=is_setter)
+            )
         for place in self.dispatchers:
             yield from registries.dispatch_entries(place)
         for place in self.handed:
             entries = _entries(place.value())
             yield from self._scan((place,), list(map(id, entries.values())), _visible_state(place, entries))
         for place, name in self.switches:
-            if (value := places.follow(place.value(), name)) is not MISSING and (places.is_plain(value) or introspect.is_definition(value)):
+            if (value := places.follow(place.value(), name)) is not MISSING and (
+                places.is_plain(value) or introspect.is_definition(value)
+            ):
                 yield Edit("put", place, name, value)
         for place in self.mutated:
             yield from _contents(place)

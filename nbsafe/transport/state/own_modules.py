@@ -100,7 +100,9 @@ def state_of(name: str, touched: set[Place]) -> Iterator[Edit]:
                 if not issubclass(value, enum.Enum):
                     yield from edits(place / key, class_dict(value).items(), True)
             elif is_code:
-                is_moved = any(f.__name__ != key and key not in source.sites.imports for f in introspect.functions_in(value))
+                is_moved = any(
+                    f.__name__ != key and key not in source.sites.imports for f in introspect.functions_in(value)
+                )
                 if is_touched or (is_moved and not is_class) or holds(value, is_new_to_the_file, 2):
                     yield Edit("put", place, key, value, is_touched)
             elif key.startswith("__") or (is_class and not is_touched and _belongs_to_the_class(key, value)):
@@ -128,7 +130,11 @@ def _is_data(value: object) -> bool:
     """Other libraries' objects may be tied to what the import made, so they cross only if something rebinds them."""
     if is_a(value, types.ModuleType) or type(value) is object:
         return False
-    return is_a(value, (dict, type)) or origins.is_users_code(type(value)) or introspect.package_name(value) in _DATA_PACKAGES
+    return (
+        is_a(value, (dict, type))
+        or origins.is_users_code(type(value))
+        or introspect.package_name(value) in _DATA_PACKAGES
+    )
 
 
 def files() -> dict[str, tuple[str, list[str] | None]]:

@@ -30,8 +30,12 @@ class _Switch:
 
 def _pandas_options(pandas: Any) -> dict[str, Any]:
     config = pandas._config.config
-    values = {key: config.get_option(key) for key in config._registered_options.keys() - config._deprecated_options.keys()}
-    return {key: value for key, value in values.items() if introspect.is_scalar(value) and not key.startswith("plotting")}
+    values = {
+        key: config.get_option(key) for key in config._registered_options.keys() - config._deprecated_options.keys()
+    }
+    return {
+        key: value for key, value in values.items() if introspect.is_scalar(value) and not key.startswith("plotting")
+    }
 
 
 def _set_pandas_options(pandas: Any, options: dict[str, Any]) -> None:
@@ -61,18 +65,26 @@ _SWITCHES = {
         lambda t, value: t.use_deterministic_algorithms(value[0], warn_only=value[1]),
     ),
     "sharing": _Switch(
-        "torch", lambda t: t.multiprocessing.get_sharing_strategy(), lambda t, v: t.multiprocessing.set_sharing_strategy(v)
+        "torch",
+        lambda t: t.multiprocessing.get_sharing_strategy(),
+        lambda t, v: t.multiprocessing.set_sharing_strategy(v),
     ),
-    "matmul": _Switch("torch", lambda t: t.get_float32_matmul_precision(), lambda t, v: t.set_float32_matmul_precision(v)),
+    "matmul": _Switch(
+        "torch", lambda t: t.get_float32_matmul_precision(), lambda t, v: t.set_float32_matmul_precision(v)
+    ),
     "gradients": _Switch("torch", lambda t: t.is_grad_enabled(), lambda t, value: t.set_grad_enabled(value)),
     "numpy errors": _Switch("numpy", lambda np: np.geterr(), lambda np, value: np.seterr(**value)),
     "numpy printing": _Switch(
         "numpy",
-        lambda np: {key: value for key, value in np.get_printoptions().items() if key not in ("formatter", "override_repr")},
+        lambda np: {
+            key: value for key, value in np.get_printoptions().items() if key not in ("formatter", "override_repr")
+        },
         lambda np, value: np.set_printoptions(**value),
     ),
     "pandas": _Switch("pandas", _pandas_options, _set_pandas_options),
-    "sklearn": _Switch("sklearn", lambda sklearn: sklearn.get_config(), lambda sklearn, value: sklearn.set_config(**value)),
+    "sklearn": _Switch(
+        "sklearn", lambda sklearn: sklearn.get_config(), lambda sklearn, value: sklearn.set_config(**value)
+    ),
     "opencv": _Switch("cv2", lambda cv2: cv2.getNumThreads(), lambda cv2, value: cv2.setNumThreads(value)),
     "recursion": _Switch("sys", lambda s: s.getrecursionlimit(), lambda s, value: s.setrecursionlimit(value)),
     "digits": _Switch("sys", lambda s: s.get_int_max_str_digits(), lambda s, value: s.set_int_max_str_digits(value)),
@@ -117,9 +129,13 @@ class ProcessState:
             for action, message, category, module, line in warnings.filters
             if all(pattern is None or isinstance(pattern, (str, re.Pattern)) for pattern in (message, module))
         ]
-        levels = {name: (logger.level, logger.disabled) for name, logger in loggers() if logger.level or logger.disabled}
+        levels = {
+            name: (logger.level, logger.disabled) for name, logger in loggers() if logger.level or logger.disabled
+        }
         path = [os.fspath(entry) for entry in sys.path if isinstance(entry, str)]
-        return cls(dict(os.environ), folder, path, list(sys.argv), switches, filters, levels, logging.root.manager.disable)
+        return cls(
+            dict(os.environ), folder, path, list(sys.argv), switches, filters, levels, logging.root.manager.disable
+        )
 
     def apply(self, patches: Patches) -> None:
         for name in os.environ.keys() - self.environment.keys():

@@ -45,7 +45,9 @@ def containers_behind(callee: Place) -> list[Place]:
         hooks = [class_attribute(value, "__init_subclass__")]
         hooks += [class_attribute(metaclass, name) for name in ("__new__", "__init__")]
         functions = [function for hook in hooks for function in introspect.functions_in(hook)]
-        owners = [_home(cls) for cls in (*introspect.mro(value), type(value)) if functions and cls.__module__ != "builtins"]
+        owners = [
+            _home(cls) for cls in (*introspect.mro(value), type(value)) if functions and cls.__module__ != "builtins"
+        ]
     else:
         functions = introspect.functions_in(value) or introspect.functions_in(class_attribute(type(value), "__call__"))
         owners += [] if introspect.functions_in(value) else [callee]
@@ -58,7 +60,11 @@ def containers_behind(callee: Place) -> list[Place]:
         if is_a(held, CONTAINERS):
             found[owner] = None
         else:
-            found |= {owner / name: None for name, item in _stored(held).items() if is_a(item, CONTAINERS) and not name.startswith("__")}
+            found |= {
+                owner / name: None
+                for name, item in _stored(held).items()
+                if is_a(item, CONTAINERS) and not name.startswith("__")
+            }
     return list(found)
 
 
@@ -75,7 +81,12 @@ def _receiver(callee: Place) -> list[Place]:
     value = callee.value()
     if type(value) is types.MethodType:
         homes = dict.fromkeys([callee.module, introspect.module_name(value.__self__)])
-        return [Place(h, (name,)) for h in homes for name, held in instance_dict(modules.loaded(h)).items() if held is value.__self__]
+        return [
+            Place(h, (name,))
+            for h in homes
+            for name, held in instance_dict(modules.loaded(h)).items()
+            if held is value.__self__
+        ]
     return [Place(callee.module, callee.steps[:-1])] if len(callee.steps) > 1 else []
 
 
@@ -87,7 +98,11 @@ def _called_by(function: types.FunctionType) -> list[types.FunctionType]:
         for caller in list(found):
             named = [caller.__globals__.get(name) for name in code_names(caller.__code__).global_reads]
             for value in (*named, vars(caller).get("__wrapped__")):
-                if type(value) is types.FunctionType and introspect.package_name(value) == package and value not in found:
+                if (
+                    type(value) is types.FunctionType
+                    and introspect.package_name(value) == package
+                    and value not in found
+                ):
                     found.append(value)
     return found
 

@@ -20,7 +20,9 @@ class Item(NamedTuple):
 CALLED = "()"
 # Names and items from a root name onward, as ("settings", "CONFIG", Item("scale")).
 Chain = tuple[Any, ...]
-SETTER = re.compile(r"_?(set|use|enable|disable|register|config|add|update|install|override|patch|merge)", re.IGNORECASE)
+SETTER = re.compile(
+    r"_?(set|use|enable|disable|register|config|add|update|install|override|patch|merge)", re.IGNORECASE
+)
 _MUTATORS = frozenset(
     {"append", "extend", "insert", "remove", "pop", "popitem", "clear", "sort", "reverse", "update", "setdefault"}
     | {"add", "discard", "difference_update", "intersection_update", "__setitem__", "__delitem__", "fill"}
@@ -53,7 +55,9 @@ class Sites:
 
     def read(self, tree: ast.AST, package: str = "") -> None:
         nodes = list(ast.walk(tree))
-        self.defined.update(n.name for n in nodes if isinstance(n, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)))
+        self.defined.update(
+            n.name for n in nodes if isinstance(n, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))
+        )
         for node in nodes:
             self._read_names(node, package)
             for site in self._sites(node):
@@ -106,7 +110,11 @@ class Sites:
         elif isinstance(node, ast.Call):
             yield from self._call_sites(node)
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            keepers = [*node.decorator_list, *getattr(node, "bases", ()), *(k.value for k in getattr(node, "keywords", ()))]
+            keepers = [
+                *node.decorator_list,
+                *getattr(node, "bases", ()),
+                *(k.value for k in getattr(node, "keywords", ())),
+            ]
             yield from (Site("register", chain_of(getattr(keeper, "func", keeper))) for keeper in keepers)
             if node.decorator_list and not isinstance(node, ast.ClassDef):  # as in `@patch def size(self: Path)`
                 yield from (Site("hand", chain_of(arg.annotation)) for arg in node.args.args[:1] if arg.annotation)

@@ -1,10 +1,11 @@
-"""Show each finding once."""
+"""Show each finding once, and the progress of a long call."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from nbsafe.findings import Finding, Report
 from nbsafe.origins import notebook
@@ -15,9 +16,27 @@ def _print(report: Report) -> None:
     print(repr(report), file=sys.stderr)
 
 
+@contextlib.contextmanager
+def _progress_line() -> Iterator[Callable[[str, float], None]]:
+    drawn = ""
+
+    def show(label: str, share: float) -> None:
+        nonlocal drawn
+        if (line := f"\r[{'#' * round(share * 30):30}] {label:20}") != drawn and sys.stderr.isatty():
+            print(drawn := line, end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if drawn:
+            print("\r" + " " * len(drawn), end="\r", file=sys.stderr)
+
+
 class _Teller:
     def __init__(self) -> None:
+        # A notebook replaces these two by forms for its front end.
         self.show: Callable[[Report], None] = _print
+        self.progress = _progress_line
         self._told: set[tuple[object, ...]] = set()
         # By a loader's id: the number of cells run when it was first seen or last updated.
         self._first_seen: dict[int, int] = {}
@@ -36,8 +55,7 @@ class _Teller:
     def start_over(self, loader: object) -> None:
         self._first_seen[id(loader)] = len(notebook.cells)
 
-    def reset(self) -> None:
-        self.show = _print
+    def forget(self) -> None:
         self._told.clear()
 
     def _key(self, finding: Finding, loader: object) -> tuple[object, ...]:

@@ -1,0 +1,41 @@
+"""PyTorch DataLoader workers that work in notebooks. Start with `%load_ext nbsafe`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbsafe.findings import Finding, NbSafeError, Report
+
+if TYPE_CHECKING:
+    from nbsafe.checks import check
+    from nbsafe.integration.comparing import compare
+    from nbsafe.integration.tuning import tune
+    from nbsafe.integration.updating import update
+    from nbsafe.notebook.extension import load_ipython_extension as load_ipython_extension
+    from nbsafe.notebook.extension import unload_ipython_extension as unload_ipython_extension
+    from nbsafe.transport.handles import register_reopener
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "NbSafeError", "Report", "check", "compare", "register_reopener", "tune", "update"]
+
+# Imported on first use: workers import this package and must not import IPython, and the checker not torch.
+_HOMES = {
+    "check": "nbsafe.checks",
+    "compare": "nbsafe.integration.comparing",
+    "tune": "nbsafe.integration.tuning",
+    "update": "nbsafe.integration.updating",
+    "register_reopener": "nbsafe.transport.handles",
+    "load_ipython_extension": "nbsafe.notebook.extension",
+    "unload_ipython_extension": "nbsafe.notebook.extension",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbsafe' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,64 @@
+"""In a spawned process that is no loader's worker: take on the notebook's state, and then run as usual."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from multiprocessing import connection
+from typing import Any
+
+from nbsafe import origins
+from nbsafe.findings import NbSafeError
+from nbsafe.patching import Patches
+from nbsafe.settings import settings
+from nbsafe.transport.payload import Parcel
+from nbsafe.workers.output import Output
+
+
+class Boot:
+    """What multiprocessing unpickles as the process object. It holds bytes, so that unpickling it cannot fail."""
+
+    def __init__(self, parcel: Parcel, journal: Any, options: dict[str, Any], pool_queues: Any) -> None:
+        self._parcel, self._options, self._pool_queues = parcel, options, pool_queues
+        self._journal = journal.detach()
+        if sys.platform == "win32":
+            import msvcrt
+
+            self._journal = msvcrt.open_osfhandle(self._journal, os.O_WRONLY)
+
+    def _bootstrap(self, parent_sentinel: int) -> int:
+        from nbsafe.integration.installing import install
+
+        threading.Thread(target=_leave_with, args=(parent_sentinel,), name="nbsafe-lifeline", daemon=True).start()
+        vars(settings).update(self._options)
+        patches = Patches()
+        output = Output(self._journal, None, patches)
+        install(patches)
+        try:
+            (process,) = self._parcel.open()
+        except Exception:
+            message = f"A new process could not load the notebook's objects:\n{traceback.format_exc()}"
+            self._fail(origins.with_cell_places(message))
+            return 1
+        output.note_handlers()
+        self._pool_queues = None
+        try:
+            return int(process._bootstrap(parent_sentinel))
+        finally:
+            output.flush()
+
+    def _fail(self, message: str) -> None:
+        if self._pool_queues is None:
+            print(message, file=sys.stderr)
+            return
+        # A pool would replace this process for ever, and its caller would wait as long.
+        tasks, results = self._pool_queues
+        while (task := tasks.get()) is not None:
+            results.put((*task[:2], (False, NbSafeError(message))))
+
+
+def _leave_with(parent_sentinel: int) -> None:
+    connection.wait([parent_sentinel])
+    os._exit(1)

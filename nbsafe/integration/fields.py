@@ -1,0 +1,82 @@
+"""Take a batch apart into named fields, and say how two values of one field differ."""
+
+from __future__ import annotations
+
+import collections.abc
+import dataclasses
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbsafe import introspect
+
+_DEEPEST = 12
+
+
+def fields_of(value: Any, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path. Arrays are copied, since a dataset may fill one buffer again and again."""
+    parts: Any = None
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().clone()
+    elif isinstance(value, np.ndarray):
+        value = value.copy()
+    elif isinstance(value, collections.abc.Mapping):
+        parts = [(f"[{key!r}]", item) for key, item in value.items()]
+    elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        parts = [(f".{name}", item) for name, item in zip(value._fields, value, strict=True)]
+    elif isinstance(value, (list, tuple)):
+        parts = [(f"[{position}]", item) for position, item in enumerate(value)]
+    elif introspect.package_name(value) == "pandas" and hasattr(value, "to_dict"):
+        parts = [("", value.to_dict())]
+    elif dataclasses.is_dataclass(value) or (type(value).__eq__ is object.__eq__ and not callable(value)):
+        held = (*introspect.instance_dict(value).items(), *introspect.slots(value))
+        parts = [(f".{name}", item) for name, item in held if not name.startswith("__")]
+    if parts and depth < _DEEPEST:
+        for step, item in parts:
+            yield from fields_of(item, path + step, depth + 1)
+    else:
+        yield path, value
+
+
+def form_of(value: Any) -> tuple[str, str]:
+    """What stays the same under random augmentation: the type, and with it the dtype; and less surely the shape."""
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return f"{type(value).__name__} of {str(value.dtype).removeprefix('torch.')}", f"shape {tuple(value.shape)}"
+    return type(value).__name__, ""
+
+
+def difference(left: Any, right: Any) -> tuple[str, str] | None:
+    """The two values' descriptions, in the first respect in which they differ."""
+    for one, other in zip(form_of(left), form_of(right), strict=True):
+        if one != other:
+            return one, other
+    if isinstance(left, torch.Tensor):
+        left, right = (t.to_dense() if t.layout != torch.strided else t for t in (left, right))
+        places = ((left != right) & ~(left.isnan() & right.isnan())).nonzero()
+        return _first_of(left, right, places[0].tolist()) if len(places) else None
+    if isinstance(left, np.ndarray) and not left.dtype.hasobject:
+        places = np.argwhere(np.ma.filled((left != right) & ((left == left) | (right == right)), False))
+        return _first_of(left, right, places[0].tolist()) if len(places) else None
+    return None if _is_equal(left, right) else (_short(left), _short(right))
+
+
+def _first_of(left: Any, right: Any, place: list[int]) -> tuple[str, str]:
+    where = f" at {place}" if place else ""
+    return f"{left[tuple(place)].item()!r}{where}", f"{right[tuple(place)].item()!r}{where}"
+
+
+def _is_equal(left: Any, right: Any) -> bool:
+    try:
+        if type(left).__eq__ is not object.__eq__:
+            return bool(np.all(left == right) or (left != left and right != right))
+        return left is right or pickle.dumps(left) == pickle.dumps(right)
+    except Exception:  # a type with no usable equality
+        return repr(left) == repr(right)
+
+
+def _short(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,157 @@
+"""The patches of torch in the process that iterates a loader.
+
+They sit on what torch's and torchdata's iterators share, so that subclasses and libraries' loaders get them too.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbsafe import checks, compat, introspect
+from nbsafe.checks.rules import rebound_sampler, stale_workers
+from nbsafe.checks.subject import Subject, is_trial, workers_of
+from nbsafe.findings import NbSafeError
+from nbsafe.integration import starting, warming
+from nbsafe.integration.crew import Crew
+from nbsafe.patching import Patches
+from nbsafe.settings import settings
+from nbsafe.telling import teller
+from nbsafe.workers.pool import pool
+
+_CREW = "_nbsafe_crew"
+Method = Callable[..., Any]
+
+
+def install(patches: Patches, dataloader: Any) -> None:
+    wrapped: set[tuple[type, str]] = set()
+
+    def wrap(cls: type, name: str, around: Method) -> None:
+        owner = next((base for base in introspect.mro(cls) if name in introspect.class_dict(base)), None)
+        if owner is not None and (owner, name) not in wrapped:
+            wrapped.add((owner, name))
+            patches.set(owner, name, _wrapper(vars(owner)[name], around))
+
+    def supervise(cls: type) -> None:
+        wrap(cls, "_try_get_data", _try_get_data)
+        wrap(cls, "_shutdown_workers", _shut_down)
+
+    def begin(stock: Method, iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
+        if workers_of(loader) and hasattr(iterator, "_shutdown_workers"):
+            supervise(type(iterator))
+            _begin(iterator, loader)
+        stock(iterator, loader, *args, **options)
+
+    base, with_workers = dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+    wrap(dataloader.DataLoader, "__init__", _build)
+    wrap(base, "__init__", begin)
+    wrap(base, "_reset", _reset)
+    wrap(with_workers, "__init__", _start_all)
+    supervise(with_workers)
+    patches.set(base, "__next__", _next_of(base.__next__))
+    signals = compat.private("torch.utils.data._utils:signal_handling")
+    patches.set(signals, "_set_worker_pids", _wrapper(signals._set_worker_pids, _watch_other_pids))
+    pool.is_open = True
+    patches.on_undo(pool.close)
+
+
+def _wrapper(stock: Method, around: Method) -> Method:
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        return around(stock, *args, **options)
+
+    return wrapper
+
+
+def _build(stock: Method, loader: Any, /, *args: Any, **options: Any) -> None:
+    stock(loader, *args, **options)
+    rebound_sampler.watch(loader)
+    warming.prepare_for(loader)
+
+
+def _begin(iterator: Any, loader: Any) -> None:
+    # If this raises, the iterator's `__del__` must find nothing to do.
+    iterator._shutdown = True
+    subject = Subject.of(loader)
+    report = checks.examine(subject)
+    if settings.repair and (errors := [finding for finding in report if finding.severity == "error"]):
+        # Pickling finds the causes that looking cannot, so that one error lists them all.
+        raise NbSafeError.of(checks.with_hidden_causes(subject, errors))
+    if not is_trial(loader):
+        teller.tell(report, loader)
+    if loader.persistent_workers and stale_workers.NAME not in settings.ignore:
+        stale_workers.remember(iterator, subject)
+    if settings.repair:
+        crew = vars(iterator)[_CREW] = Crew(iterator, subject)
+        starting.being_built.crew = weakref.ref(crew)
+
+
+def _start_all(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None:
+    try:
+        stock(iterator, *args, **options)
+    except BaseException as error:
+        if crew := vars(iterator).get(_CREW):
+            crew.abort(iterator, "its start failed")
+        if isinstance(error, NbSafeError):
+            raise error.with_traceback(None) from None
+        raise
+
+
+def _watch_other_pids(stock: Method, key: int, pids: tuple[int, ...]) -> None:
+    """torch's SIGCHLD handler raises in whatever line of the notebook is running, and tells less than a crew can."""
+    crew = getattr(starting.being_built, "crew", type(None))()
+    stock(key, tuple(pid for pid in pids if crew is None or pid not in crew.pids))
+
+
+def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    crew = vars(iterator).get(_CREW)
+    if first_iter and crew:
+        crew.has_started()
+    elif not first_iter and workers_of(loader):
+        teller.tell(checks.examine(Subject.of(loader)), loader)
+    stock(iterator, loader, first_iter)
+
+
+def _try_get_data(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> Any:
+    crew = vars(iterator).get(_CREW)
+    if crew is None or not crew.pids:
+        return stock(iterator, *args, **options)
+    return crew.wait_for_data(iterator, stock, *args, **options)
+
+
+def _shut_down(stock: Method, iterator: Any) -> None:
+    # A forked child inherits the kernel's iterators, and collects them in time.
+    if any(worker._parent_pid != os.getpid() for worker in getattr(iterator, "_workers", ())):
+        return
+    if crew := vars(iterator).get(_CREW):
+        crew.shut_down(functools.partial(stock, iterator))
+    else:
+        stock(iterator)
+
+
+def _next_of(stock: Method) -> Method:
+    @functools.wraps(stock)
+    def next_batch(self: Any) -> Any:
+        crew = self.__dict__.get(_CREW)
+        if crew is None:
+            return stock(self)
+        try:
+            crew.raise_if_aborted()
+            return stock(self)
+        except StopIteration:
+            crew.end_epoch()
+            raise
+        except KeyboardInterrupt:
+            crew.abort(self, "it was interrupted")
+            raise
+        except Exception as error:
+            if not vars(error).pop("_nbsafe_from_worker", False):
+                raise
+            # The notebook keeps its last traceback. Through these frames that would keep the workers busy.
+            del self, crew
+            raise error.with_traceback(None) from error.__cause__
+
+    return next_batch

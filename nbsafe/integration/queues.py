@@ -1,0 +1,86 @@
+"""Keep torch's queues and event from hanging the kernel when a worker dies at a bad moment."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import queue
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing import connection
+from typing import Any
+
+_SLICE_SECONDS = 0.1
+
+
+class DoneFlag:
+    """In place of the workers' `Event`, whose lock stays held if a worker is killed while it looks."""
+
+    def __init__(self, event: Any, readers: int) -> None:
+        self._semaphore, self._readers = event._flag, readers
+
+    def set(self) -> None:
+        # On Windows and macOS a look takes one count for a moment, so each reader gets its own.
+        for _ in range(self._readers + 2):
+            self._semaphore.release()
+
+    def is_set(self) -> bool:
+        return not self._semaphore._semlock._is_zero()
+
+
+def release_reader(index_queue: Any) -> None:
+    """With no reader left in the kernel, its feeder thread ends when the worker does, even on a full pipe."""
+    index_queue._ignore_epipe = True
+    index_queue._reader.close()
+
+
+class Results:
+    """The kernel's side of the queue that all workers write to."""
+
+    def __init__(self, results: Any, has_lost_a_worker: Callable[[], bool]) -> None:
+        self._queue, self._has_lost_a_worker = results, has_lost_a_worker
+        self.reader = results._reader
+        # A message was cut short, so what follows it cannot be told apart.
+        self.is_damaged = False
+        # torch closes it before its workers have ended, and they cannot end while their last batch is unread.
+        results.close = lambda: None
+        if sys.platform != "win32":
+            import select
+
+            self._poller = select.poll()
+            self._poller.register(self.reader.fileno(), select.POLLIN)
+            self.reader._recv = functools.partial(type(self.reader)._recv, self.reader, read=self._read)
+
+    def _read(self, descriptor: int, size: int) -> bytes:
+        """The kernel holds the pipe's other end too, so the rest of a dead worker's message would never come."""
+        while not self.is_damaged and not self._poller.poll(_SLICE_SECONDS * 1000):
+            self.is_damaged = self._has_lost_a_worker()
+        if self.is_damaged:
+            time.sleep(_SLICE_SECONDS)
+            raise queue.Empty
+        return os.read(descriptor, size)
+
+    def discard_pending(self) -> None:
+        # Shared memory that goes by name is only freed once its batch has been loaded.
+        must_load = sys.modules["torch"].multiprocessing.get_sharing_strategy() == "file_system"
+        with contextlib.suppress(OSError, EOFError, queue.Empty):
+            while connection.wait([self.reader], 0):
+                if sys.platform != "win32" and (self.is_damaged or not must_load):
+                    os.read(self.reader.fileno(), 1 << 20)
+                    continue
+                message = self.reader.recv_bytes()
+                with contextlib.suppress(Exception):
+                    pickle.loads(message)
+
+    def close(self) -> None:
+        self.discard_pending()
+        del self._queue.close
+        vars(self.reader).pop("_recv", None)
+        self._queue.cancel_join_thread()
+        self._queue.close()
+        if self._queue._thread is None:
+            self.reader.close()
+            self._queue._writer.close()

@@ -1,0 +1,104 @@
+"""`%nbsafe` and its commands."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.error import TryNext, UsageError
+
+import nbsafe
+from nbsafe.origins import notebook
+from nbsafe.patching import Patches
+
+COMMANDS = ("check", "compare", "tune", "workers", "stop", "clean")
+_OPTIONS = {"compare": {"--batches": int}, "tune": {"--seconds": float}}
+
+
+def install(patches: Patches, shell: Any) -> None:
+    def nbsafe(line: str) -> Any:
+        """Look at the notebook's loaders, workers and sidecars.
+
+        Usage::
+
+            %nbsafe                               the start method, the loaders and the sidecars
+            %nbsafe check [LOADER]                what would go wrong with workers, and the fix
+            %nbsafe compare LOADER [--batches N]  load with and without workers, and compare
+            %nbsafe tune LOADER [--seconds S]     measure worker counts, and recommend one
+            %nbsafe workers                       the warm workers, and why any was retired
+            %nbsafe stop                          end the idle workers
+            %nbsafe clean [--yes]                 list unused sidecars; with --yes, delete them
+
+        LOADER is any expression. It may be left out if the notebook has only one loader. Options are
+        under `%config NbSafe`.
+        """
+        return _run(shell, line)
+
+    add_magic(patches, shell, nbsafe, "line")
+    shell.set_hook("complete_command", _complete, str_key="%nbsafe")
+    patches.on_undo(shell.strdispatchers["complete_command"].strs.pop, "%nbsafe", None)
+
+
+def add_magic(patches: Patches, shell: Any, function: Callable[..., Any], kind: str) -> None:
+    # The line is Python, in which `{name}` and `$name` must not be filled in.
+    vars(function)["_ipython_magic_no_var_expand"] = True
+    shell.register_magic_function(function, kind)
+    patches.on_undo(shell.magics_manager.magics[kind].pop, function.__name__, None)
+    patches.on_undo(vars(shell.magics_manager.user_magics).pop, function.__name__, None)
+
+
+def _overview() -> Any:
+    """Imported late, since it needs most of the package and `%load_ext` should be quick."""
+    return importlib.import_module("nbsafe.notebook.overview")
+
+
+def _run(shell: Any, line: str) -> Any:
+    command, _, rest = line.strip().partition(" ")
+    rest = rest.strip()
+    if command in ("check", "compare", "tune"):
+        return _run_on_loader(shell, command, rest)
+    if command and command not in COMMANDS:
+        raise UsageError(f"%nbsafe has no command {command!r}. Its commands are: {', '.join(COMMANDS)}.")
+    if command == "clean" and rest in ("", "--yes"):
+        return _overview().clean(is_confirmed=bool(rest))
+    if rest:
+        raise UsageError(f"%nbsafe {command} does not take {rest!r}. See %nbsafe?")
+    return getattr(_overview(), command or "status")()
+
+
+def _run_on_loader(shell: Any, command: str, text: str) -> Any:
+    options = {}
+    while found := re.search(r"(?:^|\s)(--[\w-]+)(?:[= ]+(\S+))?", text):
+        try:
+            options[found[1][2:]] = _OPTIONS.get(command, {})[found[1]](found[2])
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"%nbsafe {command} does not take {found[0].strip()!r}. See %nbsafe?") from None
+        text = text[: found.start()] + text[found.end() :]
+    if text.strip():
+        try:
+            targets = [shell.ev(text.strip())]
+        except (NameError, SyntaxError) as error:
+            raise UsageError(f"%nbsafe {command}: {error}") from None
+    else:
+        targets = list(_overview().named_loaders().values())
+        if not targets or (len(targets) > 1 and command != "check"):
+            raise UsageError(f"Name a loader, as in: %nbsafe {command} train_loader")
+    results = [getattr(nbsafe, command)(target, **options) for target in targets]
+    if len(results) > 1:
+        importlib.import_module("IPython.display").display(*results)
+        return None
+    return results[0]
+
+
+def _complete(shell: Any, event: Any) -> list[str]:
+    words = event.text_until_cursor.split()[1 : -1 if event.symbol else None]
+    if not words:
+        return list(COMMANDS)
+    if words[0] not in ("check", "compare", "tune"):
+        return ["--yes"] * (words[0] == "clean")
+    with contextlib.suppress(Exception):
+        return [*filter(notebook.namespace.__contains__, _overview().named_loaders()), *_OPTIONS.get(words[0], ())]
+    raise TryNext

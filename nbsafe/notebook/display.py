@@ -1,0 +1,141 @@
+"""Findings and reports on the screen: HTML where the front end has it, plain text elsewhere.
+
+Colours are the page's own text colour or translucent, so one form serves light and dark themes. Styles are
+inline, since JupyterLab strips style sheets from notebooks that are not trusted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from IPython.display import display
+
+from nbsafe.findings import Finding, Report
+from nbsafe.patching import Patches
+from nbsafe.telling import teller
+
+_COLOURS = {"repair": "#2f81f7", "warning": "#d29922", "error": "#f0524a", "good": "#2ea043"}
+_CELL = "text-align:left;vertical-align:top;padding:3px 14px 3px 0;border:none;background:none"
+_CODE = "font-family:var(--jp-code-font-family,monospace);overflow-wrap:anywhere"
+_REDRAW_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Table:
+    heads: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True, repr=False)
+class Page:
+    headline: str
+    tables: Sequence[Table] = ()
+    notes: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        lines = [f"nbsafe: {self.headline}"]
+        for table in (table for table in self.tables if table.rows):
+            widths = [max(map(len, column)) for column in zip(table.heads, *table.rows, strict=True)]
+            lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (table.heads, *table.rows)]
+        return "\n  ".join([*lines, *self.notes])
+
+    def _repr_html_(self) -> str:
+        tables = [
+            _table(table.heads, [list(map(_code, row)) for row in table.rows]) for table in self.tables if table.rows
+        ]
+        return _box("repair", self.headline, "".join(tables), self.notes)
+
+
+def install(patches: Patches, shell: Any) -> None:
+    formatter = shell.display_formatter.formatters["text/html"]
+    for module, name, render in (
+        ("nbsafe.findings", "Report", _report),
+        ("nbsafe.integration.comparing", "Comparison", _comparison),
+        ("nbsafe.integration.tuning", "Tuning", _tuning),
+    ):
+        formatter.for_type_by_name(module, name, render)
+        patches.on_undo(formatter.pop, f"{module}.{name}", None)
+    if getattr(shell, "kernel", None) is not None:
+        patches.set(teller, "show", display)
+        patches.set(teller, "progress", _progress)
+    patches.on_undo(teller.forget)
+
+
+def _box(severity: str, headline: str, body: str, notes: Sequence[str] = ()) -> str:
+    colour = _COLOURS[severity]
+    paragraphs = "".join(f'<div style="margin-top:4px">{escape(note)}</div>' for note in notes if note)
+    # MathJax would take the text between two dollar signs for a formula.
+    return (
+        f'<div class="nbsafe tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};'
+        f'background:{colour}14;padding:8px 12px;line-height:1.45"><b>nbsafe:</b> {escape(headline)}{body}{paragraphs}</div>'
+    )
+
+
+def _code(text: str) -> str:
+    return f'<span style="{_CODE}">{escape(text)}</span>'
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """`rows` hold HTML."""
+    head = "".join(f'<th style="{_CELL};opacity:.7">{escape(text)}</th>' for text in heads)
+    lines = [head] * bool(heads) + ["".join(f'<td style="{_CELL}">{cell}</td>' for cell in row) for row in rows]
+    body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines)
+    return f'<table style="margin:6px 0 0;border:none;font-size:inherit;table-layout:auto">{body}</table>'
+
+
+def _report(report: Report) -> str:
+    gravest = next((s for s in ("error", "warning", "repair") if any(f.severity == s for f in report)), "good")
+    return _box(gravest, report.headline, _table((), [_finding(finding) for finding in report]) if report else "")
+
+
+def _finding(finding: Finding) -> list[str]:
+    style = f"background:{_COLOURS[finding.severity]}40;border-radius:4px;padding:1px 6px;white-space:nowrap"
+    details = "; ".join(filter(None, [finding.what, finding.place]))
+    return [
+        f'<span style="{style}">{escape(finding.rule)}</span>',
+        f'<b>{_code(finding.path)}</b> <span style="opacity:.75">{escape(details)}</span><br>'
+        f"{escape(finding.outcome)}<br><b>Fix:</b> {escape(finding.fix)}",
+    ]
+
+
+def _comparison(comparison: Any) -> str:
+    return _box("good" if comparison.same else "error", comparison.headline, "", comparison.notes)
+
+
+def _bar(share: float, colour: str) -> str:
+    return (
+        '<div style="width:220px;background:#80808030;border-radius:3px">'
+        f'<div style="width:{share:.0%};min-width:2px;height:1.2em;background:{colour};border-radius:3px"></div></div>'
+    )
+
+
+def _tuning(tuning: Any) -> str:
+    rows = [
+        [str(m.workers), _bar(share, _COLOURS["good"] if m.workers == tuning.recommended else "#808080a0"), *figures]
+        for m, share, figures in tuning.rows()
+    ]
+    table = _table(["workers", "", "samples/s", "first batch", "memory"], rows)
+    return _box("good", tuning.headline, table, [tuning.cut_short])
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str, float], None]]:
+    handle = display({"text/plain": ""}, raw=True, display_id=True)
+    drawn_at = 0.0
+
+    def show(label: str, share: float) -> None:
+        nonlocal drawn_at
+        if time.monotonic() - drawn_at > _REDRAW_SECONDS:
+            drawn_at = time.monotonic()
+            html = _box("repair", f"measuring, {label}", _bar(share, _COLOURS["repair"]))
+            handle.update({"text/plain": f"nbsafe: measuring, {label} ({share:.0%})", "text/html": html}, raw=True)
+
+    try:
+        yield show
+    finally:
+        handle.update({"text/plain": ""}, raw=True)

@@ -1,0 +1,34 @@
+"""`%load_ext nbsafe` and `%unload_ext nbsafe`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from nbsafe.integration.installing import install
+from nbsafe.notebook import cells, commands, display, hook, marking, options
+from nbsafe.origins import notebook
+from nbsafe.patching import Patches
+from nbsafe.sidecar import store
+
+# One object for good, since `%reload_ext` runs the package's `__init__` again but not this module.
+_patches = Patches()
+
+
+def load_ipython_extension(shell: Any) -> None:
+    _patches.undo()
+    notebook.reset(shell.user_global_ns, is_kernel=True, folder=os.path.abspath(shell.starting_dir))
+    for root in store.roots_in_use():
+        store.make_importable(root)
+    try:
+        for part in (options, cells, marking, commands, display, hook):
+            part.install(_patches, shell)
+        install(_patches)
+    except BaseException:
+        _patches.undo()
+        raise
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Sidecars stay: their files, and the stand-in modules that let their classes be pickled."""
+    _patches.undo()

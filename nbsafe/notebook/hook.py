@@ -1,0 +1,92 @@
+"""Before a cell runs, tell what is to be said about the loaders that it can reach."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.introspect import is_a, is_scalar
+from nbsafe.origins import notebook
+from nbsafe.patching import Patches
+
+_NAME = re.compile(r"[^\W\d]\w*")
+# The hook runs before every cell, so it looks only so far. The start of an epoch checks whatever it misses.
+_MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 120, 24, 3
+
+
+def install(patches: Patches, shell: Any) -> None:
+    for event, callback in (("pre_run_cell", before_cell), ("post_execute", _after_cell)):
+        shell.events.register(event, callback)
+        patches.on_undo(_unregister, shell, event, callback)
+
+
+def _unregister(shell: Any, event: str, callback: object) -> None:
+    with contextlib.suppress(ValueError):
+        shell.events.unregister(event, callback)
+
+
+def before_cell(info: Any) -> None:
+    # Whatever the namespace holds, the cell must run.
+    with contextlib.suppress(Exception):
+        for loader in loaders_reached_from(dict.fromkeys(_NAME.findall(info.raw_cell))):
+            _tell_about(loader)
+
+
+def _tell_about(loader: object) -> None:
+    from nbsafe import checks
+    from nbsafe.checks.subject import Subject, workers_of
+    from nbsafe.telling import teller
+
+    if workers_of(loader):
+        subject = Subject.of(loader)
+        subject.may_read_data = False
+        teller.tell(checks.examine(subject), loader)
+
+
+def _after_cell() -> None:
+    if (children := sys.modules.get("nbsafe.integration.children")) is not None:
+        children.show_output()
+
+
+def loaders_reached_from(names: Iterable[str]) -> Iterator[Any]:
+    """By name, in a container or an attribute, or as a global of a notebook function."""
+    loader_class = getattr(sys.modules.get("torch.utils.data.dataloader"), "DataLoader", None)
+    if loader_class is None:
+        return
+    waiting = collections.deque((notebook.namespace.get(name), 0) for name in names)
+    seen: set[int] = set()
+    budget = _MOST_OBJECTS
+    while waiting:
+        obj, depth = waiting.popleft()
+        if is_scalar(obj) or id(obj) in seen:
+            continue
+        seen.add(id(obj))
+        if is_a(obj, loader_class):
+            yield obj
+        elif depth < _DEEPEST and budget > 0:
+            inside = list(itertools.islice(_inside(obj), _MOST_ITEMS))
+            budget -= 1 + len(inside) // 4
+            waiting.extend((inner, depth + 1) for inner in inside)
+
+
+def _inside(obj: Any) -> Iterable[Any]:
+    if type(obj) is types.FunctionType:
+        is_notebooks = origins.is_notebook_code(obj)
+        return map(notebook.namespace.get, introspect.code_names(obj.__code__).global_reads if is_notebooks else ())
+    if is_a(obj, dict):
+        return dict.values(obj)
+    if is_a(obj, (list, tuple)):
+        return (list if is_a(obj, list) else tuple).__iter__(obj)  # type: ignore[no-any-return]
+    if type(obj) is functools.partial:
+        return obj.func, *obj.args, *obj.keywords.values()
+    if is_a(obj, type):
+        return introspect.methods(obj) if origins.is_notebook_code(obj) else ()
+    return () if is_a(obj, types.ModuleType) else introspect.instance_dict(obj).values()

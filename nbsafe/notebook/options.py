@@ -1,0 +1,60 @@
+"""`%config NbSafe`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import traitlets
+from traitlets.config import Configurable
+
+from nbsafe.patching import Patches
+from nbsafe.settings import Settings, settings
+
+
+class NbSafe(Configurable):
+    """Options of the nbsafe extension."""
+
+    repair = traitlets.Bool(
+        Settings.repair,
+        help="Send notebook code, handles and state to workers. If off, only sidecars and warnings remain.",
+    ).tag(config=True)
+    reuse_workers = traitlets.Bool(
+        Settings.reuse_workers, help="Keep worker processes warm between epochs. If off, every epoch starts new ones."
+    ).tag(config=True)
+    idle_seconds = traitlets.Float(Settings.idle_seconds, min=0, help="How long a warm worker waits for a job.").tag(
+        config=True
+    )
+    max_output_lines = traitlets.Int(
+        Settings.max_output_lines, min=0, help="How many printed lines of an epoch's workers are shown."
+    ).tag(config=True)
+    ignore = traitlets.Union(
+        [traitlets.List(traitlets.Unicode()), traitlets.Unicode()], default_value=[], help="Names of rules to turn off."
+    ).tag(config=True)
+
+    @traitlets.validate("ignore")
+    def _known_rules(self, proposal: Any) -> list[str]:
+        from nbsafe.checks.rules import RULES
+
+        value = proposal["value"]
+        names = value.replace(",", " ").split() if isinstance(value, str) else list(value)
+        for name in names:
+            if name not in RULES:
+                # `%config` has stored it already, and would apply it again with every later option.
+                self.config.NbSafe.pop("ignore", None)
+                raise traitlets.TraitError(f"nbsafe has no rule {name!r}. Its rules are: {', '.join(RULES)}.")
+        return names
+
+    @traitlets.observe(*vars(Settings()))
+    def _apply(self, change: Any) -> None:
+        setattr(settings, change["name"], tuple(change["new"]) if change["name"] == "ignore" else change["new"])
+        if not (settings.repair and settings.reuse_workers) and (module := sys.modules.get("nbsafe.workers.pool")):
+            module.pool.stop("reuse was turned off")
+
+
+def install(patches: Patches, shell: Any) -> None:
+    patches.on_undo(vars(settings).update, vars(Settings()))
+    options = NbSafe(parent=shell)
+    patches.add_to(shell.configurables, options)
+    # `%config` applies a copy, and `%reload_ext` should find the options as they were.
+    options.observe(lambda change: shell.config.NbSafe.update({change["name"]: change["new"]}), list(vars(Settings())))

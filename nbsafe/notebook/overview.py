@@ -1,0 +1,96 @@
+"""What `%nbsafe`, `%nbsafe workers`, `stop` and `clean` do and show."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from nbsafe import checks
+from nbsafe.checks.subject import is_loader, start_method, workers_of
+from nbsafe.findings import plural
+from nbsafe.introspect import is_a
+from nbsafe.notebook.display import Page, Table
+from nbsafe.origins import notebook
+from nbsafe.settings import settings
+from nbsafe.sidecar import registry, store
+from nbsafe.transport import segments
+from nbsafe.workers import memory
+from nbsafe.workers.pool import pool
+
+_MOST_RETIRED = 10
+
+
+def named_loaders() -> dict[str, Any]:
+    """Those that have a name, or sit in a small dict that has one."""
+    found: dict[int, tuple[str, Any]] = {}
+    named = [(name, value) for name, value in list(notebook.namespace.items()) if not str(name).startswith("_")]
+    small = [(name, value) for name, value in named if is_a(value, dict) and dict.__len__(value) < 20 and name != "Out"]
+    inside = [(f"{name}[{k!r}]", v) for name, value in small for k, v in dict.items(value) if type(k) in (str, int)]
+    for name, value in named + inside:
+        if is_loader(value):
+            found.setdefault(id(value), (name, value))
+    return dict(found.values())
+
+
+def status() -> Page:
+    loaders = [
+        [name, str(workers_of(loader)), ", ".join(dict.fromkeys(f.rule for f in checks.check(loader))) or "none"]
+        for name, loader in named_loaders().items()
+    ]
+    sidecars = [
+        [_shown(sidecar.path), ", ".join(sidecar.definitions), sidecar.difference() or "as in the notebook"]
+        for sidecar in registry.sidecars.values()
+        if _is_current(sidecar)
+    ]
+    tables = Table(["loader", "workers", "findings"], loaders), Table(["sidecar", "holds", "state"], sidecars)
+    counts = (
+        f"{plural(len(loaders), 'loader')}, {plural(len(sidecars), 'sidecar')}, {plural(len(pool.idle), 'idle worker')}"
+    )
+    notes = [] if settings.repair else ["NbSafe.repair is off, so workers get only what sidecars hold."]
+    return Page(f"the start method is {start_method()}; {counts}", tables, notes)
+
+
+def workers() -> Page:
+    pool.retire_outdated()
+    live = [(w, "busy") for w in pool.lent] + [(w, "starting" if w.is_warming_up else "idle") for w in pool.idle]
+    rows = [[str(w.pid), state, str(w.jobs_done), f"{memory.used_by(w.pid) / 1e6:,.0f} MB"] for w, state in live]
+    retired = [[str(r.pid), str(r.jobs_done), r.reason] for r in list(pool.retired)[-_MOST_RETIRED:]]
+    notes = []
+    if (spare := segments.spare_bytes()) > 1e7:
+        notes.append(f"{spare / 1e6:,.0f} MB of shared memory is kept for the next epoch. %nbsafe stop frees it.")
+    if start_method() == "fork" and not live:
+        notes.append("Under fork, workers are forked for each epoch and none is kept.")
+    tables = Table(["pid", "state", "jobs", "memory"], rows), Table(["retired", "jobs", "because"], retired)
+    return Page(f"{plural(len(live), 'worker')}, {pool.retired_count:,} retired", tables, notes)
+
+
+def stop() -> Page:
+    stopped = pool.stop("%nbsafe stop")
+    busy = f"{plural(len(pool.lent), 'worker')} still at work for a live iterator or for persistent_workers."
+    notes = [f"{busy} Delete the iterator, or call nbsafe.update(loader), and stop again."] if pool.lent else []
+    return Page(f"stopped {plural(stopped, 'idle worker')}", (), notes)
+
+
+def clean(*, is_confirmed: bool) -> Page:
+    in_use = {each.path for s in registry.sidecars.values() if _is_current(s) for each in s.with_lenders()}
+    unused = [path for path in store.unnamed_files() if path not in in_use]
+    if not unused:
+        return Page("there is no unused sidecar to delete")
+    table = Table(["sidecar", "defines"], [[_shown(path), ", ".join(store.names_defined_in(path))] for path in unused])
+    if not is_confirmed:
+        warning = (
+            "A checkpoint that holds one of these classes cannot be opened without its file, and other notebooks "
+            "in this folder may use them. To delete them: %nbsafe clean --yes"
+        )
+        return Page(f"would delete {plural(len(unused), 'sidecar')} that this kernel does not use", (table,), [warning])
+    failures = [problem for path in unused if (problem := store.delete(path))]
+    return Page(f"deleted {plural(len(unused) - len(failures), 'sidecar')}", (table,), failures)
+
+
+def _is_current(sidecar: registry.Sidecar) -> bool:
+    return any(notebook.namespace.get(name) is made for name, made in sidecar.definitions.items())
+
+
+def _shown(path: Path) -> str:
+    return os.fspath(path.relative_to(notebook.folder) if path.is_relative_to(notebook.folder) else path)
