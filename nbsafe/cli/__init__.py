@@ -1,0 +1,1 @@
+"""The `nbsafe` command: notebook files to findings, with nothing run and torch never imported."""

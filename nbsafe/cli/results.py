@@ -1,0 +1,37 @@
+"""What the checker says about a file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    """Both count from 1. `cell` counts Markdown cells too, since a saved notebook may never have been run."""
+
+    cell: int
+    line: int
+
+    def __str__(self) -> str:
+        return f"cell {self.cell}, line {self.line}"
+
+
+@dataclass(frozen=True, order=True)
+class StaticFinding:
+    place: Place
+    rule: str
+    what: str
+    path: str
+    loader: Place
+    outcome: str
+    fix: str
+
+
+@dataclass
+class Result:
+    file: str
+    findings: list[StaticFinding] = field(default_factory=list)
+    # What was passed over. A note does not change the exit status, and an error does.
+    notes: list[str] = field(default_factory=list)
+    error: str = ""
+    is_checked: bool = False
