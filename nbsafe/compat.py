@@ -16,8 +16,6 @@ _UTILS = "torch.utils.data._utils"
 
 TORCH_NAMES = (
     f"{_LOADER}:DataLoader._index_sampler",
-    f"{_LOADER}:DataLoader._auto_collation",
-    f"{_LOADER}:_DatasetKind.create_fetcher",
     f"{_LOADER}:_BaseDataLoaderIter._reset",
     f"{_LOADER}:_BaseDataLoaderIter.__next__",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._try_get_data",
@@ -26,7 +24,6 @@ TORCH_NAMES = (
     f"{_UTILS}.worker:_worker_info",
     f"{_UTILS}.worker:ExceptionWrapper",
     f"{_UTILS}.fetch:_MapDatasetFetcher.fetch",
-    f"{_UTILS}.fetch:_IterableDatasetFetcher.fetch",
     f"{_UTILS}.collate:collate",
     f"{_UTILS}.collate:collate_tensor_fn",
     f"{_UTILS}.collate:default_collate_fn_map",
@@ -34,11 +31,12 @@ TORCH_NAMES = (
     f"{_UTILS}.signal_handling:_set_worker_signal_handlers",
     "torch._utils:ExceptionWrapper.reraise",
     "torch._utils:KeyErrorMessage",
-    "torch.multiprocessing.reductions:reduce_tensor",
-    "torch.storage:TypedStorage._new_shared",
+    "torch:Tensor._make_subclass",
+    "torch._C:DisableTorchFunction",
+    "torch._C:TensorBase",
 )
 # Attributes that `__init__` gives to an iterator with workers, and to a loader.
-ITERATOR_ATTRIBUTES = ("_shutdown", "_workers", "_workers_status", "_workers_done_event")
+ITERATOR_ATTRIBUTES = ("_shutdown", "_workers", "_workers_status", "_workers_done_event", "_worker_result_queue")
 LOADER_ATTRIBUTES = ("_iterator", "_dataset_kind", "_IterableDataset_len_called")
 # The positions of a worker loop's arguments, the same in torch and torchdata.
 DATASET, INDEX_QUEUE, DATA_QUEUE, DONE_EVENT, COLLATE_FN, INIT_FN, WORKER_ID = 1, 2, 3, 4, 6, 9, 10
@@ -56,15 +54,11 @@ PYTHON_NAMES = (
     "abc:_get_dump",
     "functools:_lru_cache_wrapper",
     "importlib._bootstrap:_load_unlocked",
-    "multiprocessing.connection:Connection._send_bytes",
-    "multiprocessing.context:_default_context._actual_context",
+    "multiprocessing.connection:Connection._recv",
     "multiprocessing.process:_current_process._config",
     "multiprocessing.process:_ParentProcess",
-    "multiprocessing.process:_children",
     "multiprocessing.process:BaseProcess._bootstrap",
     "multiprocessing.process:BaseProcess._Popen",
-    "multiprocessing.queues:Queue._on_queue_feeder_error",
-    "multiprocessing.resource_sharer:_resource_sharer._cache",
     "multiprocessing.resource_tracker:_resource_tracker._fd",
     "multiprocessing.util:_run_finalizers",
     "multiprocessing.util:_args_from_interpreter_flags",
@@ -72,6 +66,13 @@ PYTHON_NAMES = (
     "sys:_base_executable",
     "typing:_cleanups",
 )
+INSTANCE_ATTRIBUTES = {
+    "queue": ("_reader", "_writer", "_thread", "_ignore_epipe"),
+    "event": ("_flag._semlock._is_zero",),
+    "process": ("_target", "_args", "_popen", "_parent_pid", "_closed", "_start_method", "_identity", "_config"),
+    "sampler": ("_num_samples",),
+    "loader": ("_DataLoader__multiprocessing_context",),
+}
 OTHER_NAMES = (
     "numpy.random.mtrand:_rand",
     "dill._dill:_locate_function",

@@ -191,4 +191,5 @@ def code_names(code: types.CodeType) -> CodeNames:
 def words_of(obj: object) -> ctypes.Array[ctypes.c_size_t]:
     """A copy of a C object's struct, for settings that its type keeps but does not show."""
     count = type_field(type(obj), "__basicsize__") // ctypes.sizeof(ctypes.c_size_t)
-    return (ctypes.c_size_t * count).from_buffer_copy((ctypes.c_size_t * count).from_address(id(obj)))
+    words: ctypes.Array[ctypes.c_size_t] = (ctypes.c_size_t * count).from_address(id(obj))
+    return type(words).from_buffer_copy(words)

@@ -17,6 +17,7 @@ from nbsafe import introspect, modules
 
 # These magics run their body as Python in the notebook's namespace.
 PYTHON_CELL_MAGICS = frozenset({"time", "capture", "prun", "worker_safe"})
+MARKER_COMMENT = re.compile(r"#\s*nbsafe:\s*worker_safe(?P<arguments>\s.*)?$")
 _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)')
 
 

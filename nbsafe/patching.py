@@ -39,7 +39,7 @@ class Patches:
 
     def add_to(self, items: list[Any], item: object, *, first: bool = False) -> None:
         items.insert(0 if first else len(items), item)
-        self.on_undo(lambda: item in items and items.remove(item))
+        self.on_undo(lambda: items.remove(item) if item in items else None)
 
     def when_imported(self, name: str, action: OnImport) -> None:
         """Run `action` on the module now, or as soon as something else has imported it."""

@@ -10,9 +10,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe.origins import PYTHON_CELL_MAGICS
+from nbsafe.origins import MARKER_COMMENT, PYTHON_CELL_MAGICS
 
-_MARKER_COMMENT = re.compile(r"#\s*nbsafe:\s*worker_safe(\s|$)")
 _CELL_MAGIC = re.compile(r"%%(\w+)")
 # IPython takes a cell of one such line for a magic, even without the percent sign.
 _AUTOMAGIC = re.compile(r"(?:(?:re|un)?load_ext|config|pip|conda|cd|ls|cat|mkdir|matplotlib|run) .*")
@@ -40,7 +39,7 @@ def parse(number: int, source: str) -> ParsedCell:
             is_marked |= magic[1] == "worker_safe"
         elif line and not line.startswith("#"):
             break
-        is_marked |= bool(_MARKER_COMMENT.match(line))
+        is_marked |= bool(MARKER_COMMENT.match(line))
         start += 1
     return ParsedCell(number, parse_code("\n".join(lines[start:]), start + 1), is_marked)
 

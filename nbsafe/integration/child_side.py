@@ -13,6 +13,7 @@ from nbsafe import origins
 from nbsafe.findings import NbSafeError
 from nbsafe.patching import Patches
 from nbsafe.settings import settings
+from nbsafe.transport import arrival
 from nbsafe.transport.payload import Parcel
 from nbsafe.workers.output import Output
 
@@ -20,7 +21,7 @@ from nbsafe.workers.output import Output
 class Boot:
     """What multiprocessing unpickles as the process object. It holds bytes, so that unpickling it cannot fail."""
 
-    def __init__(self, parcel: Parcel, journal: Any, options: dict[str, Any], pool_queues: Any) -> None:
+    def __init__(self, parcel: Parcel, journal: Any, options: dict[str, Any], pool_queues: list[int]) -> None:
         self._parcel, self._options, self._pool_queues = parcel, options, pool_queues
         self._journal = journal.detach()
         if sys.platform == "win32":
@@ -43,18 +44,17 @@ class Boot:
             self._fail(origins.with_cell_places(message))
             return 1
         output.note_handlers()
-        self._pool_queues = None
         try:
             return int(process._bootstrap(parent_sentinel))
         finally:
             output.flush()
 
     def _fail(self, message: str) -> None:
-        if self._pool_queues is None:
+        if not self._pool_queues or not arrival.current.inherited:
             print(message, file=sys.stderr)
             return
         # A pool would replace this process for ever, and its caller would wait as long.
-        tasks, results = self._pool_queues
+        tasks, results = map(arrival.inherited, self._pool_queues)
         while (task := tasks.get()) is not None:
             results.put((*task[:2], (False, NbSafeError(message))))
 

@@ -7,6 +7,7 @@ import importlib
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any
@@ -74,7 +75,7 @@ class _Child:
         self._reduction = importlib.import_module(f"{package.__name__}.reduction")
         self._payload, self._segment = payload, payload.segment
         is_pools = getattr(getattr(process, "_target", None), "__module__", "") == f"{package.__name__}.pool"
-        self._pool_queues = process._args[:2] if is_pools else None
+        self._pool_queues = list(map(payload.position_of, process._args[:2])) if is_pools else []
         self._relay, self._lock = Relay(None), threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,10 +99,9 @@ class _Child:
             self._let_go()
             raise
         # A result may bring these home after their cell has been run again.
-        self._definitions, self._pool_queues = self._payload.definitions, None
+        self._definitions = self._payload.definitions
         del self._payload
-        # On the class, so that the Popen does not become a part of a cycle, which would delay closing its pipes.
-        popen.__class__ = _showing_output(type(popen))
+        popen.wait = functools.partial(_wait_and_show, weakref.WeakMethod(popen.wait))
         _watched.append(self)
         threading.Thread(target=self._watch, args=(popen,), name="nbsafe-output", daemon=True).start()
         return popen
@@ -132,11 +132,8 @@ class _Child:
             segments.drop_spares()
 
 
-@functools.cache
-def _showing_output(popen: Any) -> type:
-    def wait(self: Any, timeout: float | None = None) -> Any:
-        code = popen.wait(self, timeout)
-        show_output()
-        return code
-
-    return type(popen.__name__, (popen,), {"wait": wait})
+def _wait_and_show(wait: Any, timeout: float | None = None) -> Any:
+    """`wait` is weak, since a cycle through the Popen would delay closing its pipes."""
+    code = wait()(timeout)
+    show_output()
+    return code

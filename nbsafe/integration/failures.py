@@ -84,7 +84,7 @@ class WorkerFailure(ExceptionWrapper):
                 error = self.exc_type.__new__(self.exc_type, *arguments)
             str(error := self._restored(error))
             error.__cause__ = WorkerTraceback(message)
-            return error  # type: ignore[no-any-return]
+            return error
         return None
 
     def _of_a_subclass(self, message: str) -> BaseException:

@@ -31,7 +31,7 @@ def fields_of(value: Any, path: str = "batch", depth: int = 0) -> Iterator[tuple
         parts = [(f"[{position}]", item) for position, item in enumerate(value)]
     elif introspect.package_name(value) == "pandas" and hasattr(value, "to_dict"):
         parts = [("", value.to_dict())]
-    elif dataclasses.is_dataclass(value) or (type(value).__eq__ is object.__eq__ and not callable(value)):
+    elif dataclasses.is_dataclass(value) or (not _has_equality(value) and not callable(value)):
         held = (*introspect.instance_dict(value).items(), *introspect.slots(value))
         parts = [(f".{name}", item) for name, item in held if not name.startswith("__")]
     if parts and depth < _DEEPEST:
@@ -68,9 +68,13 @@ def _first_of(left: Any, right: Any, place: list[int]) -> tuple[str, str]:
     return f"{left[tuple(place)].item()!r}{where}", f"{right[tuple(place)].item()!r}{where}"
 
 
+def _has_equality(value: object) -> bool:
+    return introspect.class_attribute(type(value), "__eq__") is not object.__eq__
+
+
 def _is_equal(left: Any, right: Any) -> bool:
     try:
-        if type(left).__eq__ is not object.__eq__:
+        if _has_equality(left):
             return bool(np.all(left == right) or (left != left and right != right))
         return left is right or pickle.dumps(left) == pickle.dumps(right)
     except Exception:  # a type with no usable equality

@@ -30,7 +30,6 @@ def of_open_files(reach: Reach) -> dict[int, tuple[int, int]]:
 
 
 def make_own(offsets: dict[int, tuple[int, int]]) -> None:
-    assert sys.platform != "win32"
     import fcntl
 
     for descriptor, (offset, inode) in offsets.items():

@@ -48,7 +48,7 @@ class _BatchPickler(reduction.ForkingPickler):
             copy = torch.Tensor._make_subclass(type(tensor), tensor.detach().clone())
         vars(copy).update(vars(tensor))
         reducer = self.dispatch_table.get(type(copy))
-        return reducer(copy) if reducer else copy.__reduce_ex__(pickle.DEFAULT_PROTOCOL)  # type: ignore[no-untyped-call]
+        return reducer(copy) if reducer else copy.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
 def _is_found_by_name(definition: Any) -> bool:

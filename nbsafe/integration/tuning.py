@@ -95,7 +95,7 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
     if not isinstance(seconds, (int, float)) or not seconds > 0:
         raise ValueError(f"seconds must be a number above 0, not {seconds!r}")
     trials.tell_findings(loader)
-    start, measurements, cut_short = time.monotonic(), [], ""
+    start, measurements, cut_short = time.monotonic(), list[Measurement](), ""
     end = start + seconds
     with teller.progress() as show, trials.random_state_kept(loader):
 

@@ -11,11 +11,10 @@ from typing import Any
 from IPython.core.error import TryNext, UsageError
 
 import nbsafe
-from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 
 COMMANDS = ("check", "compare", "tune", "workers", "stop", "clean")
-_OPTIONS = {"compare": {"--batches": int}, "tune": {"--seconds": float}}
+_OPTIONS: dict[str, dict[str, type]] = {"compare": {"--batches": int}, "tune": {"--seconds": float}}
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -100,5 +99,5 @@ def _complete(shell: Any, event: Any) -> list[str]:
     if words[0] not in ("check", "compare", "tune"):
         return ["--yes"] * (words[0] == "clean")
     with contextlib.suppress(Exception):
-        return [*filter(notebook.namespace.__contains__, _overview().named_loaders()), *_OPTIONS.get(words[0], ())]
+        return [*filter(str.isidentifier, _overview().named_loaders()), *_OPTIONS.get(words[0], ())]
     raise TryNext

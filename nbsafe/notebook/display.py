@@ -72,7 +72,8 @@ def _box(severity: str, headline: str, body: str, notes: Sequence[str] = ()) -> 
     # MathJax would take the text between two dollar signs for a formula.
     return (
         f'<div class="nbsafe tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};'
-        f'background:{colour}14;padding:8px 12px;line-height:1.45"><b>nbsafe:</b> {escape(headline)}{body}{paragraphs}</div>'
+        f'background:{colour}14;padding:8px 12px;line-height:1.45">'
+        f"<b>nbsafe:</b> {escape(headline)}{body}{paragraphs}</div>"
     )
 
 

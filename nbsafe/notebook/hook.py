@@ -84,7 +84,7 @@ def _inside(obj: Any) -> Iterable[Any]:
     if is_a(obj, dict):
         return dict.values(obj)
     if is_a(obj, (list, tuple)):
-        return (list if is_a(obj, list) else tuple).__iter__(obj)  # type: ignore[no-any-return]
+        return (list if is_a(obj, list) else tuple).__iter__(obj)
     if type(obj) is functools.partial:
         return obj.func, *obj.args, *obj.keywords.values()
     if is_a(obj, type):

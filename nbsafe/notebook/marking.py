@@ -15,7 +15,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from nbsafe.notebook.commands import add_magic
-from nbsafe.origins import Cell, notebook
+from nbsafe.origins import MARKER_COMMENT, Cell, notebook
 from nbsafe.patching import Patches
 from nbsafe.sidecar import store
 from nbsafe.sidecar.marking import write_sidecar
@@ -23,7 +23,6 @@ from nbsafe.sidecar.registry import Sidecar
 from nbsafe.sidecar.statements import statements_of
 
 _MAGIC = re.compile(r"%%worker_safe(?P<arguments>\s.*)?$")
-_COMMENT = re.compile(r"#\s*nbsafe:\s*worker_safe(?P<arguments>\s.*)?$")
 _USAGE = "Write %%worker_safe, or %%worker_safe NAME."
 # By the position of a marked cell in the notebook's record.
 _running: dict[int, Sidecar] = {}
@@ -68,7 +67,7 @@ def _magic_to_comment(lines: list[str]) -> list[str]:
 
 def _arguments(cell: Cell) -> list[str] | None:
     """None for a cell that is not marked."""
-    markers = (_COMMENT.match(line.rstrip()) for line in _heading(cell.source.split("\n")))
+    markers = (MARKER_COMMENT.match(line.rstrip()) for line in _heading(cell.source.split("\n")))
     return next(((marker["arguments"] or "").partition("#")[0].split() for marker in markers if marker), None)
 
 

@@ -172,7 +172,7 @@ def _unavailable(history: History, result: Plan, statement: Statement) -> str | 
 
 def _gather(history: History, seeds: list[Statement], left_out: dict[Statement, str], lend: Lend | None) -> Plan:
     result = Plan(imports=set(history.futures))
-    held, waiting, resolved = set(seeds), list(seeds), set()
+    held, waiting, resolved = set(seeds), list(seeds), set[str]()
     elsewhere: dict[str, Statement] = {}
     cells = {seed.cell for seed in seeds}
     while waiting:

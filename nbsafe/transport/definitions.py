@@ -72,8 +72,8 @@ def reduce_cell(cell: types.CellType) -> Reduction:
 
 def reduce_enum_member(member: enum.Enum) -> Reduction:
     """A member of an enum that goes by value. Calling the class would need the members that it is waiting for."""
-    mixed_in = next((base for base in (int, float, str, bytes, tuple) if isinstance(member, base)), None)
-    content = mixed_in.__getnewargs__(member) if mixed_in else ()  # type: ignore[arg-type,attr-defined]
+    mixed_in: Any = next((base for base in (int, float, str, bytes, tuple) if isinstance(member, base)), None)
+    content = mixed_in.__getnewargs__(member) if mixed_in else ()
     made = type(member), mixed_in or object, content, member._name_
     return _make_member, made, dict(vars(member)), None, None, _fill_member
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import pickle
-import types
 import zlib
 from typing import Any
 
@@ -25,11 +24,7 @@ def needs_help(obj: object) -> bool:
         return origins.is_notebook_code(wrapped) and not origins.is_notebook_code(type(obj))
     if origins.is_notebook_code(obj) or registry.owner_of(obj) or tokens.known(obj):
         return True
-    return (
-        not references.is_importable(obj)
-        if type(obj) is types.FunctionType
-        else references.must_go_by_value(obj, set())
-    )  # type: ignore[arg-type]
+    return references.must_go_by_value(obj, set()) if isinstance(obj, type) else not references.is_importable(obj)
 
 
 def reduce_for_child(definition: object) -> Reduction:

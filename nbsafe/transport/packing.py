@@ -153,7 +153,8 @@ def _make_way(pickler: Pickler, roots: Mapping[str, object], edits: list[Edit], 
             found = _locate(
                 walk.walk({"": [edit.key, edit.value]}, exhaustive=True), refused.keys() - needed.keys() - spare.keys()
             )
-            dropped |= {edit.label: refused[key] for key in found}
+            if found:
+                dropped[edit.label] = refused[next(iter(found))]
     if needed or before == len(dropped) + len(pickler.options.absent_globals):
         # What a `__getstate__` made on the spot is on no path, so it goes under the first root.
         unplaced = Node(None, None, "root", f"inside {next(iter(roots))}")

@@ -75,6 +75,10 @@ class Payload:
             self.segment.release()
             raise
 
+    def position_of(self, inherited: object) -> int:
+        """Where a child finds this lock or queue, even if the rest of the payload fails to load."""
+        return list(map(id, self._inherited)).index(id(inherited))
+
     def for_child(self, reduction: Any) -> Call:
         """While `reduction`'s package is starting a child: what loads there as a `Parcel`."""
         # As bytes, so that a failure to load them comes where it can be reported.

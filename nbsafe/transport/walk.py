@@ -66,7 +66,7 @@ def step_text(step: Step, label: Any) -> str:
     if step == "item":
         text = repr(label) if introspect.is_scalar(label) else f"<{introspect.short_name(label)}>"
         return f"[{text if len(text) < 40 else text[:36] + '...'}]"
-    return {"root": label, "attribute": f".{label}", "member": f".{label}", "key": ".keys()"}.get(step, "")
+    return {"root": str(label), "attribute": f".{label}", "member": f".{label}", "key": ".keys()"}.get(step, "")
 
 
 def _joined(reversed_parts: list[str]) -> str:
@@ -254,7 +254,7 @@ def contents(obj: Any, most: int | None) -> tuple[Iterable[Edge], int]:
     """The items of a container, or a sample of `most` of them, and how many it has."""
     if is_a(obj, dict):
         pairs = itertools.islice(dict.items(obj), most)
-        return (edge for k, v in pairs for edge in (("item", k, v), ("key", None, k))), dict.__len__(obj)  # type: ignore[misc]
+        return (edge for k, v in pairs for edge in (("item", k, v), ("key", None, k))), dict.__len__(obj)
     if _is_object_array(obj):
         flat = sys.modules["numpy"].ndarray.flat.__get__(obj)
         return (("item", at, flat[at]) for at in _positions(len(flat), most)), len(flat)
@@ -262,7 +262,7 @@ def contents(obj: Any, most: int | None) -> tuple[Iterable[Edge], int]:
         if is_a(obj, cls):
             size = cls.__len__(obj)
             if cls in (list, tuple):
-                return (("item", at, cls.__getitem__(obj, at)) for at in _positions(size, most)), size  # type: ignore[attr-defined]
+                return (("item", at, cls.__getitem__(obj, at)) for at in _positions(size, most)), size
             return (("item", at, item) for at, item in enumerate(itertools.islice(cls.__iter__(obj), most))), size
     return (), 0
 

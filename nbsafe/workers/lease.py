@@ -32,7 +32,10 @@ class Lease:
         self._segment = segment
         segment.hold()
         self.pid, self.line = self._worker.pid, self._worker.line
-        self.sentinel = int(self._worker.popen._handle) if sys.platform == "win32" else self._worker.line.fileno()
+        if sys.platform == "win32":
+            self.sentinel = int(self._worker.popen._handle)
+        else:
+            self.sentinel = self.line.fileno()
         try:
             context.set_spawning_popen(self)  # type: ignore[arg-type]
             try:

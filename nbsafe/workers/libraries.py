@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import gc
+import os
 import sys
 import types
 from dataclasses import dataclass, field
@@ -64,7 +65,8 @@ class Libraries:
 
     def accept_everything(self) -> None:
         self._modules.clear()
-        self._seen.clear()
+        # Each job brings its own environment.
+        self._seen = {id(instance_dict(os.environ)["_data"])}
         self.add_new_modules()
         self._has_imported = False
 

@@ -36,7 +36,9 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
             # On Windows a process's working folder cannot be deleted or renamed.
             os.chdir(os.path.abspath(os.sep))
             kind, *details = channel.receive(line)
-            ending = _run(inspector, parent, folder, *details) if kind == "job" else _import(inspector, *details)
+            ending = _run(inspector, parent, folder, *details) if kind == "job" else None
+            if kind == "import":
+                _import(inspector, *details)
             channel.send(line, (inspector.variables_read(), ending))
             inspector.prepare_for_next_job()
     except (EOFError, OSError):

@@ -12,7 +12,6 @@ ROWS_LOADER = "list(DataLoader(Rows(), num_workers=2))"
     [
         LOAD,
         "%reload_ext nbsafe",
-        "%load_ext autoreload nbsafe",
         "load_ext nbsafe",
         "get_ipython().run_line_magic('load_ext', 'nbsafe')",
         "from IPython import get_ipython\nshell = get_ipython()\nif shell:\n    shell.magic('load_ext nbsafe')",

@@ -30,6 +30,7 @@ list(DataLoader(Numbers(), num_workers=2))
 from __future__ import annotations
 
 import dis
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -84,8 +85,7 @@ def _may_split(subject: Subject) -> bool:
         if (
             names.global_writes
             or names.attribute_writes
-            or (names.words & {"environ", "get_worker_info"}
-            and origins.is_users_code(init))
+            or (names.words & {"environ", "get_worker_info"} and origins.is_users_code(init))
         ):
             return True
     return any(
@@ -105,9 +105,7 @@ def _draws_every_sample(method: types.FunctionType, subject: Subject) -> bool:
     if not words & _DRAWS or words & _REORDERS:
         return False
     instructions = list(dis.get_instructions(method))
-    after_loops = [
-        following for this, following in zip(instructions, instructions[1:], strict=False) if this.opname == "FOR_ITER"
-    ]
+    after_loops = [following for this, following in itertools.pairwise(instructions) if this.opname == "FOR_ITER"]
     if any(not following.opname.startswith("STORE") for following in after_loops):
         return False
     names = [

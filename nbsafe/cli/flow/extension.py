@@ -23,7 +23,7 @@ class Extension:
         return self.is_loaded and self.repair
 
     def after_magic(self, name: str, line: str) -> Extension:
-        if name in ("load_ext", "reload_ext", "unload_ext") and "nbsafe" in re.findall(r"[\w.]+", line.split("#")[0]):
+        if name in ("load_ext", "reload_ext", "unload_ext") and line.strip() == "nbsafe":
             return replace(self, is_loaded=name != "unload_ext")
         if name == "config" and (option := _OPTION.fullmatch(line.strip())):
             parts = ast.walk(parse(option[2].strip()))

@@ -25,9 +25,9 @@ def raw_file(handle: object) -> io.FileIO | None:
         if is_a(handle, io.FileIO) or handle is None:
             break
         if is_a(handle, io.TextIOWrapper):
-            handle = io.TextIOWrapper.buffer.__get__(handle)  # type: ignore[attr-defined]
+            handle = vars(io.TextIOWrapper)["buffer"].__get__(handle)
         elif buffer := next((kind for kind in _BUFFERS if is_a(handle, kind)), None):
-            handle = buffer.raw.__get__(handle)  # type: ignore[attr-defined]
+            handle = vars(buffer)["raw"].__get__(handle)
         else:
             attributes = instance_dict(handle)
             handle = next((attributes[name] for name in _INNER if attributes.get(name) is not None), None)

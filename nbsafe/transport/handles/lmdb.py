@@ -124,7 +124,7 @@ def _plan_transaction(transaction: Any) -> Reopening:
     if transaction.id() < latest:
         raise refuse(
             what,
-            "The database was written to after this transaction began, so workers would see newer records than it does.",
+            "The database was written to after this transaction began, so workers would see newer records.",
             "Begin a new one with env.begin().",
         )
     buffers = bool(words_of(transaction)[slots.buffers[0]] & slots.buffers[1])

@@ -50,8 +50,7 @@ def _source(mapping: mmap.mmap) -> tuple[str, int | None]:
 
 
 def _windows_path(address: int) -> str:
-    assert sys.platform == "win32"
-    kernel32, name = ctypes.windll.kernel32, ctypes.create_unicode_buffer(32768)
+    kernel32, name = vars(ctypes)["windll"].kernel32, ctypes.create_unicode_buffer(32768)
     if not kernel32.K32GetMappedFileNameW(ctypes.c_void_p(-1), ctypes.c_void_p(address), name, len(name)):
         return ""
     mapped = name.value

@@ -127,7 +127,7 @@ def _open_cursor(connection: Any) -> Any:
         """The rows of a query that the kernel began cannot cross, and must not read as "no rows"."""
 
         def execute(self, *args: Any) -> Any:
-            self.__class__ = Started
+            self.__class__ = Started  # type: ignore[assignment]
             return self.execute(*args)
 
         def _refuse(self, *args: Any, **options: Any) -> Any:

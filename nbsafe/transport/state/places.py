@@ -226,11 +226,13 @@ def _refill(container: Any, contents: Any) -> None:
         container.clear()
         container.update(contents)
     else:
-        kind = next(base for base in introspect.mro(type(container)) if base.__module__ in ("builtins", "collections"))
+        kind: Any = next(
+            base for base in introspect.mro(type(container)) if base.__module__ in ("builtins", "collections")
+        )
         contents = _copy(contents)
-        kind.clear(container)  # type: ignore[attr-defined]
+        kind.clear(container)
         for key, value in contents.items():
-            kind.__setitem__(container, key, value)  # type: ignore[attr-defined]
+            kind.__setitem__(container, key, value)
 
 
 def _refresh_in_place(old: Any, new: Any) -> None:

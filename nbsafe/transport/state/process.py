@@ -125,7 +125,7 @@ class ProcessState:
         except OSError:
             folder = None
         filters = [
-            (action, message, (introspect.module_name(category), category.__qualname__), module, line)
+            (action, message, (introspect.module_name(category), introspect.qualified_name(category)), module, line)
             for action, message, category, module, line in warnings.filters
             if all(pattern is None or isinstance(pattern, (str, re.Pattern)) for pattern in (message, module))
         ]

@@ -116,9 +116,10 @@ def _objects_named_by(function: types.FunctionType) -> list[Place]:
             inner = instance_dict(value).get("__name__", "")
             if inner.partition(".")[0] == module.partition(".")[0]:
                 found += [Place(inner, (w,)) for w in names.words if is_a(instance_dict(value).get(w), CONTAINERS)]
-        elif not introspect.is_scalar(value) and type(value) is not types.FunctionType:
-            if is_a(value, CONTAINERS) or introspect.package_name(value) == module.partition(".")[0]:
-                found.append(Place(module, (name,)))
+        elif is_a(value, CONTAINERS) or (
+            type(value) is not types.FunctionType and introspect.package_name(value) == module.partition(".")[0]
+        ):
+            found.append(Place(module, (name,)))
     return [place for place in found if place.module in sys.modules and place.value() is not MISSING]
 
 

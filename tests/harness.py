@@ -1,0 +1,225 @@
+"""Drive a real ipykernel."""
+
+import ast
+import contextlib
+import multiprocessing
+import os
+import queue
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass, field
+
+import psutil
+from jupyter_client.manager import KernelManager
+
+METHODS = [name for name in ("spawn", "forkserver", "fork") if name in multiprocessing.get_all_start_methods()]
+DEADLINE = 180 if sys.platform == "win32" else 90
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+IMPORTS = """
+import os, sys, time
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset, get_worker_info
+import nbsafe
+"""
+HELPERS = '''
+class Each(Dataset):
+    """A dataset whose sample i is `function(i)`."""
+    def __init__(self, function, length=4): self.function, self.length = function, length
+    def __len__(self): return self.length
+    def __getitem__(self, i): return self.function(i)
+
+def _unchanged(sample): return sample
+
+def load(dataset, workers=2, **options):
+    dataset = Each(dataset) if callable(dataset) else dataset
+    return list(DataLoader(dataset, num_workers=workers, **{"batch_size": None, "collate_fn": _unchanged, **options}))
+
+def agree(dataset, **options):
+    """The samples from workers, having made sure that they are those from none."""
+    with_workers, without = load(dataset, **options), load(dataset, 0, **options)
+    assert repr(with_workers) == repr(without), f"{with_workers} with workers, {without} without"
+    return with_workers
+'''
+
+
+@dataclass
+class Result:
+    error: str = ""
+    text: str = ""
+    html: list = field(default_factory=list)
+    value: str = ""
+
+
+class Kernel:
+    def __init__(self, folder, method="spawn", *, extension=True, environment=None, launcher=()):
+        self.folder, self.method = folder, method
+        self.manager = KernelManager(ip="127.0.0.1")
+        start = ["-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:", "-f", "{connection_file}"]
+        self.manager.kernel_spec.argv = [*launcher, sys.executable, *start]
+        self.manager.start_kernel(
+            cwd=str(folder), env=os.environ | (environment or {}), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(DEADLINE)
+        self.process = psutil.Process(self.value("__import__('os').getpid()"))
+        self._inborn = self.process.children(recursive=True)
+        self.is_stopped = False
+        self.silently("__import__('warnings').filterwarnings('ignore', 'This DataLoader will create')")
+        if method:
+            self.silently(f"__import__('multiprocessing').set_start_method({method!r}, force=True)")
+        if extension:
+            self.silently("%load_ext nbsafe")
+
+    def send(self, source, *, history=True):
+        return self.client.execute(textwrap.dedent(source).strip("\n"), store_history=history, stop_on_error=False)
+
+    def collect(self, request, *, on_text=None, seconds=DEADLINE):
+        result, deadline = Result(), time.monotonic() + seconds
+        while True:
+            assert time.monotonic() < deadline, f"the cell hung, after showing: {result.text}"
+            try:
+                message = self.client.get_iopub_msg(timeout=1)
+            except queue.Empty:
+                assert self.manager.is_alive(), "the kernel died"
+                continue
+            content = message["content"]
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if content.get("execution_state") == "idle":
+                break
+            data = content.get("data", {})
+            shown = content.get("text", "") + "\n".join(content.get("traceback", ()))
+            shown += data["text/plain"] + "\n" if data.get("text/plain") else ""
+            result.text += _COLOURS.sub("", shown)
+            result.html += [data["text/html"]] if "text/html" in data else []
+            if message["msg_type"] == "execute_result":
+                result.value = data["text/plain"]
+            if on_text:
+                on_text(shown)
+        while (reply := self.client.get_shell_msg(timeout=seconds))["parent_header"]["msg_id"] != request:
+            pass
+        if reply["content"]["status"] != "ok":
+            result.error = f"{reply['content']['ename']}: {reply['content']['evalue']}"
+        return result
+
+    def execute(self, source, **options):
+        return self.collect(self.send(source), **options)
+
+    def run(self, *sources, **options):
+        """Run cells, which `# %%` lines also separate. None may fail. Returns what they showed."""
+        shown = ""
+        for cell in (cell for source in sources for cell in re.split(r"(?m)^# %%\n", textwrap.dedent(source))):
+            result = self.execute(cell, **options)
+            assert not result.error, f"{result.error}\n{result.text}"
+            shown += result.text
+        return shown
+
+    def fails(self, source, **options):
+        """The exception's name and message."""
+        result = self.execute(source, **options)
+        assert result.error, f"the cell did not fail, and showed: {result.text}"
+        return result.error
+
+    def silently(self, source):
+        """Without taking a cell number."""
+        result = self.collect(self.send(source, history=False))
+        assert not result.error, f"{result.error}\n{result.text}"
+        return result
+
+    def value(self, expression):
+        printed = self.silently(f"print('<value>', ascii({expression}), '</value>')").text
+        return ast.literal_eval(re.search(r"<value> (.*) </value>", printed, re.DOTALL)[1])
+
+    def interrupt_on(self, word, after=0.0):
+        """For `on_text`: press the stop button when the cell shows this word."""
+
+        def watch(shown):
+            if shown.strip() == word:
+                time.sleep(after)
+                self.manager.interrupt_kernel()
+
+        return watch
+
+    def begin_notebook(self, folder):
+        """An empty namespace and record of cells, in another folder. Importing torch again would take seconds."""
+        self.folder = folder
+        self.silently(f"""
+            get_ipython().reset(new_session=True)
+            def forget():
+                import gc, os, sys
+                from nbsafe import origins, settings, telling
+                os.chdir({str(folder)!r})
+                origins.notebook.reset(get_ipython().user_ns, is_kernel=True, folder=os.getcwd())
+                for name, value in vars(settings.Settings()).items():
+                    get_ipython().run_line_magic("config", f"NbSafe.{{name}} = {{value!r}}")
+                telling.teller.forget()
+                sys.last_traceback = sys.last_value = sys.last_exc = None
+            forget()
+            del forget
+        """)
+        self.prepare()
+
+    def prepare(self):
+        self.silently(IMPORTS)
+        self.silently(HELPERS)
+        return self
+
+    def children(self):
+        return [child for child in self.process.children(recursive=True) if child not in self._inborn and runs(child)]
+
+    def workers(self):
+        return [child for child in self.children() if "nbsafe.workers.serve" in " ".join(_command(child))]
+
+    def stop(self):
+        """Kill the kernel alone, as a crash would. Returns its processes that outlive it."""
+        if self.is_stopped:
+            return []
+        self.is_stopped, children = True, []
+        with contextlib.suppress(psutil.Error):
+            children = self.children()
+            self.process.kill()
+        self.client.stop_channels()
+        wait_until(lambda: not any(map(runs, children)), 20)
+        left = [(child.pid, _command(child)) for child in children if runs(child)]
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        self.manager.shutdown_kernel(now=True)
+        return left
+
+
+def _command(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def runs(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def wait_until(condition, seconds=DEADLINE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def python(*arguments, folder=None, timeout=DEADLINE, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,86 @@
+"""Arrays and tensors cross through one segment, and behave as a forked worker's would."""
+
+import pytest
+
+pytestmark = pytest.mark.core
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        "np.arange(48.0).reshape(4, 12)[::-1, ::3]",
+        "np.asfortranarray(np.arange(8).reshape(4, 2))",
+        "np.broadcast_to(np.arange(3), (4, 3))",
+        "np.arange('2020-01', '2020-05', dtype='datetime64[M]')",
+        "np.ma.masked_equal(np.arange(4), 2)",
+        "np.rec.fromrecords([(i, str(i)) for i in range(4)], names='a,b')",
+        "np.array(['a', None, 3, [4]], dtype=object)",
+        "np.arange(4, dtype='>i4')",
+        "np.empty((4, 0))",
+        "torch.arange(24).reshape(6, 4).T[:, 1::2]",
+        "torch.arange(4).to(torch.bfloat16)",
+        "torch.eye(4, dtype=torch.complex64).conj()",
+        "torch.nn.Parameter(torch.ones(4)).data",
+        "torch.empty(4, 0)",
+    ],
+)
+def test_layouts(nb, array):
+    nb.run(f"data = {array}", "agree(lambda i: (repr(data[i]), data.shape, str(data.dtype), type(data).__name__))")
+
+
+def test_views_stay_views_and_writes_stay_private(nb):
+    nb.run("""
+        base = np.zeros(8)
+        tail, tensor = base[4:], torch.from_numpy(base)
+        def write(i):
+            before = base[4 + (i + 1) % 2]
+            base[4 + i] = i + 1
+            return before, tail[i], tensor[4 + i].item()
+        assert load(Each(write, 2)) == load(Each(write, 2)) == [(0, 1, 1), (0, 2, 2)]
+        assert not base.any() and not tensor.is_shared()
+        base[0] = 9
+        assert tensor[0] == 9
+    """)
+
+
+def test_a_running_epoch_keeps_its_data_while_another_starts(nb):
+    nb.run("""
+        data = np.zeros(500_000)
+        loader = DataLoader(Each(lambda i: float(data[i * 9999]), 40), None, num_workers=1)
+        running = iter(loader)
+        data[:] = 1
+        assert set(loader) == {1} and set(running) == {0}
+    """)
+
+
+def test_a_sample_of_a_large_tensor_comes_back_alone(spawn):
+    spawn.run("data = torch.arange(1e6).reshape(-1, 4)", "rows = load(lambda i: data[i])")
+    assert spawn.value("[(row[0].item(), row.untyped_storage().nbytes()) for row in rows]") == [(4 * i, 16) for i in range(4)]
+
+
+def test_what_is_shared_stays_shared(nb):
+    nb.run("""
+        import multiprocessing
+        tensor, count, seen = torch.zeros(4).share_memory_(), multiprocessing.Value("i"), multiprocessing.Queue()
+        def note(i):
+            tensor[i] = 1
+            with count.get_lock(): count.value += 1
+            seen.put(i)
+        load(note)
+        assert tensor.sum() == 4 and count.value == 4 and sorted(seen.get(timeout=20) for _ in range(4)) == [0, 1, 2, 3]
+    """)
+
+
+def test_the_file_system_sharing_strategy(new_kernel):
+    kernel = new_kernel().prepare()
+    kernel.run("torch.multiprocessing.set_sharing_strategy('file_system')", "next(iter(DataLoader(range(99), num_workers=2)))")
+    assert kernel.value("[int(t) for t in load(lambda i: torch.tensor(i))]") == [0, 1, 2, 3]
+
+
+def test_a_pandas_frame(nb):
+    pytest.importorskip("pandas")
+    nb.run("""
+        import pandas as pd
+        frame = pd.DataFrame({"x": np.arange(4.0), "name": list("abcd"), "kind": pd.Categorical("uvuv"[i] for i in range(4))})
+        agree(lambda i: frame.iloc[i].to_dict())
+    """)

@@ -1,0 +1,122 @@
+"""Processes other than a loader's workers."""
+
+import socket
+import sys
+
+import pytest
+from harness import python
+
+POSIX = pytest.mark.skipif(sys.platform == "win32", reason="gloo on loopback is set up for POSIX here")
+GLOO = "os.environ['GLOO_SOCKET_IFNAME'] = 'lo0' if sys.platform == 'darwin' else 'lo'"
+
+
+@pytest.mark.core
+def test_process_pool_and_executor(nb):
+    shown = nb.run("""
+        import dataclasses, multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        @dataclasses.dataclass
+        class Result:
+            value: int
+        POWER = 2
+        def power(x): return Result(x ** POWER)
+        class Child(multiprocessing.Process):
+            def run(self):
+                print("hello from the child")
+                replies.put(power(3))
+        replies = multiprocessing.Queue()
+        # %%
+        child = Child(); child.start()
+        assert replies.get(timeout=80) == Result(9)
+        child.join(60)
+        with multiprocessing.Pool(1) as pool: assert pool.map_async(power, [2, 3]).get(80) == [Result(4), Result(9)]
+        with ProcessPoolExecutor(1) as executor: assert executor.submit(power, 4).result(80) == Result(16)
+    """)
+    assert "hello from the child" in shown
+
+
+@pytest.mark.core
+def test_a_living_pool_gets_new_code_and_globals_and_keeps_what_its_initializer_set(spawn):
+    spawn.run("""
+        import multiprocessing
+        SCALE, table = 1, None
+        def start(value):
+            global table
+            table = value
+        def look(i): return table[i] * SCALE
+        pool = multiprocessing.Pool(1, start, ([5, 6],))
+        assert pool.map_async(look, [0, 1]).get(80) == [5, 6]
+        # %%
+        SCALE = 10
+        assert pool.map_async(look, [0]).get(80) == [50] and pool.map_async(lambda x: -x, [1]).get(80) == [-1]
+        pool.terminate(); pool.join()
+    """)
+
+
+def test_a_pool_gets_what_a_cell_did_to_a_library(spawn, module):
+    module(spawn, "def label(i): return i\ndef read(i): return label(i)", installed=True)
+    spawn.run("import multiprocessing\nlib.label = lambda i: -i")
+    spawn.run("with multiprocessing.Pool(1) as pool: assert pool.map_async(lib.read, [1]).get(80) == [-1]")
+
+
+def test_a_socket_can_still_be_handed_to_a_process(spawn):
+    spawn.run("""
+        import multiprocessing, socket
+        near, far = socket.socketpair()
+        near.settimeout(60)
+        child = multiprocessing.Process(target=lambda line: line.send(b"!"), args=(far,)); child.start()
+        assert near.recv(1) == b"!"
+        child.join(60)
+    """)
+
+
+def test_what_cannot_reach_another_process_is_named(spawn, snapshot):
+    spawn.run("import multiprocessing\nstream = (i for i in range(3))\ndef take(i): return next(stream)")
+    assert spawn.fails("multiprocessing.Process(target=take, args=(0,), name='Reader').start()") == snapshot(name="start")
+    assert spawn.fails("with multiprocessing.Pool(1) as pool: pool.map_async(take, [0]).get(60)") == snapshot(name="task")
+
+
+def test_a_pool_whose_workers_cannot_load_does_not_hang(spawn):
+    spawn.run("import multiprocessing\nclass Fragile:\n    def __reduce__(self): return divmod, (1, 0)")
+    assert "ZeroDivisionError" in spawn.fails("with multiprocessing.Pool(1, id, (Fragile(),)) as pool: pool.map_async(abs, [0]).get(60)")
+
+
+def test_loky_goes_on_working_with_current_globals(spawn):
+    pytest.importorskip("loky")
+    spawn.run("import loky; SCALE = 3", "%%worker_safe\ndef scaled(x): return x * SCALE", "SCALE = 10")
+    spawn.run("with loky.ProcessPoolExecutor(1) as executor: assert executor.submit(scaled, 1).result(80) == 10")
+
+
+RANK = """
+    def rank_main(rank, **rendezvous):
+        dist.init_process_group("gloo", **rendezvous)
+        sampler = torch.utils.data.DistributedSampler(Squares())
+        total = sum(DataLoader(Squares(), None, sampler=sampler, num_workers=1, multiprocessing_context="spawn"))
+        dist.all_reduce(total)
+        with open(f"total{rank}", "w") as file: file.write(str(total.item()))
+        dist.destroy_process_group()
+
+    class Squares(Dataset):
+        def __len__(self): return COUNT
+        def __getitem__(self, i): return torch.tensor(i * i)
+"""
+
+
+@POSIX
+def test_ranks_started_from_a_cell_have_workers_of_their_own(spawn):
+    spawn.run(f"import pathlib, torch.distributed as dist; COUNT = 4; {GLOO}", RANK, """
+        address = pathlib.Path(os.environ["IPYTHONDIR"], "rendezvous").as_uri()
+        torch.multiprocessing.spawn(lambda rank: rank_main(rank, init_method=address, rank=rank, world_size=2), nprocs=2)
+    """)  # fmt: skip
+    assert [(spawn.folder / f"total{rank}").read_text() for rank in range(2)] == ["14", "14"]
+
+
+@POSIX
+def test_a_named_sidecar_runs_under_torchrun(spawn):
+    spawn.run("import torch.distributed as dist; COUNT = 4", "    %%worker_safe training" + RANK)
+    script = f"import os, sys, training\nif __name__ == '__main__':\n    {GLOO}\n    training.rank_main(os.environ['RANK'])"
+    (spawn.folder / "train.py").write_text(script)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    python("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "train.py", folder=spawn.folder)
+    assert [(spawn.folder / f"total{rank}").read_text() for rank in range(2)] == ["14", "14"]

@@ -1,0 +1,137 @@
+"""Whatever fork would have given a worker, a spawned one gets."""
+
+import time
+
+import pytest
+
+pytestmark = pytest.mark.core
+
+LIBRARY = """
+    import functools
+    LIMIT = 1
+    SETTINGS = {"scale": 1, "nested": {"on": False}}
+    STEPS = []
+    _REGISTRY = {}
+    _mode = "fast"
+
+    class Reader:
+        channels = 3
+        def label(self, i): return i
+
+    class Options:
+        def __init__(self): self.size = 8
+    options = Options()
+
+    def set_mode(mode):
+        global _mode
+        _mode = mode
+    def register(name):
+        def keep(function):
+            _REGISTRY[name] = function
+            return function
+        return keep
+    def build(name): return _REGISTRY.get(name, abs)
+    def helper(): return "stock"
+    @functools.singledispatch
+    def describe(value): return "other"
+    class Plugin:
+        known = {}
+        def __init_subclass__(cls): Plugin.known[cls.__name__] = cls
+
+    def state(i):
+        return (LIMIT, repr(SETTINGS), list(STEPS), _mode, Reader.channels, Reader().label(i), options.size,
+                build("flip")(i), helper(), describe(i), sorted(Plugin.known), hasattr(Reader, "extra"))
+"""
+EDITS = {
+    "module attribute": "lib.LIMIT = 9",
+    "class attribute": "lib.Reader.channels = 1",
+    "setattr": "setattr(lib.Reader, 'extra', 1)",
+    "through an alias": "reader = lib.Reader\nreader.channels = 2",
+    "instance attribute": "lib.options.size = 16",
+    "dict item": "lib.SETTINGS['nested']['on'] = True",
+    "dict method": "lib.SETTINGS.update(scale=3)",
+    "list method": "lib.STEPS.append('crop')",
+    "setter": "lib.set_mode('exact')",
+    "patched method": "original = lib.Reader.label\ndef label(self, i): return 1 - original(self, i)\nlib.Reader.label = label",
+    "patched function": "lib.helper = lambda: 'patched'",
+    "patched in a function": "def patch(): lib.LIMIT = 4\npatch()",
+    "mock.patch": "from unittest import mock\nmock.patch.object(lib, 'LIMIT', 7).start()",
+    "registry decorator": "@lib.register('flip')\ndef flip(i): return -i",
+    "dispatch": "@lib.describe.register(int)\ndef _(value): return 'int'",
+    "subclass hook": "class Mine(lib.Plugin): pass",
+}
+
+
+@pytest.mark.parametrize("installed", [True, False], ids=["installed", "own"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_what_a_cell_did_to_imported_code(nb, module, edit, installed):
+    module(nb, LIBRARY, installed=installed)
+    nb.run("before = agree(lib.state)", EDITS[edit], "assert agree(lib.state) != before")
+
+
+def test_an_edit_that_is_taken_back_is_gone_from_warm_workers(spawn, module):
+    module(spawn, LIBRARY, installed=True)
+    spawn.run("before = agree(lib.state)", EDITS["patched method"], "agree(lib.state)", "lib.Reader.label = original")
+    spawn.run("assert agree(lib.state) == before")
+
+
+def test_settings_of_the_process(nb):
+    nb.run("""
+        import warnings
+        def settings(i):
+            with warnings.catch_warnings(record=True) as caught: warnings.warn("odd", FutureWarning)
+            return (os.environ.get("NOTEBOOK_SETTING"), os.getcwd(), sys.path[-1], torch.ones(1).dtype, len(caught),
+                    torch.are_deterministic_algorithms_enabled(), np.geterr()["divide"])
+        filters = warnings.filters[:]
+        warnings.filterwarnings("always", "odd")
+        before, home = agree(settings), os.getcwd()
+        try:
+            os.environ["NOTEBOOK_SETTING"] = "1"
+            os.mkdir("inner"); os.chdir("inner")
+            sys.path.append("plugins")
+            torch.set_default_dtype(torch.float64); torch.use_deterministic_algorithms(True); np.seterr(divide="raise")
+            warnings.filterwarnings("ignore", "odd")
+            assert all(now != then for now, then in zip(agree(settings)[0], before[0]))
+        finally:
+            del os.environ["NOTEBOOK_SETTING"]
+            os.chdir(home); sys.path.pop(); warnings.filterwarnings("always", "odd")
+            torch.set_default_dtype(torch.float32); torch.use_deterministic_algorithms(False); np.seterr(divide="warn")
+        assert agree(settings) == before
+        warnings.filters[:] = filters
+    """)
+
+
+def test_log_records_reach_the_kernels_handlers_once(nb):
+    nb.run("""
+        import logging
+        log, handler = logging.getLogger(os.getcwd()), logging.FileHandler("run.log")
+        log.addHandler(handler); log.setLevel(logging.INFO); log.propagate = False
+        load(lambda i: log.debug("hidden") or log.info("sample %d", i))
+        log.removeHandler(handler); handler.close()
+    """)
+    assert sorted((nb.folder / "run.log").read_text().splitlines()) == [f"sample {i}" for i in range(4)]
+
+
+@pytest.mark.parametrize("reload", ["import importlib; importlib.reload(lib)", "pass"], ids=["reloaded", "not reloaded"])
+def test_workers_run_the_helper_module_that_the_kernel_runs(nb, module, reload):
+    path = module(nb, "def value(i): return 1", installed=False)
+    nb.run("agree(lambda i: lib.value(i))")
+    path.write_text("def value(i): return 200")
+    nb.run(reload)
+    assert nb.value("agree(lambda i: lib.value(i))") == [1 if reload == "pass" else 200] * 4
+
+
+def test_autoreload(new_kernel, module):
+    kernel = new_kernel().prepare()
+    path = module(kernel, "class Rows:\n    def get(self, i): return 1", installed=False)
+    kernel.run("%load_ext autoreload", "%autoreload 2", "rows = lib.Rows()", "agree(rows.get)")
+    time.sleep(1.1)  # autoreload goes by modification times
+    path.write_text("class Rows:\n    def get(self, i): return 200")
+    kernel.run("assert agree(rows.get) == [200] * 4")
+
+
+def test_state_that_cannot_be_carried_is_told(spawn, module, snapshot):
+    path = module(spawn, "source = None\ndef value(i): return i", installed=True)
+    shown = spawn.run("lib.source = (i for i in range(3))", "assert load(lib.value)")
+    spawn.run("lib.source = None")
+    assert shown.replace(path.stem, "lib") == snapshot
