@@ -79,7 +79,9 @@ def module(folder):
         home = folder / "site-packages" if installed else folder
         home.mkdir(exist_ok=True)
         (home / f"{name}.py").write_text(textwrap.dedent(source), encoding="utf-8")
-        kernel.run(f"sys.path.append({str(home)!r}); __import__('importlib').invalidate_caches()", f"import {name} as lib")
+        kernel.run(
+            f"sys.path.append({str(home)!r}); __import__('importlib').invalidate_caches()", f"import {name} as lib"
+        )
         return home / f"{name}.py"
 
     return write

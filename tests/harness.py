@@ -154,6 +154,10 @@ class Kernel:
             def forget():
                 import gc, os, sys
                 from nbsafe import origins, settings, telling
+                sys.path[:] = [entry for entry in sys.path if not entry.startswith(origins.notebook.folder)]
+                for name in origins.notebook.sidecar_modules:
+                    sys.modules.pop(name, None)
+                sys.modules["nbsafe.sidecar.registry"].sidecars.clear()
                 os.chdir({str(folder)!r})
                 origins.notebook.reset(get_ipython().user_ns, is_kernel=True, folder=os.getcwd())
                 for name, value in vars(settings.Settings()).items():

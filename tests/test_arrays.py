@@ -55,7 +55,9 @@ def test_a_running_epoch_keeps_its_data_while_another_starts(nb):
 
 def test_a_sample_of_a_large_tensor_comes_back_alone(spawn):
     spawn.run("data = torch.arange(1e6).reshape(-1, 4)", "rows = load(lambda i: data[i])")
-    assert spawn.value("[(row[0].item(), row.untyped_storage().nbytes()) for row in rows]") == [(4 * i, 16) for i in range(4)]
+    assert spawn.value("[(row[0].item(), row.untyped_storage().nbytes()) for row in rows]") == [
+        (4 * i, 16) for i in range(4)
+    ]
 
 
 def test_what_is_shared_stays_shared(nb):
@@ -73,7 +75,9 @@ def test_what_is_shared_stays_shared(nb):
 
 def test_the_file_system_sharing_strategy(new_kernel):
     kernel = new_kernel().prepare()
-    kernel.run("torch.multiprocessing.set_sharing_strategy('file_system')", "next(iter(DataLoader(range(99), num_workers=2)))")
+    kernel.run(
+        "torch.multiprocessing.set_sharing_strategy('file_system')", "next(iter(DataLoader(range(99), num_workers=2)))"
+    )
     assert kernel.value("[int(t) for t in load(lambda i: torch.tensor(i))]") == [0, 1, 2, 3]
 
 
@@ -83,4 +87,28 @@ def test_a_pandas_frame(nb):
         import pandas as pd
         frame = pd.DataFrame({"x": np.arange(4.0), "name": list("abcd"), "kind": pd.Categorical("uvuv"[i] for i in range(4))})
         agree(lambda i: frame.iloc[i].to_dict())
+    """)
+
+
+@pytest.mark.parametrize(
+    ("table", "edit"),
+    [
+        ("[(f'{i}.png', 1) for i in range(20_000)]", "table[2] = ('2.png', 1.0)"),
+        ("{i: str(i) for i in range(20_000)}", "table[2] = 'new'"),
+        ("[pathlib.Path(str(i)) for i in range(20_000)]", "table.reverse()"),
+        ("[(i, [0] if i == 2 else 0) for i in range(20_000)]", "table[2][1].append(1)"),
+        ("[bytearray(1) if i == 2 else i for i in range(20_000)]", "table[2][0] = 1"),
+    ],
+)
+def test_a_long_table_is_as_the_notebook_has_it_in_every_epoch(spawn, table, edit):
+    spawn.run(f"""
+        import pathlib
+        table = {table}
+        holder = {{"same": table}}
+        def look(i): return table[i], len(table), holder["same"] is table, type(table)
+        before = repr(agree(look))
+        load(lambda i: table.clear())
+        assert repr(agree(look)) == before
+        {edit}
+        assert repr(agree(look)) != before
     """)

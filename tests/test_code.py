@@ -256,4 +256,6 @@ def test_a_stream_that_ends_unevenly(nb):
 def test_after_reset_and_with_an_editors_file(nb):
     nb.run("%reset -f", "__file__ = 'no such notebook.py'\nimport multiprocessing, torch")
     assert nb.value("list(torch.utils.data.DataLoader([1], None, num_workers=1, collate_fn=lambda x: -x))") == [-1]
-    nb.run("child = multiprocessing.Process(target=lambda: None); child.start(); child.join(60); assert child.exitcode == 0")
+    nb.run(
+        "child = multiprocessing.Process(target=lambda: None); child.start(); child.join(60); assert child.exitcode == 0"
+    )

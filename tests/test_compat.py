@@ -39,8 +39,12 @@ def test_private_attributes_of_instances():
 
 def test_an_unknown_torch_gets_one_warning_and_stock_behaviour(new_kernel):
     kernel = new_kernel(extension=False)
-    kernel.run("import torch\ndel torch.utils.data._utils.collate.collate_tensor_fn\nstock = torch.utils.data.DataLoader.__init__")
-    shown = kernel.run("%load_ext nbsafe", "assert list(torch.utils.data.DataLoader(range(2), None, num_workers=1)) == [0, 1]")
+    kernel.run(
+        "import torch\ndel torch.utils.data._utils.collate.collate_tensor_fn\nstock = torch.utils.data.DataLoader.__init__"
+    )
+    shown = kernel.run(
+        "%load_ext nbsafe", "assert list(torch.utils.data.DataLoader(range(2), None, num_workers=1)) == [0, 1]"
+    )
     assert shown.count("does not know torch") == 1
     kernel.run("assert torch.utils.data.DataLoader.__init__ is stock")
     assert kernel.workers() == []

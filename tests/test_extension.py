@@ -55,9 +55,13 @@ def test_options_survive_a_reload(new_kernel):
 
 
 def test_without_repair_sidecars_work_and_plain_cells_get_a_warning(spawn):
-    spawn.run("%config NbSafe.repair = False", "%%worker_safe\ndef marked(rows): return -rows[0]", "def plain(rows): pass")
+    spawn.run(
+        "%config NbSafe.repair = False", "%%worker_safe\ndef marked(rows): return -rows[0]", "def plain(rows): pass"
+    )
     assert spawn.run("assert list(DataLoader(range(2), num_workers=1, collate_fn=marked)) == [0, -1]") == ""
-    assert "notebook-definition" in spawn.run("loader = DataLoader(range(2), num_workers=1, collate_fn=plain)", "loader")
+    assert "notebook-definition" in spawn.run(
+        "loader = DataLoader(range(2), num_workers=1, collate_fn=plain)", "loader"
+    )
 
 
 def test_terminal_ipython(folder):
@@ -67,8 +71,12 @@ def test_terminal_ipython(folder):
         "%%worker_safe\ndef double(x): return 2 * x",
         "print(list(torch.utils.data.DataLoader(range(3), None, num_workers=1, collate_fn=lambda x: double(x))))",
     ]
-    notebook = [{"cell_type": "code", "source": cell, "metadata": {}, "outputs": [], "execution_count": None} for cell in cells]
-    (folder / "run.ipynb").write_text(json.dumps({"cells": notebook, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}))
+    notebook = [
+        {"cell_type": "code", "source": cell, "metadata": {}, "outputs": [], "execution_count": None} for cell in cells
+    ]
+    (folder / "run.ipynb").write_text(
+        json.dumps({"cells": notebook, "metadata": {}, "nbformat": 4, "nbformat_minor": 4})
+    )
     assert "[0, 2, 4]" in python("-m", "IPython", "--HistoryManager.enabled=False", "run.ipynb", folder=folder)
 
 
@@ -81,20 +89,38 @@ def test_terminal_ipython_at_its_prompt(folder):
         %nbsafe check loader
         list(loader)
     """
-    shown = python("-m", "IPython", "--simple-prompt", "--HistoryManager.enabled=False", folder=folder, input=textwrap.dedent(typed))
+    shown = python(
+        "-m",
+        "IPython",
+        "--simple-prompt",
+        "--HistoryManager.enabled=False",
+        folder=folder,
+        input=textwrap.dedent(typed),
+    )
     assert "loader needs 1 repair" in shown
     assert "[40, 41, 42]" in shown
 
 
 def test_import_is_harmless_outside_ipython():
-    script = "import sys; before = list(sys.meta_path); import nbsafe; print(sys.meta_path == before, *sorted(sys.modules))"
+    script = (
+        "import sys; before = list(sys.meta_path); import nbsafe; print(sys.meta_path == before, *sorted(sys.modules))"
+    )
     unchanged, *imported = python("-c", script).split()
     assert unchanged == "True"
     assert not {"torch", "IPython", "numpy", "multiprocessing"} & set(imported)
 
 
 def test_the_public_names():
-    assert dir(nbsafe) == ["Finding", "NbSafeError", "Report", "check", "compare", "register_reopener", "tune", "update"]
+    assert dir(nbsafe) == [
+        "Finding",
+        "NbSafeError",
+        "Report",
+        "check",
+        "compare",
+        "register_reopener",
+        "tune",
+        "update",
+    ]
     assert all(callable(getattr(nbsafe, name)) for name in dir(nbsafe))
 
 

@@ -5,7 +5,9 @@ import sys
 import pytest
 
 pytestmark = pytest.mark.core
-POSIX = pytest.mark.skipif(sys.platform == "win32", reason="Windows lets no open file be deleted, and has no such pipes")
+POSIX = pytest.mark.skipif(
+    sys.platform == "win32", reason="Windows lets no open file be deleted, and has no such pipes"
+)
 
 ROWS = "ROWS = b''.join(b'%04d\\n' % i for i in range(5000))\nwith open('rows', 'wb') as file: file.write(ROWS)\n"
 SEEK = "def sample(i): handle.seek(5 * 1000 * i); return handle.readline()"
@@ -70,14 +72,20 @@ REOPENED = {
     ),
     "tar": (
         None,
-        ROWS + "import tarfile\nwith tarfile.open('a.tgz', 'w:gz') as file: [file.add('rows', str(i)) for i in range(4)]",
+        ROWS
+        + "import tarfile\nwith tarfile.open('a.tgz', 'w:gz') as file: [file.add('rows', str(i)) for i in range(4)]",
         "handle = tarfile.open('a.tgz')\ndef sample(i): return handle.extractfile(str(i)).read(5 + i)",
     ),
-    "npz": (None, "np.savez('a.npz', x=np.arange(4))", "handle = np.load('a.npz')\ndef sample(i): return handle['x'][i], handle.f.x[i]"),
+    "npz": (
+        None,
+        "np.savez('a.npz', x=np.arange(4))",
+        "handle = np.load('a.npz')\ndef sample(i): return handle['x'][i], handle.f.x[i]",
+    ),
     "mmap": (
         None,
         ROWS,
-        "import mmap\nwith open('rows', 'rb') as file: handle = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)\n" + SEEK,
+        "import mmap\nwith open('rows', 'rb') as file: handle = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)\n"
+        + SEEK,
     ),
     "memmap view": (
         None,
@@ -96,13 +104,21 @@ REOPENED = {
         SQLITE.replace("rows.db", ":memory:"),
         "def sample(i): return connection.execute('select sum(id) + ? from rows', (i,)).fetchone()",
     ),
-    "netCDF4 variable": ("netCDF4", NETCDF, "handle = netCDF4.Dataset('0.nc')['height']\ndef sample(i): return handle[i].tolist()"),
+    "netCDF4 variable": (
+        "netCDF4",
+        NETCDF,
+        "handle = netCDF4.Dataset('0.nc')['height']\ndef sample(i): return handle[i].tolist()",
+    ),
     "netCDF4 unscaled": (
         "netCDF4",
         NETCDF,
         "handle = netCDF4.Dataset('0.nc')\nhandle.set_auto_maskandscale(False)\ndef sample(i): return handle['height'][i]",
     ),
-    "netCDF4 group": ("netCDF4", NETCDF, "handle = netCDF4.Dataset('groups.nc')['inner']\ndef sample(i): return float(handle['depth'][i])"),
+    "netCDF4 group": (
+        "netCDF4",
+        NETCDF,
+        "handle = netCDF4.Dataset('groups.nc')['inner']\ndef sample(i): return float(handle['depth'][i])",
+    ),
     "netCDF4 many files": (
         "netCDF4",
         NETCDF,
@@ -171,7 +187,11 @@ REFUSED = {
     "pipe": (None, "", "handle = open(os.pipe()[0], 'rb')"),
     "deleted file": (None, ROWS, "handle = open('rows'); os.remove('rows')"),
     "replaced file": (None, ROWS, "handle = open('rows'); open('new', 'w').close(); os.replace('new', 'rows')"),
-    "replaced h5py": ("h5py", HDF5, "handle = h5py.File('data.h5'); open('new', 'w').close(); os.replace('new', 'data.h5')"),
+    "replaced h5py": (
+        "h5py",
+        HDF5,
+        "handle = h5py.File('data.h5'); open('new', 'w').close(); os.replace('new', 'data.h5')",
+    ),
 }
 
 
@@ -229,5 +249,7 @@ def test_a_registered_reopener(spawn):
 
 def test_no_handle_library_is_imported_unasked(new_kernel):
     kernel = new_kernel().prepare()
-    kernel.run(ROWS, "handle = open('rows')", "imported = load(lambda i: handle and set(sys.modules))[0] | set(sys.modules)")
+    kernel.run(
+        ROWS, "handle = open('rows')", "imported = load(lambda i: handle and set(sys.modules))[0] | set(sys.modules)"
+    )
     assert kernel.value("sorted(imported & {'h5py', 'lmdb', 'netCDF4', 'rasterio', 'pandas'})") == []

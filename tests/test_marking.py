@@ -40,7 +40,9 @@ def test_the_body_behaves_as_a_plain_cell(spawn):
 )  # fmt: skip
 def test_ways_to_mark_a_cell(spawn, heading):
     spawn.run(f"{heading}\ndef where(i): return {WHERE}")
-    assert spawn.value("list(DataLoader([0], None, num_workers=1, collate_fn=where))") == [str(sidecar_of(spawn, "where"))]
+    assert spawn.value("list(DataLoader([0], None, num_workers=1, collate_fn=where))") == [
+        str(sidecar_of(spawn, "where"))
+    ]
 
 
 def test_it_is_a_registered_magic(spawn):

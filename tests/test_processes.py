@@ -72,13 +72,19 @@ def test_a_socket_can_still_be_handed_to_a_process(spawn):
 
 def test_what_cannot_reach_another_process_is_named(spawn, snapshot):
     spawn.run("import multiprocessing\nstream = (i for i in range(3))\ndef take(i): return next(stream)")
-    assert spawn.fails("multiprocessing.Process(target=take, args=(0,), name='Reader').start()") == snapshot(name="start")
-    assert spawn.fails("with multiprocessing.Pool(1) as pool: pool.map_async(take, [0]).get(60)") == snapshot(name="task")
+    assert spawn.fails("multiprocessing.Process(target=take, args=(0,), name='Reader').start()") == snapshot(
+        name="start"
+    )
+    assert spawn.fails("with multiprocessing.Pool(1) as pool: pool.map_async(take, [0]).get(60)") == snapshot(
+        name="task"
+    )
 
 
 def test_a_pool_whose_workers_cannot_load_does_not_hang(spawn):
     spawn.run("import multiprocessing\nclass Fragile:\n    def __reduce__(self): return divmod, (1, 0)")
-    assert "ZeroDivisionError" in spawn.fails("with multiprocessing.Pool(1, id, (Fragile(),)) as pool: pool.map_async(abs, [0]).get(60)")
+    assert "ZeroDivisionError" in spawn.fails(
+        "with multiprocessing.Pool(1, id, (Fragile(),)) as pool: pool.map_async(abs, [0]).get(60)"
+    )
 
 
 def test_loky_goes_on_working_with_current_globals(spawn):
@@ -88,7 +94,7 @@ def test_loky_goes_on_working_with_current_globals(spawn):
 
 
 RANK = """
-    def rank_main(rank, **rendezvous):
+    def rank_main(rank, /, **rendezvous):
         dist.init_process_group("gloo", **rendezvous)
         sampler = torch.utils.data.DistributedSampler(Squares())
         total = sum(DataLoader(Squares(), None, sampler=sampler, num_workers=1, multiprocessing_context="spawn"))
@@ -114,9 +120,19 @@ def test_ranks_started_from_a_cell_have_workers_of_their_own(spawn):
 @POSIX
 def test_a_named_sidecar_runs_under_torchrun(spawn):
     spawn.run("import torch.distributed as dist; COUNT = 4", "    %%worker_safe training" + RANK)
-    script = f"import os, sys, training\nif __name__ == '__main__':\n    {GLOO}\n    training.rank_main(os.environ['RANK'])"
+    script = (
+        f"import os, sys, training\nif __name__ == '__main__':\n    {GLOO}\n    training.rank_main(os.environ['RANK'])"
+    )
     (spawn.folder / "train.py").write_text(script)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    python("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "train.py", folder=spawn.folder)
+    python(
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "train.py",
+        folder=spawn.folder,
+    )
     assert [(spawn.folder / f"total{rank}").read_text() for rank in range(2)] == ["14", "14"]

@@ -112,7 +112,9 @@ def test_log_records_reach_the_kernels_handlers_once(nb):
     assert sorted((nb.folder / "run.log").read_text().splitlines()) == [f"sample {i}" for i in range(4)]
 
 
-@pytest.mark.parametrize("reload", ["import importlib; importlib.reload(lib)", "pass"], ids=["reloaded", "not reloaded"])
+@pytest.mark.parametrize(
+    "reload", ["import importlib; importlib.reload(lib)", "pass"], ids=["reloaded", "not reloaded"]
+)
 def test_workers_run_the_helper_module_that_the_kernel_runs(nb, module, reload):
     path = module(nb, "def value(i): return 1", installed=False)
     nb.run("agree(lambda i: lib.value(i))")

@@ -26,7 +26,11 @@ BATCHES = "[torch.as_tensor(batch).tolist() for batch in loader]"
     ],
 )
 def test_changes(nb, made_with, changes, expected):
-    nb.run(f"loader = DataLoader(range(4), num_workers=2, {made_with})", "list(loader)", f"nbsafe.update(loader, {changes})")
+    nb.run(
+        f"loader = DataLoader(range(4), num_workers=2, {made_with})",
+        "list(loader)",
+        f"nbsafe.update(loader, {changes})",
+    )
     assert nb.value(f"(len(loader), {BATCHES})") == (len(expected), expected)
 
 
@@ -53,7 +57,9 @@ def test_a_bad_change_changes_nothing(spawn, changes, cause):
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_running_epoch_is_left_alone(nb, persistent):
-    nb.run(f"loader = DataLoader(range(9), None, num_workers=2, persistent_workers={persistent})", "running = iter(loader)")
+    nb.run(
+        f"loader = DataLoader(range(9), None, num_workers=2, persistent_workers={persistent})", "running = iter(loader)"
+    )
     nb.run("next(running)", "nbsafe.update(loader, dataset=[5])")
     assert nb.value("(list(loader), list(running))") == ([5], list(range(1, 9)))
 

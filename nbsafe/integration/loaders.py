@@ -61,6 +61,7 @@ def install(patches: Patches, dataloader: Any) -> None:
 def _wrapper(stock: Method, around: Method) -> Method:
     @functools.wraps(stock)
     def wrapper(*args: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
         return around(stock, *args, **options)
 
     return wrapper

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from nbsafe import introspect, origins
 from nbsafe.introspect import is_a
 from nbsafe.sidecar import registry
-from nbsafe.transport import obstacles, references, walk
+from nbsafe.transport import obstacles, references, tables, walk
 from nbsafe.transport.basics import Call, Refusal
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.pickler import NeedsByValue, Options, Pickler
@@ -56,6 +56,8 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
         preamble = [Call(references.import_for_effect, name) for name in effects]
         preamble += [Call(places.apply, *edit.arguments()) for edit in at_once]
         pickler = Pickler(options)
+        if options.keeps_tables:
+            pickler.substitute(tables.stand_ins(tables.in_reach(reach), pickler.regions))
         try:
             _dump(pickler, preamble, roots)
         except NeedsByValue:

@@ -42,7 +42,11 @@ class Payload:
 
     def __init__(self, roots: Mapping[str, object], reach: Reach | None = None, *, for_tasks: bool = False) -> None:
         """`for_tasks`: the child may be sent more code later, and may start workers of its own."""
-        options = Options(use_sidecars=not for_tasks, with_stamps=for_tasks, passes_sockets=for_tasks)
+        options = (
+            Options(with_stamps=True, passes_sockets=True)
+            if for_tasks
+            else Options(use_sidecars=True, keeps_tables=True)
+        )
         packed = packing.pack(roots, options, reach, with_state=True)
         pickler = packed.pickler
         self.repaired, self.uncarried, self.modules = pickler.repaired, packed.uncarried, pickler.modules

@@ -43,6 +43,8 @@ class Options:
     with_stamps: bool = False
     # multiprocessing can hand a socket to one child, and a program that starts its own may count on that.
     passes_sockets: bool = False
+    # For warm workers, which keep long tables from one job to the next.
+    keeps_tables: bool = False
     # For a message to the process that sent the definitions, and to no other.
     tokens_suffice: bool = False
     absent_globals: set[str] = field(default_factory=set)
@@ -91,6 +93,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.refused.append((obj, obstacles.unpicklable(obj, error)))
         # Going on finds every other cause too. The bytes are thrown away.
         return nothing, ()
+
+    def substitute(self, pairs: list[tuple[object, Call]]) -> None:
+        """Have each object load as its `Call`. For an exact list or dict, pickle asks no reducer.
+
+        It does look in its memo. So the calls are pickled first, and each object is entered in its call's place.
+        """
+        if pairs:
+            self.dump([call for _, call in pairs])
+            memo: dict[int, tuple[int, object]] = self.memo.copy()  # type: ignore[has-type]
+            for obj, call in pairs:
+                memo[id(obj)] = memo.pop(id(call))[0], obj
+            self.memo = memo
+            # What is dumped next continues this pickle, and so shares its memo when it is loaded.
+            self.output.seek(-len(pickle.STOP), io.SEEK_END)
+            self.output.write(pickle.POP)
 
     def _as_it_says(self, obj: Any) -> Any:
         reducer = self.dispatch_table.get(type(obj))

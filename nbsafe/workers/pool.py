@@ -15,7 +15,7 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.settings import settings
-from nbsafe.transport import segments
+from nbsafe.transport import segments, tables
 from nbsafe.workers import memory
 from nbsafe.workers.process import Worker
 
@@ -100,7 +100,7 @@ class Pool:
         with self._lock:
             count = len(self.idle)
             self._retire(list(self.idle), reason)
-            segments.drop_spares()
+            _free_memory()
             keeper = None if self.lent else self._keeper
             self._wake.set()
         if keeper is not None and keeper is not threading.current_thread():
@@ -187,12 +187,17 @@ class Pool:
                 oldest = time.monotonic() - settings.idle_seconds
                 self._retire([w for w in self.idle if w.idle_since < oldest], "it was idle for too long")
                 if (self.idle or segments.spare_bytes()) and memory.is_short():
-                    segments.drop_spares()
+                    _free_memory()
                     self._retire(self.idle[:1], "the machine was short of memory")
                 if not self.idle and not self.lent:
-                    segments.drop_spares()
+                    _free_memory()
                     self._keeper = None
                     return
+
+
+def _free_memory() -> None:
+    segments.drop_spares()
+    tables.forget()
 
 
 pool = Pool()

@@ -26,7 +26,8 @@ def _root(group: Any) -> Any:
 
 
 def _variables(group: Any) -> Iterator[Any]:
-    yield from group.variables.values()
+    # An MFDataset puts its joined variables into the table of its first file.
+    yield from (instance_dict(variable).get("_mastervar", variable) for variable in group.variables.values())
     for inner in group.groups.values():
         yield from _variables(inner)
 

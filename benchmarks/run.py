@@ -1,0 +1,178 @@
+"""Measure nbsafe beside its alternatives, in real kernels on Linux, and print the figures as Markdown.
+
+python benchmarks/run.py [SECTION ...] [--only CONTENDER ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import workloads
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from harness import Kernel
+
+# The start method, a first cell, and the loader's options.
+CONTENDERS = {
+    "nbsafe": ("spawn", "%load_ext nbsafe", "{}"),
+    "fork": ("fork", "pass", "{}"),
+    "spawn": ("spawn", "pass", "{}"),
+    "forkserver": ("forkserver", "__import__('multiprocessing').set_forkserver_preload(['torch'])", "{}"),
+    "loky": ("spawn", "import loky.backend", "{'multiprocessing_context': loky.backend.get_context('loky')}"),
+    "persistent": ("spawn", "pass", "{'persistent_workers': True}"),
+}
+LONG = 900
+
+
+@contextlib.contextmanager
+def notebook(contender: str) -> Iterator[Any]:
+    method, first_cell, options = CONTENDERS[contender]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "rows.py").write_text(workloads.DATASET)
+        kernel = Kernel(folder, method, extension=False)
+        try:
+            dataset = workloads.DATASET if contender in ("nbsafe", "fork", "loky") else "from rows import *"
+            kernel.run(first_cell, f"OPTIONS = {options}", dataset, workloads.TIMING)
+            yield kernel
+        finally:
+            kernel.stop()
+
+
+def measure(kernel: Any, expression: str) -> float:
+    kernel.run(f"figure = {expression}", seconds=LONG)
+    return float(kernel.value("figure"))
+
+
+def row(*cells: object) -> None:
+    texts = [(f"{c:,.0f}" if c >= 100 else f"{c:.3g}") if isinstance(c, float) else str(c) for c in cells]
+    print("| " + " | ".join(texts) + " |", flush=True)
+
+
+def table(*heads: str) -> None:
+    print()
+    row(*heads)
+    row(*["---"] * len(heads))
+
+
+def startup(contenders: list[str]) -> None:
+    table("dataset", "contender", "cold first epoch, ms", "later epoch, ms", "memory, GB", "nbsafe / this")
+    for name in list(workloads.DATA)[:3]:
+        ours = float("nan")
+        for contender in contenders:
+            with notebook(contender) as kernel:
+                kernel.run(f"dataset = {workloads.DATA[name]}")
+                cold = measure(kernel, "first_batch(loader := make(dataset))")
+                later = measure(kernel, "median(lambda: first_batch(loader))")
+                ours = later if contender == "nbsafe" else ours
+                row(name, contender, cold, later, measure(kernel, "first_batch(loader, weigh=True)"), ours / later)
+
+
+def readiness(contenders: list[str]) -> None:
+    table("dataset", "first epoch, loader built 15 s earlier, ms", "later epoch, ms", "new loader, ms")
+    for name in list(workloads.DATA)[:2]:
+        with notebook("nbsafe") as kernel:
+            kernel.run(f"dataset = {workloads.DATA[name]}", "loader = make(dataset)")
+            time.sleep(15)
+            calls = (
+                "first_batch(loader)",
+                "median(lambda: first_batch(loader))",
+                "median(lambda: first_batch(make(dataset)))",
+            )
+            row(name, *(measure(kernel, call) for call in calls))
+
+
+def scaling(contenders: list[str]) -> None:
+    table("dataset", "later epoch, ms")
+    with notebook("nbsafe") as kernel:
+        for name in ("100 MB array", "1 GB array", "1 GB tensor", "1 GB frame", "128 k tuples", "1.28 M tuples"):
+            kernel.run("loader = None", f"loader = make({workloads.DATA[name]})", "first_batch(loader)")
+            row(name, measure(kernel, "median(lambda: first_batch(loader))"))
+
+
+def throughput(contenders: list[str]) -> None:
+    """The two take turns, so that a busy machine slows both."""
+    table("samples", "nbsafe, batches/s", "spawn, batches/s", "ratio")
+    loaders = {"numbers": "DataLoader(Rows(list(range(16_000)), item), 8", "JPEG images": "DataLoader(images, 4"}
+    with notebook("nbsafe") as ours, notebook("persistent") as stock:
+        for name, loader in loaders.items():
+            rates: dict[Any, list[float]] = {ours: [], stock: []}
+            for kernel in rates:
+                kernel.run(workloads.IMAGES, f"loader = {loader}, num_workers=4, **OPTIONS)", "for _ in loader: pass")
+            for kernel in [ours, stock] * 7:
+                rates[kernel].append(measure(kernel, "batches_per_second(loader)"))
+                time.sleep(0.2)
+            medians = [statistics.median(found) for found in rates.values()]
+            row(name, *medians, medians[0] / medians[1])
+
+
+def training(contenders: list[str]) -> None:
+    table("contender", "10 epochs, s")
+    for label, contender, workers in [("num_workers=0", "fork", 0), *((name, name, 4) for name in contenders)]:
+        with notebook(contender) as kernel:
+            kernel.run(workloads.IMAGES, workloads.TRAINING, "torch.optim.SGD([torch.ones(1)])")
+            row(label, measure(kernel, f"train({workers})"))
+
+
+def retirements(contenders: list[str]) -> None:
+    table("notebook", "jobs", "workers retired", "reasons")
+    for name, cell in workloads.ORDINARY.items():
+        with notebook("nbsafe") as kernel:
+            kernel.run(cell, "from nbsafe.workers.pool import pool", seconds=LONG)
+            jobs = kernel.value("sum(worker.jobs_done for worker in [*pool.idle, *pool.retired])")
+            row(
+                name,
+                jobs,
+                kernel.value("pool.retired_count"),
+                kernel.value("'; '.join({r.reason for r in pool.retired})"),
+            )
+
+
+def overheads(contenders: list[str]) -> None:
+    table("step", "ms")
+    for label, before in (("before torch", "pass"), ("after torch", "import torch")):
+        times = []
+        for _ in range(5):
+            with tempfile.TemporaryDirectory() as folder:
+                kernel = Kernel(folder, None, extension=False)
+                kernel.run(before, "from time import perf_counter as now")
+                kernel.run("start = now()\n%load_ext nbsafe\nfigure = now() - start")
+                times.append(kernel.value("figure") * 1000)
+                kernel.stop()
+        row(f"`%load_ext nbsafe`, {label}", statistics.median(times))
+    with notebook("nbsafe") as kernel:
+        kernel.run("%config NbSafe.reuse_workers = False", workloads.HOOK)
+        for label, cell in (
+            ("no loader, 10,000 names", "loss = model(name_1) + sum(name_2)"),
+            ("a million tuples", "list(files)"),
+            ("a million nested dicts", "list(records)"),
+        ):
+            row(f"pre-run hook, {label}", measure(kernel, f"median(lambda: hook({cell!r}))"))
+
+
+SECTIONS: dict[str, Callable[[list[str]], None]] = {
+    section.__name__: section for section in (startup, readiness, scaling, throughput, training, retirements, overheads)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"no section {min(unknown)}")
+    for name in arguments.sections or SECTIONS:
+        print(f"\n## {name}")
+        SECTIONS[name](arguments.only)
+
+
+if __name__ == "__main__":
+    main()

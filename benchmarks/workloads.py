@@ -1,0 +1,136 @@
+"""The cells that the benchmarks run."""
+
+# One class serves every dataset. Stock spawn gets it from a file, and the others as a cell.
+DATASET = """
+import io
+import numpy as np
+import torch
+from PIL import Image
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, rows, read): self.rows, self.read = rows, read
+    def __len__(self): return len(self.rows)
+    def __getitem__(self, i): return self.read(self.rows, i)
+
+def item(rows, i): return rows[i]
+def copied(rows, i): return torch.tensor(rows[i])
+def cloned(rows, i): return rows[i].clone()
+def frame_row(rows, i): return torch.tensor(rows.iloc[i].to_numpy())
+def decoded(rows, i):
+    image = Image.open(io.BytesIO(rows[i])).rotate(i % 30, Image.BILINEAR).resize((32, 32), Image.BICUBIC)
+    return torch.tensor(np.asarray(image)).permute(2, 0, 1) / 255, i % 10
+"""
+DATA = {
+    "tiny": "Rows(list(range(1000)), item)",
+    "1 GB array": "Rows(np.ones((250_000, 1000), 'float32'), copied)",
+    "1.28 M tuples": "Rows([(f'train/n{i % 1000:08}/image_{i}.JPEG', i % 1000) for i in range(1_280_000)], item)",
+    "100 MB array": "Rows(np.ones((25_000, 1000), 'float32'), copied)",
+    "1 GB tensor": "Rows(torch.ones(250_000, 1000), cloned)",
+    "1 GB frame": "Rows(__import__('pandas').DataFrame(np.ones((250_000, 1000), 'float32')), frame_row)",
+    "128 k tuples": "Rows([(f'train/n{i % 1000:08}/image_{i}.JPEG', i % 1000) for i in range(128_000)], item)",
+}
+TIMING = """
+import os, statistics, time, psutil
+from torch.utils.data import DataLoader
+
+def make(dataset): return DataLoader(dataset, 8, sampler=range(256), num_workers=4, **OPTIONS)
+
+def first_batch(loader, weigh=False):
+    start = time.perf_counter()
+    batches = iter(loader)
+    next(batches)
+    waited = time.perf_counter() - start
+    for _ in range(16): next(batches)
+    if weigh: return sum(p.memory_full_info().pss for p in [psutil.Process(), *psutil.Process().children(True)]) / 1e9
+    list(batches)
+    time.sleep(0.1)
+    return waited * 1000
+
+def median(measure):
+    "Of 15 runs, or of as many as fit in 10 seconds."
+    found, end = [], time.monotonic() + 10
+    while len(found) < 15 and time.monotonic() < end: found.append(measure())
+    return statistics.median(found)
+
+def batches_per_second(loader):
+    batches = iter(loader)
+    for _ in range(16): next(batches)
+    start = time.perf_counter()
+    for _ in range(len(loader) - 32): next(batches)
+    return (len(loader) - 32) / (time.perf_counter() - start)
+"""
+IMAGES = """
+def jpeg(seed):
+    pixels, packed = np.random.default_rng(seed).integers(0, 255, (28, 28, 3), "uint8"), io.BytesIO()
+    Image.fromarray(pixels).resize((224, 224), Image.BICUBIC).save(packed, "JPEG")
+    return packed.getvalue()
+images = Rows([jpeg(seed) for seed in range(1024)], decoded)
+"""
+TRAINING = """
+def train(workers):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    start = time.perf_counter()
+    loader = DataLoader(images, 32, shuffle=True, num_workers=workers, **OPTIONS)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 2), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(1800, 10))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for epoch in range(10):
+        for pictures, labels in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(pictures), labels).backward()
+            optimizer.step()
+    return time.perf_counter() - start
+"""
+HOOK = """
+import types
+from nbsafe.notebook.hook import before_cell
+globals().update({f"name_{i}": [i] for i in range(10_000)})
+model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(50)))
+files = DataLoader(Rows([(f"{i}.png", i) for i in range(1_000_000)], item), num_workers=4)
+records = DataLoader(Rows([{"path": f"{i}.png", "boxes": [[i]]} for i in range(1_000_000)], item), num_workers=4)
+
+def hook(cell):
+    start = time.perf_counter()
+    before_cell(types.SimpleNamespace(raw_cell=cell))
+    return (time.perf_counter() - start) * 1000
+"""
+# Each runs 20 epochs with 4 workers.
+ORDINARY = {
+    "helper module": """
+with open("helper.py", "w") as file: file.write("CACHE = {}\\ndef read(rows, i): return CACHE.setdefault(i, rows[i])")
+import helper
+loader = DataLoader(Rows(list(range(64)), helper.read), 8, num_workers=4)
+for epoch in range(20): list(loader)
+""",
+    "torchvision": """
+import torchvision
+from torchvision.transforms import v2
+os.makedirs("pictures/cat")
+for number in range(32): Image.new("RGB", (64, 64), number).save(f"pictures/cat/{number}.{['png', 'jpg'][number % 2]}")
+steps = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(32), v2.ColorJitter(0.2), v2.ToDtype(torch.float32, scale=True)])
+loader = DataLoader(torchvision.datasets.ImageFolder("pictures", steps), 4, shuffle=True, num_workers=4)
+for epoch in range(20): list(loader)
+""",
+    "Lightning": """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch, number): return self.layer(batch).mean()
+    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.01)
+lightning.seed_everything(0, workers=True)
+trainer = lightning.Trainer(max_epochs=20, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer.fit(Model(), DataLoader(Rows(torch.ones(64, 2), cloned), 8, num_workers=4))
+""",
+    "Hugging Face": """
+import datasets, tokenizers, transformers
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0, "a": 1}, "[PAD]"))
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+data = datasets.Dataset.from_dict({"text": ["a"] * 32, "labels": [0, 1] * 16}).map(lambda row: tokenizer(row["text"]))
+config = transformers.BertConfig(vocab_size=2, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+options = transformers.TrainingArguments("out", num_train_epochs=20, dataloader_num_workers=4, report_to=[], save_strategy="no")
+model = transformers.BertForSequenceClassification(config)
+transformers.Trainer(model, options, transformers.DataCollatorWithPadding(tokenizer), data).train()
+""",
+}

@@ -1,0 +1,145 @@
+"""Warm workers serve one job after another, and that must not show."""
+
+import pytest
+from harness import wait_until
+
+pytestmark = pytest.mark.core
+PIDS = "set(load(lambda i: os.getpid()))"
+
+LIBRARY = """
+    import functools, os
+    CACHE, HOOKS, calls, _mode = {}, [], 0, "fast"
+    FLAVOUR = os.environ.get("LIB_FLAVOUR")
+    class Reader:
+        def label(self): return 1
+    def set_mode(mode):
+        global _mode
+        _mode = mode
+    def count():
+        global calls
+        calls += 1
+        return calls
+    @functools.lru_cache
+    def read(path):
+        with open(path) as file: return file.read()
+"""
+# Each returns the same in a new process every time, and something else if the job before it shows.
+LEAKS = {
+    "a helper's cache": "return lib.CACHE.setdefault('key', time.time()) > START",
+    "a counter": "return lib.count()",
+    "a patch that wraps": "label = lib.Reader.label; lib.Reader.label = lambda self: label(self) + 1; return lib.Reader().label()",
+    "a setter": "mode = lib._mode; lib.set_mode('exact'); return mode",
+    "a list of hooks": "lib.HOOKS.append(1); return len(lib.HOOKS)",
+    "a cached file": "return lib.read('now.txt') == str(START)",
+    "the environment": "found = os.environ.get('LEFT'); os.environ['LEFT'] = '1'; return found",
+    "the folder": "found = os.getcwd(); os.chdir('..'); return found",
+    "the path": "sys.path.append('left'); return sys.path.count('left')",
+    "torch's dtype": "found = torch.get_default_dtype(); torch.set_default_dtype(torch.float64); return str(found)",
+    "a library's attribute": "found = hasattr(np, 'left'); np.__dict__['le' + 'ft'] = 1; return found",
+    "a builtin": "import builtins; found = hasattr(builtins, 'left'); builtins.left = 1; return found",
+    "a notebook global": "SEEN.append(1); return len(SEEN)",
+    "a log handler": "import logging; log = logging.getLogger('job'); log.addHandler(logging.NullHandler()); return len(log.handlers)",
+}
+
+
+@pytest.mark.parametrize("installed", [True, False], ids=["installed", "own"])
+@pytest.mark.parametrize("leak", LEAKS)
+def test_a_job_leaves_nothing_for_the_next(spawn, module, leak, installed):
+    if not installed and "lib." not in LEAKS[leak]:
+        pytest.skip("the module plays no part")
+    module(spawn, LIBRARY, installed=installed)
+    spawn.run(f"SEEN = []\ndef job(i): {LEAKS[leak]}", """
+        results = []
+        for _ in range(3):
+            START = time.time()
+            with open("now.txt", "w") as file: file.write(str(START))
+            results += load(Each(job, 1), 1)
+    """)  # fmt: skip
+    first, *later = spawn.value("results")
+    assert later == [first, first]
+
+
+def test_the_same_processes_serve_every_loader(new_kernel):
+    kernel = new_kernel().prepare()
+    kernel.run("loader = DataLoader(range(2), num_workers=2)")
+    warm = {worker.pid for worker in kernel.workers()}
+    assert len(warm) == 2
+    assert kernel.value(PIDS) == warm == kernel.value(PIDS)
+    assert kernel.value("__import__('multiprocessing').active_children()") == []
+    assert kernel.value("len(set(load(lambda i: __import__('multiprocessing').current_process().name)))") == 2
+    listed = kernel.run("%nbsafe workers")
+    assert all(str(pid) in listed for pid in warm)
+    kernel.manager.interrupt_kernel()
+    assert kernel.value(PIDS) == warm
+
+    assert "stopped 2 idle workers" in kernel.run("%nbsafe stop")
+    assert kernel.workers() == []
+    assert "%nbsafe stop" in kernel.run("%nbsafe workers")
+
+    kernel.run("%config NbSafe.reuse_workers = False")
+    assert not kernel.value(PIDS) & kernel.value(PIDS)
+    assert kernel.workers() == []
+
+    kernel.run("%config NbSafe.reuse_workers = True", "%config NbSafe.idle_seconds = 1", PIDS)
+    assert wait_until(lambda: not kernel.workers())
+
+
+@pytest.mark.parametrize(
+    ("job", "reason"),
+    [
+        ("threading.Thread(target=time.sleep, args=(99,), name='sleeper', daemon=True).start()", "the thread sleeper"),
+        ("os.open('left.txt', os.O_CREAT | os.O_RDWR)", "left.txt open"),
+        ("subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(20)']).pid", "left the process"),
+    ],
+)
+def test_a_worker_is_retired_with_its_reason(spawn, job, reason):
+    spawn.run(
+        f"import subprocess, threading\ndef job(i):\n    {job}\n    return os.getpid()",
+        "(pid,) = load(Each(job, 1), 1)",
+    )
+    assert spawn.value("pid") not in spawn.value(PIDS)
+    assert reason in spawn.run("%nbsafe workers").strip().splitlines()[-1]
+
+
+def test_a_variable_that_a_library_read_at_import(spawn, module):
+    module(spawn, LIBRARY, installed=True)
+    assert spawn.value("load(lambda i: lib.FLAVOUR)") == [None] * 4
+    spawn.run("import importlib; os.environ['LIB_FLAVOUR'] = 'new'; importlib.reload(lib)")
+    assert spawn.value("load(lambda i: lib.FLAVOUR)") == ["new"] * 4
+    spawn.run("del os.environ['LIB_FLAVOUR']")
+
+
+def test_an_idle_worker_holds_no_file(spawn):
+    pytest.importorskip("h5py")
+    spawn.run("""
+        import h5py, shutil
+        os.mkdir("data")
+        class Lazy(Dataset):
+            file = None
+            def __len__(self): return 4
+            def __getitem__(self, i):
+                self.file = self.file or h5py.File("data/a.h5")
+                return int(self.file["x"][i])
+        for value in (1, 2):
+            with h5py.File("data/a.h5", "w") as file: file["x"] = [value] * 4
+            next(iter(DataLoader(Lazy(), num_workers=2)))
+            assert load(Lazy()) == [value] * 4
+        shutil.rmtree("data")
+    """)
+
+
+def test_a_forked_child_forgets_the_pool(fork):
+    fork.run("""
+        import multiprocessing
+        warm = set(load(lambda i: os.getpid(), multiprocessing_context="spawn"))
+        child = multiprocessing.Process(target=lambda: sys.exit(len(sys.modules["nbsafe.workers.pool"].pool.idle)))
+        child.start(); child.join(60)
+        assert child.exitcode == 0 and set(load(lambda i: os.getpid(), multiprocessing_context="spawn")) == warm
+    """)
+
+
+def test_waiting_workers_are_capped_by_free_memory(new_kernel):
+    kernel = new_kernel().prepare()
+    kernel.run("import nbsafe.workers.memory as memory\nmemory._RESERVE = memory.available() - (700 << 20)")
+    kernel.run("loader = DataLoader(range(9), num_workers=8)")
+    assert len(kernel.workers()) < 8

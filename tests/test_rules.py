@@ -1,0 +1,142 @@
+"""Each rule's examples, from its page in the manual, and ordinary notebooks on which all rules are silent."""
+
+import re
+import textwrap
+
+import pytest
+
+from nbsafe.checks.rules import RULES
+
+
+def example(rule, kind):
+    return re.search(rf"{kind}[^\n]*:\n\n```python\n(.*?)```", RULES[rule].__doc__, re.DOTALL)[1]
+
+
+def shown_by(kernel, source):
+    """With a second cell, before which the hook looks at what the first has built."""
+    result = kernel.execute(source)
+    return result.error or result.text.replace(result.value + "\n", "") * bool(result.text) + kernel.run(
+        "if False: loader"
+    )
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("rule", RULES)
+def test_the_bad_example_is_reported(spawn, snapshot, rule):
+    if "needs a GPU" in RULES[rule].__doc__ and not spawn.value("torch.cuda.is_available()"):
+        pytest.skip("needs a GPU")
+    shown = shown_by(spawn, example(rule, "Bad") + "None")
+    assert shown.count(f"\n  {rule}  ") == 1
+    assert "needs a GPU" in RULES[rule].__doc__ or shown == snapshot
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_good_example_is_silent(nb, rule):
+    assert nb.run(example(rule, "Good") + "None", "if False: loader") == ""
+
+
+@pytest.mark.parametrize("rule", ["lambda", "repeated-stream", "mixed-dtypes", "stale-workers"])
+def test_a_rule_can_be_turned_off(nb, rule):
+    assert nb.run(f"%config NbSafe.ignore = {rule!r}", example(rule, "Bad") + "None") == ""
+
+
+def test_under_fork_what_would_fail_elsewhere_is_told(fork, snapshot):
+    shown = fork.run("""
+        dataset = Each(lambda i: i)
+        dataset.log = open("log.txt", "w")
+        assert load(dataset) == [0, 1, 2, 3]
+    """)
+    assert shown == snapshot
+
+
+def test_a_tensor_on_a_device(spawn, snapshot):
+    """torch's lazy device exists on any machine, and no more than a Mac's GPU can it be shared."""
+    spawn.run("""
+        import torch._lazy.ts_backend
+        torch._lazy.ts_backend.init()
+        dataset = Each(abs)
+        dataset.mean, dataset.encoder = torch.ones(2, device="lazy"), torch.nn.Linear(2, 2).to("lazy")
+    """)
+    assert spawn.fails("load(dataset)") == snapshot
+
+
+ORDINARY = {
+    "a generator used only in __init__": """
+        class Data(Each):
+            def __init__(self):
+                self.rng = np.random.default_rng(0)
+                super().__init__(self.rng.random(4).item)
+        load(Data())
+    """,
+    "a generator made for each sample": "def sample(i): return np.random.default_rng(i).random()\nload(sample)",
+    "a generator for shuffling": "load(range(4), shuffle=True, generator=torch.Generator().manual_seed(0))",
+    "functions imported from random": "from random import random\ndef sample(i): return random()\nload(sample)",
+    "a stream with one worker": "class Stream(IterableDataset):\n    def __iter__(self): return iter(range(3))\nload(Stream(), 1)",
+    "a stream of random draws": """
+        class Noise(IterableDataset):
+            def __iter__(self):
+                for _ in range(3): yield torch.randn(1)
+        load(Noise())
+    """,
+    "a stream split by worker_init_fn": """
+        class Stream(IterableDataset):
+            start = 0
+            def __iter__(self): return iter(range(self.start, 4, 2))
+        def split(worker): get_worker_info().dataset.start = worker
+        load(Stream(), worker_init_fn=split)
+    """,
+    "a class run again unchanged": "class Same(Each): pass\nold = Same(abs)\nclass Same(Each): pass\nload(old)",
+    "a lambda that only sorts": """
+        class Sorted(Each):
+            def __init__(self): super().__init__(sorted([3, 1, 2, 0], key=lambda x: -x).__getitem__)
+        load(Sorted())
+    """,
+    "no workers": "file = open('log', 'w')\nloader = DataLoader(Each(lambda i: file), collate_fn=lambda rows: 0)\nlist(loader)",
+    "persistent workers and a cache": """
+        class Cached(Each):
+            def __getitem__(self, i):
+                self.latest = i
+                return i
+        loader = DataLoader(Cached(abs), num_workers=2, persistent_workers=True)
+        for epoch in range(3):
+            loader.dataset[epoch], list(loader)
+    """,
+    "a list's name used for the next fold": """
+        loaders = []
+        for chosen in ([0, 1], [2, 3]):
+            loaders.append(DataLoader(range(4), sampler=SubsetRandomSampler(chosen), num_workers=1))
+        [list(each) for each in loaders]
+    """,
+    "a logger and a path": """
+        import logging, pathlib
+        log, root = logging.getLogger("data"), pathlib.Path()
+        def sample(i): return log.debug("at %s", root)
+        load(sample)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_notebook_gets_no_finding(nb, name):
+    assert nb.run(textwrap.dedent(ORDINARY[name]).strip() + ";", "if False: loader") == ""
+
+
+def test_check_gives_data_and_starts_nothing(new_kernel):
+    kernel = new_kernel().prepare()
+    kernel.run(
+        "%config NbSafe.reuse_workers = False",
+        "dataset = Each(lambda i: i)\ndataset.rows = [None] * 5000 + [open('log', 'w')]",
+    )
+    kernel.run(
+        "loader = DataLoader(dataset, num_workers=2, multiprocessing_context='spawn')", "state = torch.get_rng_state()"
+    )
+    found = "[(f.rule, f.severity, f.path, f.place) for f in nbsafe.check({})]"
+    assert kernel.value(found.format("loader")) == [
+        ("refused-handle", "error", ".dataset.rows[5000]", ""),
+        ("lambda", "repair", ".dataset.function", "cell 2, line 1"),
+    ]
+    assert kernel.value("[f.path for f in nbsafe.check(dataset)]") == ["dataset.rows[5000]", "dataset.function"]
+    assert kernel.value("list(nbsafe.check(DataLoader(dataset)))") == []
+    assert kernel.value("torch.equal(state, torch.get_rng_state())") is True
+    assert kernel.workers() == []
+    assert "not the class Each itself" in kernel.fails("nbsafe.check(Each)")
