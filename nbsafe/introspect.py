@@ -28,6 +28,11 @@ def is_a(obj: object, kind: type | tuple[type, ...]) -> bool:
     return issubclass(type(obj), kind)
 
 
+def is_exactly(obj: object, *kinds: type) -> bool:
+    """`type(obj) in kinds` would run a metaclass's `__eq__`."""
+    return id(type(obj)) in map(id, kinds)
+
+
 def is_scalar(obj: object) -> bool:
     return id(type(obj)) in SCALAR_IDS
 
@@ -123,7 +128,7 @@ def closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 def functions_in(member: object) -> list[types.FunctionType]:
     """The functions behind a class member: itself, or what a property or the like wraps."""
     wrapped: list[Any]
-    if type(member) in (staticmethod, classmethod, types.MethodType):
+    if is_exactly(member, staticmethod, classmethod, types.MethodType):
         wrapped = [member.__func__]  # type: ignore[attr-defined]
     elif type(member) is property:
         wrapped = [member.fget, member.fset, member.fdel]

@@ -83,8 +83,18 @@ def is_notebook_code(obj: object) -> bool:
     return name == "__main__" or str(name) in notebook.sidecar_modules
 
 
+def is_ipythons_open(obj: object) -> bool:
+    """IPython puts a wrapper of `open` into every notebook's namespace."""
+    return type(obj) is types.FunctionType and obj.__code__.co_name == "_modified_open"
+
+
+def hides_builtin(name: str) -> bool:
+    return name in notebook.namespace and not is_ipythons_open(notebook.namespace[name])
+
+
 def is_own_module(name: str) -> bool:
-    return name not in notebook.sidecar_modules and modules.is_own(name)
+    # `str`, since the name of a sidecar's earlier run hashes otherwise.
+    return str(name) not in notebook.sidecar_modules and modules.is_own(name)
 
 
 def is_users_code(obj: object) -> bool:

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 import psutil
 from jupyter_client.manager import KernelManager
 
-METHODS = [name for name in ("spawn", "forkserver", "fork") if name in multiprocessing.get_all_start_methods()]
+_WANTED = os.environ.get("NBSAFE_METHODS", "spawn forkserver fork").split()
+METHODS = [name for name in _WANTED if name in multiprocessing.get_all_start_methods()]
 DEADLINE = 180 if sys.platform == "win32" else 90
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
@@ -139,8 +140,11 @@ class Kernel:
     def interrupt_on(self, word, after=0.0):
         """For `on_text`: press the stop button when the cell shows this word."""
 
+        presses = []
+
         def watch(shown):
-            if shown.strip() == word:
+            if shown.startswith(word) and not presses:
+                presses.append(word)
                 time.sleep(after)
                 self.manager.interrupt_kernel()
 

@@ -46,7 +46,7 @@ def test_a_bad_command(spawn, snapshot, line):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("%nbsafe c", {"check", "clean", "compare"}), ("%nbsafe tune tr", {"train"}), ("%nbsafe clean --", {"--yes"})],
+    [("%nbsafe c", {"check", "clean", "compare"}), ("%nbsafe tune tr", {"train"}), ("%nbsafe comp", {"compare"})],
 )
 def test_completion(spawn, typed, offered):
     spawn.run("train = DataLoader([]); trap = 1")

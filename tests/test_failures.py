@@ -52,7 +52,8 @@ def test_an_exception_keeps_its_type(nb, raising, check):
         class Damaged(Exception):
             def __init__(self, path, code): super().__init__(path); self.code = code
         class Shown(Exception):
-            def __str__(self): return f"code {{self.args[0]}}"
+            def __init__(self, code): self.code = code
+            def __str__(self): return f"code {{self.code}}"
         def sample(i): {raising}
         try: load(sample)
         except Exception as caught: error = caught

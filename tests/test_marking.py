@@ -39,7 +39,7 @@ def test_the_body_behaves_as_a_plain_cell(spawn):
      "%%worker_safe\n%%time", "%%capture\n%%worker_safe", "\n%%worker_safe  "],
 )  # fmt: skip
 def test_ways_to_mark_a_cell(spawn, heading):
-    spawn.run(f"{heading}\ndef where(i): return {WHERE}")
+    spawn.run(f"{heading}\ndef where(i): return open and {WHERE}")
     assert spawn.value("list(DataLoader([0], None, num_workers=1, collate_fn=where))") == [
         str(sidecar_of(spawn, "where"))
     ]

@@ -97,8 +97,8 @@ def test_a_worker_is_retired_with_its_reason(spawn, job, reason):
         f"import subprocess, threading\ndef job(i):\n    {job}\n    return os.getpid()",
         "(pid,) = load(Each(job, 1), 1)",
     )
-    assert spawn.value("pid") not in spawn.value(PIDS)
-    assert reason in spawn.run("%nbsafe workers").strip().splitlines()[-1]
+    assert (pid := spawn.value("pid")) not in spawn.value(PIDS)
+    assert reason in next(line for line in spawn.run("%nbsafe workers").splitlines() if str(pid) in line)
 
 
 def test_a_variable_that_a_library_read_at_import(spawn, module):

@@ -15,9 +15,7 @@ def example(rule, kind):
 def shown_by(kernel, source):
     """With a second cell, before which the hook looks at what the first has built."""
     result = kernel.execute(source)
-    return result.error or result.text.replace(result.value + "\n", "") * bool(result.text) + kernel.run(
-        "if False: loader"
-    )
+    return result.error or result.text + kernel.run("if False: loader")
 
 
 @pytest.mark.core

@@ -152,7 +152,7 @@ def _next_of(stock: Method) -> Method:
             if not vars(error).pop("_nbsafe_from_worker", False):
                 raise
             # The notebook keeps its last traceback. Through these frames that would keep the workers busy.
-            del self, crew
+            self = crew = None
             raise error.with_traceback(None) from error.__cause__
 
     return next_batch

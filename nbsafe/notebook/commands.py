@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import re
 from collections.abc import Callable
@@ -97,7 +96,5 @@ def _complete(shell: Any, event: Any) -> list[str]:
     if not words:
         return list(COMMANDS)
     if words[0] not in ("check", "compare", "tune"):
-        return ["--yes"] * (words[0] == "clean")
-    with contextlib.suppress(Exception):
-        return [*filter(str.isidentifier, _overview().named_loaders()), *_OPTIONS.get(words[0], ())]
-    raise TryNext
+        raise TryNext
+    return list(filter(str.isidentifier, _overview().named_loaders()))

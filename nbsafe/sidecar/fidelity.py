@@ -113,11 +113,11 @@ def _parts(definition: Any) -> list[Any]:
 
 
 def _is_container(value: Any) -> bool:
-    return type(value) in (list, dict, set)
+    return introspect.is_exactly(value, list, dict, set)
 
 
 def _is_literal_value(value: Any, depth: int = 0) -> bool:
-    if type(value) in (list, tuple, set, dict) and depth < 20:
+    if introspect.is_exactly(value, list, tuple, set, dict) and depth < 20:
         items = [*value, *value.values()] if type(value) is dict else value
         return all(_is_literal_value(item, depth + 1) for item in items)
     return is_scalar(value)

@@ -189,7 +189,7 @@ def _gather(history: History, seeds: list[Statement], left_out: dict[Statement, 
                 if found := history.plain_imports(name):
                     result.imports |= found
                 else:
-                    is_plain = is_builtin(name) and name not in notebook.namespace
+                    is_plain = is_builtin(name) and not origins.hides_builtin(name)
                     (result.builtins if is_plain else result.lacks).add(name)
             elif source.kind == "constant":
                 result.constants[name] = constant_value(source, name)

@@ -87,7 +87,7 @@ class Sidecar:
         expected |= {name: self.definitions.get(name) for statement in plan.definitions for name in statement.names}
         expected |= {name: lender.definitions.get(name) for name, lender in self._borrowed.items()}
         changed = [name for name, value in expected.items() if namespace.get(name, MISSING) is not value]
-        changed += [name for name in plan.builtins if name in namespace]
+        changed += filter(origins.hides_builtin, plan.builtins)
         changed += [name for name, value in plan.constants.items() if not same_literal(namespace.get(name), value)]
         changed += [name for name, then in self._snapshots.items() if not then.matches(self.definitions[name])]
         if changed:

@@ -58,7 +58,7 @@ def _is_cache(owner: object, name: object) -> bool:
 def _summary(value: object) -> int:
     """A scalar by its value, a function by its code, and anything else by its type: its own node has the rest."""
     if is_scalar(value):
-        return hash((id(type(value)), value if type(value) in (str, bytes) else repr(value)))
+        return hash((id(type(value)), value if introspect.is_exactly(value, str, bytes) else repr(value)))
     if type(value) is types.FunctionType:
         return hash(introspect.code_signature(value.__code__))
     return hash(introspect.qualified_name(value))
@@ -95,7 +95,7 @@ def _value_checksum(value: object) -> int:
 
 
 def _contents_checksum(container: Any, edges: Any) -> int:
-    if type(container) in (list, tuple, dict, set, frozenset):
+    if introspect.is_exactly(container, list, tuple, dict, set, frozenset):
         first = next(iter(container.values() if type(container) is dict else container))
         fields = first.values() if type(first) is dict else first if type(first) is list else [first]
         if all(map(walk.is_flat, fields)):

@@ -240,6 +240,8 @@ class Absent:
 
 def in_place_of_ipython(obj: object) -> Call | None:
     """A worker never imports IPython. What a dataset would display there is printed."""
+    if origins.is_ipythons_open(obj):
+        return Call(_worker_side, "open")
     is_module = introspect.is_a(obj, types.ModuleType)
     name = str(instance_dict(obj).get("__name__")) if is_module else introspect.module_name(obj)
     if name.partition(".")[0] not in ("IPython", "ipykernel"):
@@ -250,4 +252,4 @@ def in_place_of_ipython(obj: object) -> Call | None:
 
 
 def _worker_side(name: str) -> object:
-    return print if name == "display" else type(None)
+    return {"display": print, "get_ipython": type(None), "open": open}[name]

@@ -18,6 +18,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafe import introspect
 from nbsafe.transport import arrays
 from nbsafe.transport.basics import Call
 from nbsafe.transport.walk import Reach
@@ -44,7 +45,7 @@ _built: dict[str, Any] = {}
 
 
 def in_reach(reach: Reach) -> list[Any]:
-    found = (node.obj for node in reach.nodes if not node.is_guarded and type(node.obj) in (list, dict))
+    found = (node.obj for node in reach.nodes if not node.is_guarded and introspect.is_exactly(node.obj, list, dict))
     return list({id(table): table for table in found if len(table) >= _SHORTEST}.values())[:_MOST_KEPT]
 
 

@@ -277,7 +277,7 @@ def _positions(size: int, most: int | None) -> Iterable[int]:
 def attributes(obj: Any) -> Iterator[Edge]:
     for name, value in (*instance_dict(obj).items(), *introspect.slots(obj)):
         yield "attribute", name, value
-    if type(obj) in (types.MethodType, types.BuiltinMethodType):
+    if introspect.is_exactly(obj, types.MethodType, types.BuiltinMethodType):
         yield "part", None, obj.__self__
     for function in introspect.functions_in(obj):
         if function is not obj:

@@ -40,7 +40,9 @@ def follow(owner: Any, step: object) -> Any:
         return attribute(owner, str(step))
     if is_a(owner, dict):
         return dict.get(owner, step.key, MISSING)
-    is_there = type(owner) in (list, tuple) and type(step.key) is int and -len(owner) <= step.key < len(owner)
+    is_there = (
+        introspect.is_exactly(owner, list, tuple) and type(step.key) is int and -len(owner) <= step.key < len(owner)
+    )
     return owner[step.key] if is_there else MISSING
 
 
@@ -100,7 +102,7 @@ def holds_users_code(value: object) -> bool:
 
 def is_plain(value: object, depth: int = 6) -> bool:
     """Whether a value is small builtin data, which loads without importing anything."""
-    if type(value) in (*CONTAINERS, tuple, frozenset):
+    if introspect.is_exactly(value, *CONTAINERS, tuple, frozenset):
         edges, size = walk.contents(value, None)
         return depth > 0 and size < 5000 and all(is_plain(child, depth - 1) for _, _, child in edges)
     return is_scalar(value)

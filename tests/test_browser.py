@@ -1,0 +1,91 @@
+"""JupyterLab in headless Chromium. With NBSAFE_SCREENSHOTS set to a folder, it saves what it saw there."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from harness import DEADLINE, wait_until
+
+pytestmark = pytest.mark.browser
+
+CELLS = [
+    "%load_ext nbsafe",
+    """import multiprocessing, time, numpy as np, torch
+multiprocessing.set_start_method("spawn")
+np.save("images.npy", np.zeros((400, 8, 8)))""",
+    """class Images(torch.utils.data.Dataset):
+    def __init__(self, steps):
+        self.pixels, self.steps = np.load("images.npy", mmap_mode="r"), steps
+    def __len__(self): return len(self.pixels)
+    def __getitem__(self, i):
+        time.sleep(0.004)  # a slow disk
+        return self.steps["scale"](self.pixels[i])
+
+train_loader = torch.utils.data.DataLoader(Images({"scale": lambda x: x / 255}), 16, num_workers=2)""",
+    "len(list(train_loader))",
+    "%nbsafe tune train_loader --seconds 16",
+    """train_loader.dataset.steps["<b>$x$ and $y$"] = (i for i in range(3))
+%nbsafe check train_loader""",
+    "%nbsafe workers",
+]
+QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync"]
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """The address of a notebook in a new JupyterLab on loopback."""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, tmp_path / "train.ipynb")
+    folders = {f"JUPYTER_{kind}_DIR": str(tmp_path / f".{kind}") for kind in ("CONFIG", "DATA", "RUNTIME")}
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser", "--LabApp.news_url=None"]
+    options += [
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    environment = os.environ | folders | {"JUPYTER_TOKEN": secrets.token_hex()}
+    with open(tmp_path / ".log", "w") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment, stderr=log
+        )
+    try:
+        assert wait_until(lambda: any(f.stat().st_size for f in tmp_path.glob(".RUNTIME/jpserver-*.json")))
+        about = json.loads(next(tmp_path.glob(".RUNTIME/jpserver-*.json")).read_text())
+        yield f"{about['url']}doc/tree/train.ipynb?token={about['token']}"
+    finally:
+        server.terminate()
+        server.wait(DEADLINE)
+
+
+def test_reports_in_light_and_dark_themes(lab):
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "Chromium must be on PATH"
+    expect.set_options(timeout=DEADLINE * 1000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        page = browser.new_page(viewport={"width": 1100, "height": 1700})
+        page.goto(lab)
+        expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        boxes = page.locator(".nbsafe")
+        expect(boxes.filter(has_text="retired")).to_be_visible()
+        expect(boxes.filter(has_text="train_loader needs 2 repairs")).to_be_visible()
+        expect(boxes.filter(has_text="use num_workers=")).to_be_visible()
+        expect(boxes.filter(has_text="cannot use workers")).to_contain_text(".dataset.steps['<b>$x$ and $y$']")
+        brightness = {}
+        for theme in ("Light", "Dark"):
+            page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
+            expect(page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']")).to_be_attached()
+            expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+            brightness[theme] = boxes.first.evaluate("box => Number(getComputedStyle(box).color.match(/\\d+/)[0])")
+            if folder := os.environ.get("NBSAFE_SCREENSHOTS"):
+                page.locator(".jp-Notebook").screenshot(path=os.path.join(folder, f"{theme.lower()}.png"))
+        assert brightness["Light"] < 80 < 180 < brightness["Dark"]
+        browser.close()
