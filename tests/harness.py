@@ -78,12 +78,15 @@ class Kernel:
             self.silently("%load_ext nbsafe")
 
     def send(self, source, *, history=True):
+        assert not self.is_stopped, "the kernel hung in an earlier test"
         return self.client.execute(textwrap.dedent(source).strip("\n"), store_history=history, stop_on_error=False)
 
     def collect(self, request, *, on_text=None, seconds=DEADLINE):
         result, deadline = Result(), time.monotonic() + seconds
         while True:
-            assert time.monotonic() < deadline, f"the cell hung, after showing: {result.text}"
+            if time.monotonic() > deadline:
+                self.stop()
+                raise AssertionError(f"the cell hung, after showing: {result.text}")
             try:
                 message = self.client.get_iopub_msg(timeout=1)
             except queue.Empty:

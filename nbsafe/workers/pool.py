@@ -20,6 +20,7 @@ from nbsafe.workers import memory
 from nbsafe.workers.process import Worker
 
 _ROUND_SECONDS = 1.0
+_SECONDS_TO_ANSWER = 3.0
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Pool:
         """For an epoch that is starting: launch at once all that it lacks, so that they import side by side."""
         with self._lock:
             self.retire_outdated()
+            self._retire_silent()
             while len(self.idle) < count:
                 self.idle.append(self._launch())
 
@@ -165,6 +167,18 @@ class Pool:
                     raise EOFError
             except (EOFError, OSError):
                 self._retire([worker], "it died while idle")
+
+    def _retire_silent(self) -> None:
+        """A worker that is stopped or stuck would take a job and never begin it."""
+        asked = [worker for worker in self.idle if not worker.is_warming_up]
+        for worker in asked:
+            worker.ping()
+        deadline = time.monotonic() + _SECONDS_TO_ANSWER
+        for worker in asked:
+            with contextlib.suppress(OSError):
+                worker.line.poll(max(0, deadline - time.monotonic()))
+        self._retire_dead()
+        self._retire([w for w in asked if w in self.idle and w.is_warming_up], "it did not answer")
 
     def _reloaded_library(self) -> str | None:
         """A reload gives a module a new spec. The user's own modules are imported afresh for each job anyway."""

@@ -99,6 +99,11 @@ class Worker:
             with contextlib.suppress(OSError):
                 channel.send(self.line, ("import", new, [entry for entry in sys.path if isinstance(entry, str)]))
 
+    def ping(self) -> None:
+        self._replies_owed += 1
+        with contextlib.suppress(OSError):
+            channel.send(self.line, ("ping",))
+
     def start_job(self, job: bytes, descriptors: list[int]) -> None:
         self._environment = dict(os.environ)
         self._replies_owed += 1
