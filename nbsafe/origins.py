@@ -120,10 +120,12 @@ def place_of(definition: object) -> str:
     if not is_notebook_code(definition):
         return ""
     name = introspect.short_name(definition)
-    for cell in cells_of(definition):  # type: ignore[arg-type]
-        for node in ast.walk(cell.tree):
-            if isinstance(node, ast.ClassDef) and node.name == name:
-                return f"cell {cell.number}, line {node.lineno}"
+    cls: Any = definition
+    lines = {method.__code__.co_firstlineno for method in introspect.methods(cls)}
+    for cell in cells_of(cls):
+        if named := [node for node in ast.walk(cell.tree) if isinstance(node, ast.ClassDef) and node.name == name]:
+            node = max(named, key=lambda node: len(lines.intersection(range(node.lineno, (node.end_lineno or 0) + 1))))
+            return f"cell {cell.number}, line {node.lineno}"
     return ""
 
 

@@ -58,7 +58,7 @@ class Result:
 
 class Kernel:
     def __init__(self, folder, method="spawn", *, extension=True, environment=None, launcher=()):
-        self.folder, self.method = folder, method
+        self.folder, self.method, self.is_stopped = folder, method, False
         self.manager = KernelManager(ip="127.0.0.1")
         start = ["-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:", "-f", "{connection_file}"]
         self.manager.kernel_spec.argv = [*launcher, sys.executable, *start]
@@ -70,7 +70,6 @@ class Kernel:
         self.client.wait_for_ready(DEADLINE)
         self.process = psutil.Process(self.value("__import__('os').getpid()"))
         self._inborn = self.process.children(recursive=True)
-        self.is_stopped = False
         self.silently("__import__('warnings').filterwarnings('ignore', 'This DataLoader will create')")
         if method:
             self.silently(f"__import__('multiprocessing').set_start_method({method!r}, force=True)")

@@ -171,6 +171,7 @@ def test_notebook(kernel, folder, name):
     retired = kernel.value(RETIRED)
     kernel.run("assert run(2) == expected")
     assert kernel.value(RETIRED) == retired
+    print(retired)
 
 
 def test_datasets_map_in_processes_with_todays_globals(kernel, folder):

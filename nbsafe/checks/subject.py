@@ -90,7 +90,12 @@ def refused(node: Node, refusal: Refusal) -> Finding:
 
 def is_loader(obj: object) -> bool:
     module = sys.modules.get("torch.utils.data.dataloader")
-    return is_a(obj, getattr(module, "DataLoader", ()))
+    return is_a(_unwrapped(obj), getattr(module, "DataLoader", ()))
+
+
+def _unwrapped(loader: object) -> object:
+    """accelerate's loaders wrap the one that does the work."""
+    return instance_dict(loader).get("base_dataloader", loader)
 
 
 def is_trial(loader: object) -> bool:
@@ -98,15 +103,13 @@ def is_trial(loader: object) -> bool:
 
 
 def loader_in(target: object, caller: str) -> Any:
-    """The loader that does the work. accelerate's wraps another."""
     if not is_loader(target):
         raise TypeError(f"nbsafe.{caller} needs a DataLoader, not {type(target).__name__}")
-    inner = instance_dict(target).get("base_dataloader")
-    return inner if is_loader(inner) else target
+    return _unwrapped(target)
 
 
 def workers_of(loader: object) -> int:
-    count = instance_dict(instance_dict(loader).get("base_dataloader", loader)).get("num_workers", 0)
+    count = instance_dict(_unwrapped(loader)).get("num_workers", 0)
     return int(count) if introspect.package_name(count) in ("builtins", "numpy") and count else 0
 
 

@@ -50,9 +50,16 @@ def install(patches: Patches, tell: Callable[[Finding], None]) -> None:
         return result
 
     patches.set(module, "collate_tensor_fn", collate_tensors)
+    patches.on_undo(_restore, table, dict(table), len(sys.modules))
     if table.get(torch.Tensor) is stock:
         table[torch.Tensor] = collate_tensors
-        patches.on_undo(table.__setitem__, torch.Tensor, stock)
+
+
+def _restore(table: dict[Any, Any], before: dict[Any, Any], module_count: int) -> None:
+    """MONAI, for one, adds its entry with every batch. An entry that an import added must stay."""
+    if len(sys.modules) == module_count:
+        table.clear()
+    table.update(before)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -51,7 +51,11 @@ class Comparison:
 
     @property
     def notes(self) -> list[str]:
-        notes = [] if self.same else [f"In batch {self.batch}, {self.field} {self.detail}."]
+        notes = (
+            []
+            if self.same
+            else [f"In batch {self.batch}, {'the data' if self.field == 'batch' else self.field} {self.detail}."]
+        )
         if self.random_fields:
             named = ", ".join(self.random_fields[:_MOST_NAMED]) + ", ..." * (len(self.random_fields) > _MOST_NAMED)
             notes.append(f"Drawn at random, which is no difference in itself: {named}.")
@@ -88,7 +92,7 @@ def compare(loader: Any, batches: int = 4) -> Comparison:
                 return result(path, number, detail)
     is_varied = bool(_differing(alone[:1], alone[1:2])) and not _differing(first, reseeded)
     if len(interleaved) > 1 and is_varied and not _differing(interleaved[:1], interleaved[1:2]):
-        return result("batch", 1, "repeats the batch before it, because every worker goes through the whole stream")
+        return result("batch", 1, "is the same as in batch 0, because every worker goes through the whole stream")
     return result()
 
 

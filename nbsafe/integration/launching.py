@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import shutil
 from collections.abc import Callable, Sequence
 from multiprocessing import reduction
 from typing import Any
@@ -19,6 +20,7 @@ from nbsafe.telling import teller
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
+from nbsafe.workers import lifeline
 from nbsafe.workers.journal import Event, Journal
 from nbsafe.workers.lease import Lease
 from nbsafe.workers.pool import pool
@@ -29,8 +31,9 @@ _SECONDS_TO_DIE = 1.0
 class Member:
     """One worker. It takes the place of multiprocessing's `Popen`, so that waiting for it empties the result pipe."""
 
-    def __init__(self, popen: Any, journal: Journal | None = None) -> None:
-        self._popen, self._journal = popen, journal
+    def __init__(self, popen: Any, journal: Journal | None = None, folder: str = "") -> None:
+        """A forked worker comes with its journal and folder. The pool looks after those of a warm one."""
+        self._popen, self._journal, self._folder = popen, journal, folder
         self.pid, self.sentinel = popen.pid, popen.sentinel
         self.waitable = popen.sentinel if journal else popen.line
         self.waiter: Callable[[Member], None] | None = None
@@ -61,6 +64,7 @@ class Member:
         self.waiter = None
         if self._journal is not None:
             self._journal.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class WarmLaunch:
@@ -126,14 +130,14 @@ class ForkedLaunch:
 
     def start(self, process: Any, stock_start: Callable[[Any], None], arguments: list[Any]) -> Member:
         with contextlib.ExitStack() as on_failure:
-            journal = Journal()
+            journal, folder = Journal(), lifeline.name_folder()
             on_failure.callback(journal.close)
             loop = worker_side.Loop(process._target, arguments, settings.max_output_lines)
-            process._target = functools.partial(worker_side.run_forked, loop, journal.descriptor, self._offsets)
+            process._target = functools.partial(worker_side.run_forked, loop, journal.descriptor, folder, self._offsets)
             process._args = ()
             stock_start(process)
             on_failure.pop_all()
-        process._popen = member = Member(process._popen, journal)
+        process._popen = member = Member(process._popen, journal, folder)
         return member
 
     def close(self) -> None:

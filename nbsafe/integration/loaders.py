@@ -38,6 +38,7 @@ def install(patches: Patches, dataloader: Any) -> None:
     def supervise(cls: type) -> None:
         wrap(cls, "_try_get_data", _try_get_data)
         wrap(cls, "_shutdown_workers", _shut_down)
+        wrap(cls, "_reset", _resume)
 
     def begin(stock: Method, iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
         if workers_of(loader) and hasattr(iterator, "_shutdown_workers"):
@@ -114,6 +115,16 @@ def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) 
     elif not first_iter and workers_of(loader):
         teller.tell(checks.examine(Subject.of(loader)), loader)
     stock(iterator, loader, first_iter)
+
+
+def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None:
+    try:
+        stock(iterator, *args, **options)
+    except KeyboardInterrupt:
+        # Persistent workers' answers to this epoch's start would be taken for the next one's batches.
+        if crew := vars(iterator).get(_CREW):
+            crew.abort(iterator, "it was interrupted")
+        raise
 
 
 def _try_get_data(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> Any:

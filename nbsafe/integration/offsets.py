@@ -30,15 +30,13 @@ def of_open_files(reach: Reach) -> dict[int, tuple[int, int]]:
 
 
 def make_own(offsets: dict[int, tuple[int, int]]) -> None:
-    import fcntl
-
     for descriptor, (offset, inode) in offsets.items():
         with contextlib.suppress(OSError):
             # Linux can open even a deleted file again this way.
             path = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else descriptors.path_of(descriptor)
             if os.stat(path).st_ino != inode:
                 continue
-            own = os.open(path, fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)
+            own = os.open(path, os.O_RDWR if descriptors.is_writable(descriptor) else os.O_RDONLY)
             try:
                 os.lseek(own, offset, os.SEEK_SET)
                 os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))

@@ -47,6 +47,7 @@ class Results:
         self.is_damaged = False
         # torch closes it before its workers have ended, and they cannot end while their last batch is unread.
         results.close = lambda: None
+        self._poller: Any = None
         if sys.platform != "win32":
             import select
 

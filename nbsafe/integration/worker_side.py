@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing import resource_sharer, util
+from multiprocessing import resource_sharer
 from typing import Any
 
 import torch
@@ -91,7 +91,7 @@ class Job:
         return True
 
 
-def run_forked(loop: Loop, journal: int, file_offsets: dict[int, tuple[int, int]]) -> None:
+def run_forked(loop: Loop, journal: int, folder: str, file_offsets: dict[int, tuple[int, int]]) -> None:
     # The stop button signals the whole group. It is for the kernel to end the epoch.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -99,11 +99,14 @@ def run_forked(loop: Loop, journal: int, file_offsets: dict[int, tuple[int, int]
     for stream in (1, _STANDARD_ERROR):
         os.dup2(journal, stream)
     faulthandler.enable(_STANDARD_ERROR)
-    lifeline.watch_parent(os.getppid(), None)
-    util.Finalize(
-        None, (output := Output(_STANDARD_ERROR, loop.most_lines, patches := Patches())).flush, exitpriority=0
-    )
-    loop.run(output, patches, is_forked=True)
+    lifeline.use_folder(folder)
+    lifeline.watch_parent(os.getppid(), folder)
+    patches = Patches()
+    output = Output(_STANDARD_ERROR, loop.most_lines, patches)
+    try:
+        loop.run(output, patches, is_forked=True)
+    finally:
+        output.flush()
 
 
 def _telling_hash(output: Output) -> Callable[[object], int]:

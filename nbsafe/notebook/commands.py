@@ -82,6 +82,7 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
             raise UsageError(f"%nbsafe {command}: {error}") from None
     else:
         targets = list(_overview().named_loaders().values())
+        targets = [target for target in targets if target.num_workers or command != "check"] or targets
         if not targets or (len(targets) > 1 and command != "check"):
             raise UsageError(f"Name a loader, as in: %nbsafe {command} train_loader")
     results = [getattr(nbsafe, command)(target, **options) for target in targets]

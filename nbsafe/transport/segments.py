@@ -145,7 +145,7 @@ def forget_after_fork() -> None:
 def anonymous_file() -> int:
     """A descriptor for a file that has no name; on Linux it takes no room in /dev/shm or on disk."""
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("nbsafe")
+        return int(os.memfd_create("nbsafe"))
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

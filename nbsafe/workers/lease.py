@@ -33,7 +33,7 @@ class Lease:
         segment.hold()
         self.pid, self.line = self._worker.pid, self._worker.line
         if sys.platform == "win32":
-            self.sentinel = int(self._worker.popen._handle)
+            self.sentinel = int(vars(self._worker.popen)["_handle"])
         else:
             self.sentinel = self.line.fileno()
         try:

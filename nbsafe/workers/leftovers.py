@@ -203,5 +203,5 @@ def _open_now() -> dict[int, tuple[int, int]]:
 def _process_traits() -> tuple[Any, ...]:
     """What a job can change, and cannot be changed back."""
     torch = sys.modules.get("torch")
-    priority = os.nice(0) if sys.platform != "win32" else 0
+    priority = getattr(os, "nice", int)(0)
     return priority, sys.gettrace(), sys.getprofile(), torch is not None and torch.cuda.is_initialized()

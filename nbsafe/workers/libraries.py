@@ -25,6 +25,8 @@ from nbsafe.transport.state.sites import SETTER
 _NOT_WATCHED = frozenset(
     {"__main__", "__mp_main__", "nbsafe", "sys", "linecache", "multiprocessing", "threading", "warnings", "_warnings"}
     | {"logging", "tempfile", "time", "__nbsafe__"}
+    # Their tables have twins in C, so putting one back would break them. They hold only compiled types.
+    | {"numba", "llvmlite"}
 )
 # Their private tables and caches hold nothing of a dataset's.
 _TRUSTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy", "psutil"})

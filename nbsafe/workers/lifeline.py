@@ -2,18 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import multiprocessing
 import os
+import secrets
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 
 _CHECK_SECONDS = 0.25
 
 
-def watch_parent(parent: int, folder: str | None) -> None:
+def name_folder() -> str:
+    """A worker's temporary folder. The kernel names it, and so can remove it however the worker ends."""
+    try:
+        parent = tempfile.gettempdir()
+    except FileNotFoundError:  # every candidate is full
+        parent = "/tmp"
+    # A socket's path has room for about 100 bytes.
+    fits = sys.platform == "win32" or len(os.fsencode(parent)) < 60
+    return os.path.join(parent if fits else "/tmp", f"nbsafe-{secrets.token_hex(6)}")
+
+
+def use_folder(folder: str) -> None:
+    """For the socket through which tensors' descriptors go to the kernel."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    # If it cannot be made, multiprocessing looks for a place of its own.
+    with contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            os.mkdir(folder, 0o700)
+            config["tempdir"] = folder
+
+
+def watch_parent(parent: int, folder: str) -> None:
     """Leave, and take the worker's temporary folder along, once the parent is gone."""
 
     def watch() -> None:
@@ -29,9 +54,8 @@ def watch_parent(parent: int, folder: str | None) -> None:
     threading.Thread(target=watch, name="nbsafe-lifeline", daemon=True).start()
 
 
-def leave(folder: str | None) -> None:
-    if folder:
-        shutil.rmtree(folder, ignore_errors=True)
+def leave(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
     if sys.platform != "win32" and os.getpgid(0) == os.getpid():
         os.killpg(0, signal.SIGKILL)  # along with any process that a job started
     os._exit(1)

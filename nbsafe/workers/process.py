@@ -11,14 +11,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterable
 from multiprocessing import connection, spawn, util
+from pathlib import Path
 from typing import Any
 
-import nbsafe
-from nbsafe.workers import channel
+from nbsafe import compat
+from nbsafe.workers import channel, lifeline
 from nbsafe.workers.journal import Journal
 
 _BOOT = (
@@ -53,15 +53,14 @@ class Worker:
             self._lifeline, far_lifeline = os.pipe()[::-1]
             on_failure.callback(os.close, self._lifeline)
             childs_ends.callback(os.close, far_lifeline)
-            # Made by the worker when it first needs it, and removed from here however the worker ends.
-            self.folder = os.path.join(_temporary_folder(), f"nbsafe-{secrets.token_hex(6)}")
+            self.folder = lifeline.name_folder()
             self.popen = self._launch(far_end.fileno(), far_lifeline)
             on_failure.pop_all()
         self.pid = self.popen.pid
         self._is_closed = False
 
-    def _launch(self, line: int, lifeline: int) -> subprocess.Popen[bytes]:
-        home = os.path.dirname(os.path.dirname(nbsafe.__file__))
+    def _launch(self, line: int, far_lifeline: int) -> subprocess.Popen[bytes]:
+        home = str(Path(__file__).parents[2])
         path = [entry for entry in sys.path if isinstance(entry, str) and entry]
         options = {"path": [*path, home], "handle": line, "parent": os.getpid(), "folder": self.folder}
         environment = {"PYTHONHASHSEED": _HASH_SEED} | self._environment
@@ -70,7 +69,7 @@ class Worker:
         if sys.platform == "win32":
             if os.path.normcase(executable) == os.path.normcase(sys.executable):
                 # A virtual environment's python.exe is a launcher, and its child would be the real worker.
-                executable, environment["__PYVENV_LAUNCHER__"] = sys._base_executable, sys.executable
+                executable, environment["__PYVENV_LAUNCHER__"] = compat.private("sys:_base_executable"), sys.executable
             os.set_handle_inheritable(line, True)
             inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [line]})
             flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
@@ -79,9 +78,9 @@ class Worker:
             from multiprocessing import resource_tracker
 
             tracker = resource_tracker.getfd()
-            options |= {"lifeline": lifeline, "tracker": tracker}
+            options |= {"lifeline": far_lifeline, "tracker": tracker}
             # In a session of its own the stop button, which signals the kernel's group, does not reach it.
-            platform = {"pass_fds": (line, lifeline, tracker), "start_new_session": True}
+            platform = {"pass_fds": (line, far_lifeline, tracker), "start_new_session": True}
         flags_of_kernel = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
         return subprocess.Popen(
             [executable, *flags_of_kernel, "-P", "-c", _BOOT, json.dumps(options)],
@@ -163,12 +162,3 @@ class Worker:
 
 def _native_part(environment: dict[str, str]) -> dict[str, str | None]:
     return {name: value for name, value in environment.items() if name.startswith(_READ_BY_NATIVE_CODE)}
-
-
-def _temporary_folder() -> str:
-    try:
-        folder = tempfile.gettempdir()
-    except FileNotFoundError:  # every candidate is full
-        return "/tmp"
-    # A socket's path has room for about 100 bytes.
-    return folder if sys.platform == "win32" or len(os.fsencode(folder)) < 60 else "/tmp"

@@ -77,12 +77,9 @@ def _run(inspector: Inspector, parent: int, folder: str, job: bytes, authkey: by
 
 def _become(parent: int, folder: str, authkey: bytes, name: str, identity: Any, config: Any, parent_name: str) -> None:
     """Make `current_process()` and `parent_process()` answer as in a process that was started for this job."""
-    if sys.platform != "win32":
-        # For the socket through which tensors' descriptors go to the kernel. A full disk shows when that is made.
-        with contextlib.suppress(OSError):
-            os.mkdir(folder, 0o700)
     current: Any = multiprocessing.current_process()
     current.name, current._identity = name, identity
-    current._config = config | {"tempdir": folder}
+    current._config = config
+    life.use_folder(folder)
     current.authkey = authkey
     vars(process)["_parent_process"] = process._ParentProcess(parent_name, parent, None)  # type: ignore[attr-defined]
