@@ -150,9 +150,10 @@ def test_loaders_iterated_from_two_threads(watched):
 def test_unloading_in_the_middle_of_an_epoch(watched):
     kernel = watched.kernel
     kernel.run("batches = iter(DataLoader(Each(lambda i: torch.tensor(i), 20), None, num_workers=2)); next(batches)")
-    kernel.run("%unload_ext nbsafe", "assert list(batches) == list(range(1, 20)); del batches")
-    assert kernel.workers() == []
-    kernel.run("%load_ext nbsafe", "agree(lambda i: i)")
+    kernel.run("loader = None", "%unload_ext nbsafe", "rest = list(batches); del batches")
+    left = kernel.workers()
+    kernel.run("%load_ext nbsafe", "agree(lambda i: i)", "assert rest == list(range(1, 20))")
+    assert left == []
 
 
 def test_sidecars_deleted_under_a_live_kernel(watched):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import os
 import pickle
 import threading
 import time
@@ -46,9 +47,9 @@ class Crew:
         self._deadline: float | None = None
         self._aborted = ""
         self._is_shutting_down = False
-        self._lock = threading.RLock()
-        # For an iterator that outlives `%unload_ext`, or whose `__init__` failed half way.
-        weakref.finalize(iterator, self._finish).atexit = False
+        self._lock, self._owner = threading.RLock(), os.getpid()
+        # For an iterator that outlives `%unload_ext`, or lives until the kernel's exit.
+        weakref.finalize(iterator, self._finish)
 
     def expects(self, process: Any) -> bool:
         results = getattr(self._iterator(), "_worker_result_queue", None)
@@ -146,6 +147,8 @@ class Crew:
             self._results.discard_pending()
 
     def _finish(self) -> None:
+        if os.getpid() != self._owner:  # a forked child has collected its copy of the iterator
+            return
         with interrupts.deferred(), self._lock:
             self.has_started()
             for member in self._members:

@@ -67,8 +67,8 @@ class Libraries:
 
     def accept_everything(self) -> None:
         self._modules.clear()
-        # Each job brings its own environment.
-        self._seen = {id(instance_dict(os.environ)["_data"])}
+        # These change with every job, and libraries have their own names for them.
+        self._seen = set(map(id, (instance_dict(os.environ)["_data"], sys.modules, sys.path, sys.argv)))
         self.add_new_modules()
         self._has_imported = False
 
