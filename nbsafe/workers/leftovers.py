@@ -39,7 +39,8 @@ class Inspector:
         self._threads: set[threading.Thread] = set()
         self._handlers: dict[int, Any] = {}
         self._hooks: tuple[Any, ...] = ()
-        self._started_a_process = sys.platform != "win32"
+        # On Windows, those that the job started. Listing a process's children takes too long there.
+        self._processes: list[int] = []
         self._watch(Patches())
 
     def variables_read(self) -> list[str]:
@@ -69,6 +70,7 @@ class Inspector:
         self._threads = set(threading.enumerate())
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         self._hooks = _process_traits()
+        self._processes.clear()
 
     def after_job(self) -> str:
         """Why this process must not serve again; empty if it may."""
@@ -119,8 +121,9 @@ class Inspector:
             create = _winapi.CreateProcess
 
             def create_and_note(*args: Any) -> Any:
-                self._started_a_process = True
-                return create(*args)
+                created = create(*args)
+                self._processes.append(created[2])
+                return created
 
             patches.set(_winapi, "CreateProcess", create_and_note)
 
@@ -160,17 +163,20 @@ class Inspector:
             thread.join(0.05) if not isinstance(thread, threading._DummyThread) else None
             if not isinstance(thread, threading._DummyThread) and thread.is_alive():
                 return f"its job left the thread {thread.name} running"
-        try:
-            if not self._started_a_process or (sys.platform != "win32" and not os.waitpid(-1, os.WNOHANG)):
-                return ""
-        except ChildProcessError:
-            return ""
-        import psutil
+        if sys.platform == "win32":
+            may_have_children = bool(self._processes)
+        else:
+            try:
+                may_have_children = bool(os.waitpid(-1, os.WNOHANG))
+            except ChildProcessError:
+                may_have_children = False
+        if may_have_children:
+            import psutil
 
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process().children():
-                if not child.name().startswith(("torch_shm", "conhost")):
-                    return f"its job left the process {child.name()} running"
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process().children():
+                    if child.pid in self._processes or (sys.platform != "win32" and "torch_shm" not in child.name()):
+                        return f"its job left the process {child.pid} running"
         return ""
 
     def _left_open(self) -> str:
