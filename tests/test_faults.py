@@ -55,7 +55,9 @@ class Watched:
         return {path.name for path in self.temporary.iterdir() if not path.name.startswith(("ipykernel", "torch"))}
 
     def assert_nothing_is_left(self):
-        self.kernel.run("loader = None", "%nbsafe stop")
+        # The last traceback may hold an iterator, so another error takes its place.
+        self.kernel.fails("loader = None; 1 / 0")
+        self.kernel.run("__import__('gc').collect()", "%nbsafe stop")
         helpers = ("resource_tracker", "forkserver")
         assert [c for c in self.kernel.children() if not any(name in " ".join(c.cmdline()) for name in helpers)] == []
         assert self.files() <= self._files
@@ -150,8 +152,9 @@ def test_loaders_iterated_from_two_threads(watched):
 def test_unloading_in_the_middle_of_an_epoch(watched):
     kernel = watched.kernel
     kernel.run("batches = iter(DataLoader(Each(lambda i: torch.tensor(i), 20), None, num_workers=2)); next(batches)")
-    kernel.run("loader = None", "%unload_ext nbsafe", "rest = list(batches); del batches")
-    left = kernel.workers()
+    pids = kernel.value("[worker.pid for worker in batches._workers]")
+    kernel.run("%unload_ext nbsafe", "rest = list(batches); del batches")
+    left = [child for child in kernel.children() if child.pid in pids]
     kernel.run("%load_ext nbsafe", "agree(lambda i: i)", "assert rest == list(range(1, 20))")
     assert left == []
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.origins import PYTHON_CELL_MAGICS, Cell, notebook
 from nbsafe.patching import Patches
+
+_CELL_FILE = re.compile(r"^<ipython-input-|ipykernel_\d+.\d+\.py$")
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -25,12 +28,12 @@ def install(patches: Patches, shell: Any) -> None:
 
 
 def _earlier_cells(shell: Any) -> Iterator[Cell]:
-    # A cell's source is cached with no modification time, under the name that its code objects have.
+    # A cell's source is in linecache, under the name that its code objects have.
     numbers = getattr(shell.compile, "_filename_map", {})
     files = {
         "".join(entry[2]).rstrip(): name
         for name, entry in list(linecache.cache.items())
-        if len(entry) == 4 and entry[1] is None and (name in numbers or "ipykernel" in name or "ipython-input" in name)
+        if len(entry) == 4 and (name in numbers or _CELL_FILE.search(name))
     }
     history = [source.rstrip() for source in shell.history_manager.input_hist_parsed]
     known = set(history)
