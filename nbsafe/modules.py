@@ -14,6 +14,7 @@ from nbsafe.introspect import instance_dict, is_a
 SIDECAR_PACKAGE = "__nbsafe__"
 _NEVER_OWN = frozenset({"__main__", "__mp_main__", "nbsafe", "torch", "numpy"})
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
 _compiled_packages: dict[str, bool] = {}
 
 
@@ -22,7 +23,7 @@ def is_installed_file(path: str) -> bool:
     path = os.path.normcase(os.path.abspath(path))
     if {"site-packages", "dist-packages"} & set(path.split(os.sep)):
         return True
-    return path.startswith(os.path.normcase(sysconfig.get_path("stdlib")) + os.sep)
+    return path.startswith(_STANDARD_LIBRARY)
 
 
 def loaded(name: str) -> types.ModuleType | None:

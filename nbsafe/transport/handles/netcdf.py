@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,7 +61,13 @@ def _plan_dataset(root: Any) -> Reopening:
 def _open(source: Located | str, settings: list[list[bool]]) -> Any:
     import netCDF4
 
-    root = netCDF4.Dataset(source.verified() if isinstance(source, Located) else source)
+    path = source.verified() if isinstance(source, Located) else source
+    if sys.platform == "win32" and isinstance(source, Located) and not path.isascii():
+        # There netCDF cannot read such a folder's name, which a notebook that is inside it never notices.
+        with contextlib.chdir(os.path.dirname(path)):
+            root = netCDF4.Dataset(os.path.basename(path))
+    else:
+        root = netCDF4.Dataset(path)
     for variable, values in zip(_variables(root), settings, strict=True):
         for setter, value in zip(_SETTERS.values(), values, strict=True):
             getattr(variable, setter)(value)
