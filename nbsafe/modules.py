@@ -36,6 +36,14 @@ def file_of(module: object) -> str:
     return path if type(path) is str else ""
 
 
+def stamp_of(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
 def is_own(name: str) -> bool:
     """Whether the imported module `name` is the user's: pure Python, and outside the installed packages."""
     package = name.partition(".")[0]

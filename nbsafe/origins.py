@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 import types
 import warnings
 from collections.abc import Iterator
@@ -60,7 +61,16 @@ class Notebook:
         self.folders_visited = {folder: None} if folder else {}
 
 
+@dataclass(frozen=True, eq=False)
+class ModuleText:
+    spec: object
+    path: str
+    stamp: tuple[int, int] | None
+    text: bytes
+
+
 notebook = Notebook()
+_texts: dict[str, ModuleText] = {}
 
 
 def parse(source: str) -> ast.Module:
@@ -95,6 +105,28 @@ def hides_builtin(name: str) -> bool:
 def is_own_module(name: str) -> bool:
     # `str`, since the name of a sidecar's earlier run hashes otherwise.
     return str(name) not in notebook.sidecar_modules and modules.is_own(name)
+
+
+@functools.lru_cache(maxsize=1)
+def _own_names(module_count: int) -> list[str]:
+    return [name for name in list(sys.modules) if is_own_module(name)]
+
+
+def module_text(name: str) -> ModuleText | None:
+    """A module's text from when it was first seen after its import or its latest reload."""
+    module = sys.modules.get(name)
+    spec, path = introspect.instance_dict(module).get("__spec__"), modules.file_of(module)
+    if name not in _texts or _texts[name].spec is not spec or _texts[name].path != path:
+        try:
+            with open(path, "rb") as file:
+                _texts[name] = ModuleText(spec, path, modules.stamp_of(path), file.read())
+        except OSError:
+            return None
+    return _texts[name]
+
+
+def own_module_texts() -> dict[str, ModuleText]:
+    return {name: known for name in _own_names(len(sys.modules)) if (known := module_text(name))}
 
 
 def is_users_code(obj: object) -> bool:

@@ -86,8 +86,24 @@ def test_a_pandas_frame(nb):
     nb.run("""
         import pandas as pd
         frame = pd.DataFrame({"x": np.arange(4.0), "name": list("abcd"), "kind": pd.Categorical("uvuv"[i] for i in range(4))})
-        agree(lambda i: frame.iloc[i].to_dict())
+        LIMIT = 1
+        agree(lambda i: (frame.iloc[i].to_dict(), len(frame.query("x > @LIMIT"))))
     """)
+
+
+@pytest.mark.parametrize(
+    "edit", ["frame.loc[1, 'x'] = 9", "frame.loc[1, 'name'] = 'z'", "frame['y'] = 1", "frame.head()"]
+)
+def test_persistent_workers_and_an_edited_frame(spawn, edit):
+    pytest.importorskip("pandas")
+    spawn.run("""
+        import pandas as pd
+        frame = pd.DataFrame({"x": np.arange(4.0), "name": list("abcd")})
+        def row(i): return frame.iloc[i].to_dict()
+        loader = DataLoader(Each(row), num_workers=1, persistent_workers=True)
+        list(loader), row(0)
+    """)
+    assert ("stale-workers  global frame\n" in spawn.run(edit, "list(loader);")) == (edit != "frame.head()")
 
 
 @pytest.mark.parametrize(

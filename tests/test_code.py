@@ -171,6 +171,36 @@ CODE = {
             def preview(self): return next(stream)
         sample = Rows().get
     """,
+    "what a cache holds": """
+        import functools, random
+        def draw(*args, **options): return random.random()
+        caches = [functools.lru_cache(size, typed)(draw) for size in (None, 9) for typed in (False, True)]
+        def sample(i): return [(cache(), cache(1), cache((1, 2)), cache(1, 2.0, key="a")) for cache in caches]
+        sample(0)
+    """,
+    "the identity of NaN": """
+        import math
+        cells, codes, long = ["a", np.nan, math.nan, float("nan")], {np.nan: 0}, [np.nan] * 20_000
+        def sample(i): return cells[i] is np.nan, cells[i] is math.nan, codes.get(cells[i]), long[i] is np.nan
+    """,
+    "wrappers and attribute dicts": """
+        class Wrapper:
+            def __init__(self, inner): self.inner = inner
+            def __getattr__(self, name): return getattr(self.inner, name)
+        class Options(dict):
+            def __init__(self, **values): super().__init__(values); self.__dict__ = self
+        wrapped, options = Wrapper([1, 1, 2]), Options(size=3)
+        def sample(i): return wrapped.count(i), options.size, vars(options) is options
+    """,
+    "a scripted module": """
+        import warnings
+        with warnings.catch_warnings(action="ignore"): scripted = torch.jit.script(torch.nn.Linear(1, 1))
+        def sample(i): return scripted(torch.ones(1) * i).item()
+    """,
+    "a global found through the module": """
+        def flip(i): return -i
+        def sample(i): return getattr(sys.modules[__name__], "fl" + "ip")(i)
+    """,
     "exceptions": """
         class Damaged(ValueError):
             def __init__(self, path, code): super().__init__(path); self.code = code

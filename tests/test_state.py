@@ -123,6 +123,51 @@ def test_workers_run_the_helper_module_that_the_kernel_runs(nb, module, reload):
     assert nb.value("agree(lambda i: lib.value(i))") == [1 if reload == "pass" else 200] * 4
 
 
+HELPER = """
+    import argparse, functools, os, random
+    import numpy as np
+    os.environ["HELPER_MODE"] = "train"
+    np.random.seed(0)
+    options, MEAN = argparse.Namespace(size=1), np.zeros(1)
+    @functools.cache
+    def config(): return {"drawn": random.random()}
+    class Base:
+        def get(self): return 1
+    class Child(Base): pass
+    def state(i, options=options, *, mean=MEAN, scale=1):
+        return options.size, mean[0], scale, config(), Child().get(), os.environ["HELPER_MODE"]
+"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    ["lib.options.size = 2", "lib.MEAN[:] = 5", "lib.config()['size'] = 2", "os.environ['HELPER_MODE'] = 'test'"],
+)
+def test_running_a_helper_again_does_not_undo_what_cells_did(spawn, module, edit):
+    module(spawn, HELPER, installed=False)
+    spawn.run("before = repr(lib.state(0))", edit, "assert repr(agree(lib.state)[0]) != before")
+
+
+@pytest.mark.parametrize(
+    "change", [("scale=1", "scale=22"), ("Child(Base): pass", "Child(Base): get = int"), ("def", "(")]
+)
+def test_an_edit_that_the_kernel_has_not_loaded_does_not_reach_workers(spawn, module, change):
+    path = module(spawn, HELPER, installed=False)
+    path.write_text(path.read_text().replace(*change))
+    spawn.run("lib.config(); agree(lib.state)")
+
+
+def test_a_helper_that_seeds_does_not_undo_torchs_seeding(spawn, module):
+    name = module(spawn, "import numpy\nnumpy.random.seed(0)", installed=False).stem
+    spawn.run(f"def draw(i):\n    import {name}\n    return np.random.rand()", "assert len(set(load(draw))) == 4")
+
+
+def test_a_librarys_object_in_a_helper(spawn, module):
+    pytest.importorskip("PIL")
+    module(spawn, "from PIL import Image\nmask = Image.new('L', (1, 1))", installed=False)
+    spawn.run("lib.mask.paste(9, (0, 0, 1, 1))", "assert agree(lambda i: lib.mask.getpixel((0, 0))) == [9] * 4")
+
+
 def test_autoreload(new_kernel, module):
     kernel = new_kernel().prepare()
     path = module(kernel, "class Rows:\n    def get(self, i): return 1", installed=False)

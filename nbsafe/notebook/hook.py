@@ -52,6 +52,8 @@ def _tell_about(loader: object) -> None:
 
 
 def _after_cell() -> None:
+    with contextlib.suppress(Exception):
+        origins.own_module_texts()
     if (children := sys.modules.get("nbsafe.integration.children")) is not None:
         children.show_output()
 

@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
-import os
 import sys
 import types
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.introspect import MISSING, class_dict, instance_dict, is_a
-from nbsafe.modules import SIDECAR_PACKAGE
+from nbsafe.modules import SIDECAR_PACKAGE, stamp_of
 from nbsafe.origins import notebook
 from nbsafe.sidecar import fidelity, store
 from nbsafe.sidecar.planning import Plan
@@ -39,7 +38,7 @@ class Sidecar:
         self._is_repeatable = not is_dynamic and all(
             fidelity.is_repeatable(s.node) for s in plan.statements if s.kind != "constant"
         )
-        self._file_status = self._status()
+        self._file_status = stamp_of(self.path)
         self.stand_in = self._make_stand_in()
         if earlier := sidecars.get(name):
             earlier._give_way(self)
@@ -112,15 +111,8 @@ class Sidecar:
             with contextlib.suppress(store.SidecarError):
                 store.write_unnamed(self.text.source)
 
-    def _status(self) -> tuple[int, int] | None:
-        try:
-            status = os.stat(self.path)
-        except OSError:
-            return None
-        return status.st_mtime_ns, status.st_size
-
     def _file_is_intact(self) -> bool:
-        status = self._status()
+        status = stamp_of(self.path)
         return status is not None and (status == self._file_status or store.read(self.path) == self.text.source)
 
     def _make_stand_in(self) -> types.ModuleType:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe.introspect import class_attribute, instance_dict, is_a, package_name, short_name
+from nbsafe.introspect import class_attribute, instance_dict, is_a
 from nbsafe.transport import arrival
 from nbsafe.transport.basics import Call, Reduction
 
@@ -75,9 +75,6 @@ def size_of(objects: Iterable[Any]) -> int:
         elif type(obj) is torch.Tensor and obj.is_cpu and obj.layout == torch.strided and not obj.is_nested:
             storage = obj.untyped_storage()
             regions.add(obj, storage.data_ptr(), storage.data_ptr() + storage.nbytes() * (not storage.is_shared()))
-        elif package_name(obj) == "pandas" and short_name(obj).endswith("Block"):
-            values = getattr(obj, "values", None)
-            regions.add(values, *byte_span(values)) if type(values) is np.ndarray else None
     return regions.lay_out()[2]
 
 

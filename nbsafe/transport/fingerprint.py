@@ -77,7 +77,8 @@ def _marks(node: Node) -> Iterator[tuple[str, int]]:
     if (checksum := _memory_checksum(obj)) is not None:
         yield "", checksum
         return
-    if handles.reopener_for(type(obj)) and not walk.contents(obj, 1)[1]:
+    is_immutable = introspect.package_name(obj) == "pyarrow"
+    if is_immutable or (handles.reopener_for(type(obj)) and not walk.contents(obj, 1)[1]):
         yield "", id(obj)
         return
     if type(obj) is types.FunctionType:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.sidecar import registry
-from nbsafe.transport import arrival, packing, references, tokens
+from nbsafe.transport import arrival, nans, packing, references, tokens
 from nbsafe.transport.basics import Reduction
 from nbsafe.transport.pickler import Options, Pickler
 
@@ -59,7 +59,7 @@ def _load(token: tokens.Token, body: bytes) -> Any:
         if not _loaded:
             arrival.current.patches.on_undo(_loaded.clear)
         try:
-            _loaded[token] = checksum, pickle.loads(body)[0]
+            _loaded[token] = checksum, nans.loads(body)[0]
             arrival.finish_loading()
         except Exception as error:
             # A pool's worker that fails to read a task dies with it, and the pool then waits for ever.

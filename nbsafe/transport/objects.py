@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafe import introspect, modules, origins
-from nbsafe.introspect import instance_dict
+from nbsafe.introspect import MISSING, class_attribute, instance_dict
 from nbsafe.transport import arrival, definitions
 from nbsafe.transport.basics import Call, Reduction
 
@@ -58,17 +58,29 @@ class _Empty:
     pass
 
 
-def reduce_cache(wrapper: Any) -> Reduction:
-    options = wrapper.cache_parameters()
-    made = wrapper.__wrapped__, options["maxsize"], options["typed"]
-    attributes = {
-        name: value for name, value in vars(wrapper).items() if name not in ("cache_parameters", "__annotate__")
-    }
-    return _make_cache, made, attributes
+def with_safe_state(obj: object, reduced: Any) -> Any:
+    """For two common classes whose attributes pickle restores wrongly.
+
+    A wrapper whose `__getattr__` forwards to an attribute recurses for ever when pickle asks the still empty
+    instance for `__setstate__`. A dict with `self.__dict__ = self` comes back as two dicts.
+    """
+    cls = type(obj)
+    if len(reduced) < 3 or len(reduced) > 5 or not isinstance(reduced[2], dict):
+        return reduced
+    if class_attribute(cls, "__setstate__") is not MISSING:
+        return reduced
+    items = (*reduced[3:], None, None)[:2]
+    if isinstance(obj, dict) and getattr(obj, "__dict__", None) is obj:
+        return *reduced[:2], True, *items, _be_own_attributes
+    return reduced if class_attribute(cls, "__getattr__") is MISSING else (*reduced[:3], *items, _set_attributes)
 
 
-def _make_cache(function: Callable[..., Any], maxsize: int | None, typed: bool) -> object:
-    return functools.lru_cache(maxsize, typed)(function)
+def _be_own_attributes(obj: object, _: object) -> None:
+    object.__setattr__(obj, "__dict__", obj)
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    instance_dict(obj).update(attributes)
 
 
 def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduction:
@@ -173,7 +185,6 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction]] = {
     ("weakref", "ReferenceType"): _reduce_weak_reference,
     ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
     ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
-    ("functools", "_lru_cache_wrapper"): reduce_cache,
     ("_thread", "_local"): _reduce_thread_local,
     ("_struct", "Struct"): lambda packer: (type(packer), (packer.format,)),
     ("random", "SystemRandom"): lambda source: (type(source), ()),

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from nbsafe import introspect, origins
 from nbsafe.introspect import is_a
 from nbsafe.sidecar import registry
-from nbsafe.transport import obstacles, references, tables, walk
+from nbsafe.transport import nans, obstacles, references, tables, walk
 from nbsafe.transport.basics import Call, Refusal
 from nbsafe.transport.handles import descriptors
-from nbsafe.transport.pickler import NeedsByValue, Options, Pickler
+from nbsafe.transport.pickler import NanKeepingPickler, NeedsByValue, Options, Pickler
 from nbsafe.transport.state import libraries, own_modules, places
 from nbsafe.transport.state.places import Edit
 from nbsafe.transport.walk import Node, Reach
@@ -53,9 +53,10 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
         waiting = [edit for edit in edits if edit.can_wait and edit.place.module not in own]
         at_once = [edit for edit in edits if edit not in waiting] if len(waiting) < len(edits) else []
         effects = libraries.watched(own).imports_for_effect if with_state else []
-        preamble = [Call(references.import_for_effect, name) for name in effects]
+        # The user's modules come now even if a function imports them later, since one may set a seed as it runs.
+        preamble = [Call(references.import_for_effect, name) for name in (*effects, *own)]
         preamble += [Call(places.apply, *edit.arguments()) for edit in at_once]
-        pickler = Pickler(options)
+        pickler = (NanKeepingPickler if options.keeps_nans else Pickler)(options)
         if options.keeps_tables:
             pickler.substitute(tables.stand_ins(tables.in_reach(reach), pickler.regions))
         try:
@@ -67,6 +68,8 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
             _make_way(pickler, roots, at_once, dropped)
         elif with_state and set(more := own_modules.needed_with({*own, *pickler.modules})) != set(own):
             own = more
+        elif not options.keeps_nans and nans.may_be_in(pickler.output.getbuffer()):
+            options.keeps_nans = True
         else:
             explicit = {edit.label for edit in _edits(own) if edit.is_explicit} if dropped else set()
             return Packed(

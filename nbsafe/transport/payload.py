@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafe.origins import Cell, notebook
-from nbsafe.transport import arrays, arrival, packing, segments
+from nbsafe.transport import arrays, arrival, nans, packing, segments
 from nbsafe.transport.basics import Call
 from nbsafe.transport.pickler import Options
 from nbsafe.transport.state import own_modules, places
@@ -26,7 +26,7 @@ class _Header:
     """Plain data, applied before anything is imported."""
 
     state: ProcessState
-    own_files: dict[str, tuple[str, list[str] | None]]
+    own_files: dict[str, own_modules.Found]
     waiting_edits: dict[str, bytes]
     sources: dict[str, list[str]]
     cells: list[tuple[int, str, str]]
@@ -35,6 +35,7 @@ class _Header:
     offsets: list[int]
     buffers: list[tuple[int, int]]
     body: tuple[int, int]
+    keeps_nans: bool
 
 
 class Payload:
@@ -66,6 +67,7 @@ class Payload:
             offsets,
             pickler.buffers,
             (arrays_end, arrays_end + len(body)),
+            options.keeps_nans,
         )
         head = pickle.dumps(header, 5)
         self._head = header.body[1], header.body[1] + len(head)
@@ -111,10 +113,11 @@ class Parcel:
         try:
             here.inherited = pickle.loads(self._inherited)
             buffers = [arrays.region(*buffer) for buffer in header.buffers]
-            roots: list[Any] = pickle.loads(memoryview(memory)[slice(*header.body)], buffers=buffers)
+            loads = nans.loads if header.keeps_nans else pickle.loads
+            roots: list[Any] = loads(memoryview(memory)[slice(*header.body)], buffers=buffers)
         finally:
             gc.enable()
-        header.state.apply_reporting()
+        header.state.apply_after_imports(has_own_modules=not sys.modules.keys().isdisjoint(header.own_files))
         arrival.finish_loading()
         return roots
 

@@ -21,12 +21,25 @@ from nbsafe import introspect, modules, origins
 from nbsafe.introspect import MISSING, code_names, instance_dict, is_a
 from nbsafe.origins import notebook
 from nbsafe.sidecar import registry
-from nbsafe.transport import arrays, arrival, definitions, fingerprint, handles, objects, obstacles, references, tokens
+from nbsafe.transport import (
+    arrays,
+    arrival,
+    caches,
+    definitions,
+    fingerprint,
+    handles,
+    nans,
+    objects,
+    obstacles,
+    references,
+    tokens,
+)
 from nbsafe.transport.basics import Call, Reduction, Refusal, nothing
 from nbsafe.transport.handles import maps
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
-_LOOKS_UP_BY_NAME = frozenset({"globals", "eval", "exec", "__main__"})
+_QUERIED = re.compile(r"@(\w+)")
+_LOOKS_UP_BY_NAME = frozenset({"globals", "exec", "__main__"})
 _UNPICKLES = frozenset({"pickle", "joblib", "dill", "allow_pickle", "weights_only", "read_pickle", "shelve"})
 
 
@@ -45,6 +58,7 @@ class Options:
     passes_sockets: bool = False
     # For warm workers, which keep long tables from one job to the next.
     keeps_tables: bool = False
+    keeps_nans: bool = False
     # For a message to the process that sent the definitions, and to no other.
     tokens_suffice: bool = False
     absent_globals: set[str] = field(default_factory=set)
@@ -188,7 +202,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             private = self._private_globals.setdefault(id(scope), {"__name__": scope.get("__name__")})
             return private, [needs, Call(dict.update, private, used)]
         self._want(used)
-        if names.words & _LOOKS_UP_BY_NAME - {"eval"} or "eval" in names.global_reads:
+        # As in pandas' `frame.query("size > @LIMIT")`.
+        self._want(name for name in _QUERIED.findall(" ".join(sorted(names.words))) if name in scope)
+        if names.words & _LOOKS_UP_BY_NAME or "eval" in names.global_reads or {"modules", "__name__"} <= names.words:
             self._want(references.names_in_reach())
         elif names.words & _UNPICKLES:
             self._want(references.record_classes())
@@ -287,13 +303,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_library and not references.is_edited(wrapper, self.options.edited):
             self.modules.add(wrapper.__module__)
             return self._as_it_says(wrapper)
-        return objects.reduce_cache(wrapper)
+        return caches.reduce_cache(wrapper)
 
     def _other(self, obj: Any) -> Any:
         reduced = self._as_it_says(obj)
         if type(reduced) is str and (reduced := references.reduce_named(obj, reduced, self.options.edited)) is MISSING:
             return NotImplemented
-        return reduced
+        return objects.with_safe_state(obj, reduced) if type(reduced) is tuple else reduced
+
+
+class NanKeepingPickler(Pickler):
+    def __init__(self, options: Options) -> None:
+        self._homes = nans.homes()
+        super().__init__(options)
+
+    def persistent_id(self, obj: object) -> str | None:
+        return self._homes.get(id(obj))
 
 
 class _EndOfDefinition:

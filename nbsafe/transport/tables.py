@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafe import introspect
-from nbsafe.transport import arrays
+from nbsafe.transport import arrays, nans
 from nbsafe.transport.basics import Call
 from nbsafe.transport.walk import Reach
 
@@ -75,6 +75,9 @@ def _table_for(container: Any) -> _Table | None:
             _sent[:] = [*(other for other in _sent if other is not table), table]
             return table
     if not _are_immutable(_kinds_in([items[0], items[-1]])) or not _are_immutable(kinds := _kinds_in(items)):
+        return None
+    parts = (part for item in items for part in (item if type(item) is tuple else (item,)))
+    if float in kinds and not nans.homes().keys().isdisjoint(map(id, parts)):
         return None
     content = marshal.dumps(container) if kinds <= _PLAIN else pickle.dumps(container, 5)
     table = _Table(secrets.token_hex(8), type(container), list(items), content, kinds <= _PLAIN)

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from nbsafe import introspect, origins
 from nbsafe.introspect import MISSING, SCALAR_IDS, class_attribute, class_dict, code_names, instance_dict, is_a
 from nbsafe.origins import notebook
-from nbsafe.transport import handles, objects
+from nbsafe.transport import handles, objects, obstacles
 
 Step = Literal["root", "attribute", "item", "key", "class", "member", "global", "closure", "part"]
 Edge = tuple[Step, Any, Any]
@@ -179,6 +179,8 @@ class _Walker:
             is_opaque = (
                 handles.reopener_for(cls) is not None
                 or objects.belongs_to_multiprocessing(cls)
+                or obstacles.known_obstacle(cls) is not None
+                or ("torch.jit._script", "ScriptModule") in objects.lineage(cls)
                 or introspect.package_name(cls) in ("logging", "IPython", "ipykernel", "nbsafe", "numba")
             )
             own_pickling = any(
@@ -282,7 +284,12 @@ def attributes(obj: Any) -> Iterator[Edge]:
     for function in introspect.functions_in(obj):
         if function is not obj:
             yield "part", None, function
-    if is_a(obj, functools.partial):
+    if introspect.package_name(obj) == "pandas":
+        # A frame's data lies behind fields of classes that are written in C.
+        for name in ("blocks", "axes", "values", "_ndarray"):
+            if type(member := class_attribute(type(obj), name)) is types.GetSetDescriptorType:
+                yield "attribute", name, member.__get__(obj)
+    elif is_a(obj, functools.partial):
         for name in ("func", "args", "keywords"):
             yield "attribute", name, vars(functools.partial)[name].__get__(obj)
     elif is_a(obj, collections.defaultdict):

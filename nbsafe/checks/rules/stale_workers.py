@@ -40,6 +40,7 @@ from nbsafe.transport import fingerprint
 NAME = "stale-workers"
 _SNAPSHOT = "_nbsafe_fingerprints"
 _MOST_NAMED = 3
+_CACHE = re.compile(r"(?<![a-z])(cache|memo)(?![a-z_])", re.IGNORECASE)
 
 
 def remember(iterator: object, subject: Subject) -> None:
@@ -57,7 +58,8 @@ def check(subject: Subject) -> Iterator[Finding]:
     # What the workers' own code assigns is a cache or a handle, which a look at `dataset[0]` has filled.
     names = [code_names(function.__code__) for function in subject.reach.live_functions]
     assigned = {name for each in names for name in each.attribute_writes | each.global_writes}
-    changed = [path for path in changed if not assigned & set(re.findall(r"\w+", path))]
+    changed = [path for path in changed if not assigned & set(re.findall(r"\w+", path)) and not _CACHE.search(path)]
+    changed = list(dict.fromkeys(path.partition("._mgr")[0] for path in changed))  # the insides of a pandas frame
     outermost = [
         p for p in sorted(changed, key=len) if not any(p != o and p.startswith((f"{o}.", f"{o}[")) for o in changed)
     ]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import enum
 import functools
+import importlib.abc
 import importlib.machinery
 import importlib.util
-import os
+import pathlib
 import sys
 import types
 import warnings
@@ -17,22 +18,30 @@ from typing import Any
 
 from nbsafe import introspect, modules, origins
 from nbsafe.introspect import MISSING, class_attribute, class_dict, code_names, instance_dict, is_a
+from nbsafe.transport import caches
 from nbsafe.transport.state.places import Edit, Place, holds
 from nbsafe.transport.state.sites import Sites
 
-_DATA_PACKAGES = frozenset(
-    {"builtins", "collections", "types", "pathlib", "argparse", "datetime", "decimal", "fractions", "re"}
-    | {"numpy", "pandas", "torch", "torchvision", "functools", "omegaconf", "ml_collections"}
+_STANDARD_DATA = frozenset(
+    {"builtins", "collections", "types", "pathlib", "argparse", "datetime", "decimal", "fractions", "re", "functools"}
+    | {"random", "configparser", "array"}
 )
+# Their objects are tied to the process that made them, and a worker's own import makes the right ones.
+_NOT_DATA = frozenset(
+    {"IPython", "ipykernel", "matplotlib", "wandb", "tqdm", "loguru", "rich", "typing_extensions", "click"}
+)
+# A module's file, its folders if it is a package, and its text if the file no longer has it.
+Found = tuple[str, list[str] | None, bytes | None]
 
 
 @dataclass
 class Source:
-    """What a module's file says now, which is what a worker will import."""
+    """What a module's text says. A worker imports the same text, though the file has been edited since."""
 
     sites: Sites = field(default_factory=Sites)
     code: set[tuple[Any, ...]] = field(default_factory=set)
     rebound_later: set[str] = field(default_factory=set)
+    with_computed_defaults: set[str] = field(default_factory=set)
     _verdicts: dict[types.CodeType, bool] = field(default_factory=dict)
 
     def contains(self, code: types.CodeType) -> bool:
@@ -42,24 +51,28 @@ class Source:
 
 
 def source_of(name: str) -> Source:
-    module = sys.modules[name]
-    try:
-        status = os.stat(path := modules.file_of(module))
-    except OSError:
-        return Source()
-    return _read(path, status.st_mtime_ns, status.st_size, instance_dict(module).get("__package__") or "")
+    known = origins.module_text(name)
+    return _read(known, instance_dict(sys.modules[name]).get("__package__") or "") if known else Source()
 
 
 @functools.lru_cache(maxsize=1024)
-def _read(path: str, modified: int, size: int, package: str) -> Source:
+def _read(known: origins.ModuleText, package: str) -> Source:
     source = Source()
     try:
-        with open(path, "rb") as file, warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.parse(file.read())
-            code = compile(tree, path, "exec", dont_inherit=True)
-    except (OSError, SyntaxError, ValueError):
+            tree = ast.parse(known.text)
+            code = compile(tree, known.path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
         return source  # the worker's import will say what is wrong
+    source.with_computed_defaults = {
+        node.name
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef)
+        and not all(
+            isinstance(part, ast.Constant) for part in (*node.args.defaults, *filter(None, node.args.kw_defaults))
+        )
+    }
     source.sites.read(tree, package)
     source.code = {(part.co_name, introspect.code_signature(part)) for part in introspect.code_objects(code)}
     source.rebound_later = {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
@@ -103,8 +116,16 @@ def state_of(name: str, touched: set[Place]) -> Iterator[Edit]:
                 is_moved = any(
                     f.__name__ != key and key not in source.sites.imports for f in introspect.functions_in(value)
                 )
-                if is_touched or (is_moved and not is_class) or holds(value, is_new_to_the_file, 2):
+                if (
+                    is_touched
+                    or (is_moved and not is_class)
+                    or holds(value, is_new_to_the_file, 2)
+                    or _has_entries(value)
+                ):
                     yield Edit("put", place, key, value, is_touched)
+                elif type(value) is types.FunctionType and value.__globals__ is vars(module):
+                    for part in ("__defaults__", "__kwdefaults__") * (key in source.with_computed_defaults):
+                        yield Edit("put", place / key, part, getattr(value, part))
             elif key.startswith("__") or (is_class and not is_touched and _belongs_to_the_class(key, value)):
                 continue
             elif is_touched or key in source.rebound_later or (_is_data(value) and not is_borrowed(key, is_class)):
@@ -127,44 +148,52 @@ def _belongs_to_the_class(key: str, value: object) -> bool:
 
 
 def _is_data(value: object) -> bool:
-    """Other libraries' objects may be tied to what the import made, so they cross only if something rebinds them."""
     if is_a(value, types.ModuleType) or type(value) is object:
         return False
-    return (
-        is_a(value, (dict, type))
-        or origins.is_users_code(type(value))
-        or introspect.package_name(value) in _DATA_PACKAGES
-    )
+    package = introspect.package_name(value)
+    is_standard = package in sys.stdlib_module_names and not is_a(value, (dict, type))
+    return package in _STANDARD_DATA if is_standard else package not in _NOT_DATA
 
 
-def files() -> dict[str, tuple[str, list[str] | None]]:
-    """Where the kernel found each of the user's modules: its file, and its folders if it is a package."""
-    found = {}
-    for name in _own_names(len(sys.modules)):
-        if path := modules.file_of(sys.modules.get(name)):
-            folders = instance_dict(sys.modules[name]).get("__path__")
-            found[name] = path, None if folders is None else list(folders)
+def _has_entries(value: object) -> bool:
+    is_cache = type(value) is functools._lru_cache_wrapper and origins.is_users_code(value.__wrapped__)
+    return is_cache and bool(caches.entries_of(value))
+
+
+def files() -> dict[str, Found]:
+    found: dict[str, Found] = {}
+    for name, known in origins.own_module_texts().items():
+        folders = instance_dict(sys.modules[name]).get("__path__")
+        is_edited = modules.stamp_of(known.path) != known.stamp
+        found[name] = known.path, None if folders is None else list(folders), known.text if is_edited else None
     return found
 
 
-@functools.lru_cache(maxsize=1)
-def _own_names(module_count: int) -> list[str]:
-    return [name for name in list(sys.modules) if origins.is_own_module(name)]
-
-
 class Finder:
-    """Imports the user's modules from those same files, though the folder or the path has changed since."""
+    """Imports the user's modules as the kernel did, though the folder, the path or the file has changed since."""
 
-    def __init__(self, known: dict[str, tuple[str, list[str] | None]]) -> None:
+    def __init__(self, known: dict[str, Found]) -> None:
         self._known = known
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in self._known or not os.path.exists(self._known[name][0]):
+        if name not in self._known:
             return None
-        file, folders = self._known[name]
-        return importlib.util.spec_from_file_location(name, file, submodule_search_locations=folders)
+        file, folders, text = self._known[name]
+        loader = None if text is None else _EarlierText(file, text)
+        return importlib.util.spec_from_file_location(name, file, loader=loader, submodule_search_locations=folders)
+
+
+class _EarlierText(importlib.abc.SourceLoader):
+    def __init__(self, file: str, text: bytes) -> None:
+        self._file, self._text = file, text
+
+    def get_filename(self, name: str | None = None) -> str:
+        return self._file
+
+    def get_data(self, path: str) -> bytes:
+        return self._text if path == self._file else pathlib.Path(path).read_bytes()
 
 
 def imported_by(functions: Iterable[types.FunctionType]) -> set[str]:

@@ -138,6 +138,12 @@ class ProcessState:
         )
 
     def apply(self, patches: Patches) -> None:
+        self._apply_surroundings()
+        importlib.invalidate_caches()
+        for name, switch in _SWITCHES.items():
+            patches.when_imported(switch.module, functools.partial(self._set_switch, name, patches))
+
+    def _apply_surroundings(self) -> None:
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update({name: value for name, value in self.environment.items() if os.environ.get(name) != value})
@@ -146,12 +152,15 @@ class ProcessState:
         if self.folder is not None:
             os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.argv
-        importlib.invalidate_caches()
-        for name, switch in _SWITCHES.items():
-            patches.when_imported(switch.module, functools.partial(self._set_switch, name, patches))
 
-    def apply_reporting(self) -> None:
-        """Comes after the imports, which set filters and levels of their own."""
+    def apply_after_imports(self, *, has_own_modules: bool) -> None:
+        """Imports set filters and levels, and the user's modules may set anything that a later cell changed again."""
+        if has_own_modules:
+            self._apply_surroundings()
+            for name, value in self.switches.items():
+                switch = _SWITCHES[name]
+                if (module := sys.modules.get(switch.module)) is not None and switch.read(module) != value:
+                    switch.write(module, value)
         warnings.resetwarnings()
         filters: Any = warnings.filters
         filters += [(a, m, _category(*name), module, line) for a, m, name, module, line in self.warning_filters]
