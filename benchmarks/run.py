@@ -70,9 +70,9 @@ def startup(contenders: list[str]) -> None:
             with notebook(contender) as kernel:
                 kernel.run(f"dataset = {workloads.DATA[name]}")
                 cold = measure(kernel, "first_batch(loader := make(dataset))")
-                later = measure(kernel, "median(lambda: first_batch(loader))")
+                later = measure(kernel, "median(lambda: first_batch(loader, weigh=True))")
                 ours = later if contender == "nbsafe" else ours
-                row(name, contender, cold, later, measure(kernel, "first_batch(loader, weigh=True)"), ours / later)
+                row(name, contender, cold, later, measure(kernel, "gigabytes"), ours / later)
 
 
 def readiness(contenders: list[str]) -> None:

@@ -36,12 +36,13 @@ from torch.utils.data import DataLoader
 def make(dataset): return DataLoader(dataset, 8, sampler=range(256), num_workers=4, **OPTIONS)
 
 def first_batch(loader, weigh=False):
+    global gigabytes
     start = time.perf_counter()
     batches = iter(loader)
     next(batches)
     waited = time.perf_counter() - start
     for _ in range(16): next(batches)
-    if weigh: return sum(p.memory_full_info().pss for p in [psutil.Process(), *psutil.Process().children(True)]) / 1e9
+    if weigh: gigabytes = sum(p.memory_full_info().pss for p in [psutil.Process(), *psutil.Process().children(True)]) / 1e9
     list(batches)
     time.sleep(0.1)
     return waited * 1000

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.browser
 
 CELLS = [
     "%load_ext nbsafe",
-    """import multiprocessing, time, numpy as np, torch
+    """import multiprocessing, time, warnings, numpy as np, torch
+warnings.filterwarnings("ignore", "This DataLoader will create")
 multiprocessing.set_start_method("spawn")
 np.save("images.npy", np.zeros((400, 8, 8)))""",
     """class Images(torch.utils.data.Dataset):
@@ -40,7 +41,7 @@ QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-backgro
 def lab(tmp_path):
     """The address of a notebook in a new JupyterLab on loopback."""
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
     nbformat.write(notebook, tmp_path / "train.ipynb")
     folders = {f"JUPYTER_{kind}_DIR": str(tmp_path / f".{kind}") for kind in ("CONFIG", "DATA", "RUNTIME")}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser", "--LabApp.news_url=None"]
@@ -48,6 +49,8 @@ def lab(tmp_path):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
     ]
+    (settings := tmp_path / ".CONFIG/lab/user-settings/@jupyterlab/apputils-extension").mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     environment = os.environ | folders | {"JUPYTER_TOKEN": secrets.token_hex()}
     with open(tmp_path / ".log", "w") as log:
         server = subprocess.Popen(
@@ -72,7 +75,7 @@ def test_reports_in_light_and_dark_themes(lab):
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": 1100, "height": 1700})
         page.goto(lab)
-        expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+        expect(page.get_by_text("| Idle")).to_be_visible()
         page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
         boxes = page.locator(".nbsafe")
         expect(boxes.filter(has_text="retired")).to_be_visible()
