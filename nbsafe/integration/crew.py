@@ -25,6 +25,8 @@ from nbsafe.workers import crashes
 from nbsafe.workers.relay import Relay
 
 _SLICE_SECONDS = 0.1
+# Looking after every batch would slow a loader whose batches take microseconds.
+_JOURNAL_SECONDS = 0.005
 # How long all the workers together get to finish the batch in hand: at an epoch's end, and after a failure.
 _GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 0.5
 
@@ -45,6 +47,7 @@ class Crew:
         self._relay = Relay(settings.max_output_lines)
         self._failures: list[bytes] = []
         self._deadline: float | None = None
+        self._journals_due = 0.0
         self._aborted = ""
         self._is_shutting_down = False
         self._lock, self._owner = threading.RLock(), os.getpid()
@@ -94,10 +97,12 @@ class Crew:
             except Exception as error:
                 self._raise_cause(iterator, were_working, error)
                 raise
-            self._read_journals()
+            if (now := time.monotonic()) > self._journals_due:
+                self._journals_due = now + _JOURNAL_SECONDS
+                self._read_journals()
             if self._failures:
                 self._raise_cause(iterator, were_working, None)
-            if outcome[0] or (timeout := deadline - time.monotonic()) <= 0:
+            if outcome[0] or (timeout := deadline - now) <= 0:
                 return outcome
 
     def end_epoch(self) -> None:

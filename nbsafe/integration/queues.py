@@ -51,18 +51,20 @@ class Results:
         if sys.platform != "win32":
             import select
 
+            os.set_blocking(self.reader.fileno(), False)
             self._poller = select.poll()
             self._poller.register(self.reader.fileno(), select.POLLIN)
             self.reader._recv = functools.partial(type(self.reader)._recv, self.reader, read=self._read)
 
     def _read(self, descriptor: int, size: int) -> bytes:
         """The kernel holds the pipe's other end too, so the rest of a dead worker's message would never come."""
-        while not self.is_damaged and not self._poller.poll(_SLICE_SECONDS * 1000):
-            self.is_damaged = self._has_lost_a_worker()
-        if self.is_damaged:
-            time.sleep(_SLICE_SECONDS)
-            raise queue.Empty
-        return os.read(descriptor, size)
+        while not self.is_damaged:
+            try:
+                return os.read(descriptor, size)
+            except BlockingIOError:
+                self.is_damaged = not self._poller.poll(_SLICE_SECONDS * 1000) and self._has_lost_a_worker()
+        time.sleep(_SLICE_SECONDS)
+        raise queue.Empty
 
     def discard_pending(self) -> None:
         # Shared memory that goes by name is only freed once its batch has been loaded.

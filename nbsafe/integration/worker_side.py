@@ -94,7 +94,7 @@ class Job:
 def run_forked(loop: Loop, journal: int, folder: str, file_offsets: dict[int, tuple[int, int]]) -> None:
     # The stop button signals the whole group. It is for the kernel to end the epoch.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    lifeline.tidy_when_terminated(folder)
     offsets.make_own(file_offsets)
     for stream in (1, _STANDARD_ERROR):
         os.dup2(journal, stream)

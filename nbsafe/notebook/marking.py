@@ -29,7 +29,7 @@ _running: dict[int, Sidecar] = {}
 
 
 def install(patches: Patches, shell: Any) -> None:
-    rewriter = _Rewriter(shell)
+    rewriter = _Rewriter()
     patches.add_to(shell.input_transformers_cleanup, _magic_to_comment)
     patches.add_to(shell.input_transformers_post, rewriter.note_source)
     patches.add_to(shell.ast_transformers, rewriter)
@@ -72,8 +72,7 @@ def _arguments(cell: Cell) -> list[str] | None:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
+    def __init__(self) -> None:
         self._source: str | None = None
 
     def note_source(self, lines: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import sys
@@ -82,7 +83,6 @@ class Reach:
     live_functions: list[types.FunctionType] = field(default_factory=list)
     live_words: set[str] = field(default_factory=set)
     live_globals: set[str] = field(default_factory=set)
-    is_complete: bool = True
 
 
 @dataclass(frozen=True)
@@ -142,15 +142,12 @@ class _Walker:
     def _drain(self) -> None:
         while self._queue:
             if not self._exhaustive and len(self._reach.nodes) >= _MOST_NODES:
-                self._reach.is_complete = False
                 self._queue.clear()
                 return
             node = self._queue.popleft()
             self._reach.nodes.append(node)
-            try:
+            with contextlib.suppress(RuntimeError):  # another thread changed a container under us
                 self._visit(node)
-            except RuntimeError:  # another thread changed a container under us
-                self._reach.is_complete = False
 
     def _visit(self, node: Node) -> None:
         obj = node.obj
@@ -170,8 +167,7 @@ class _Walker:
                         self._add(Node(child, node, step, label, kind.has_own_pickling and step == "attribute"))
 
     def _children(self, obj: object) -> Iterator[Edge]:
-        edges, size = contents(obj, None if self._exhaustive else _SAMPLE)
-        self._reach.is_complete &= self._exhaustive or size <= _SAMPLE
+        edges, _ = contents(obj, None if self._exhaustive else _SAMPLE)
         return itertools.chain(edges, attributes(obj))
 
     def _kind(self, cls: type) -> _Kind:

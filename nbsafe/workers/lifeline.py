@@ -54,6 +54,17 @@ def watch_parent(parent: int, folder: str) -> None:
     threading.Thread(target=watch, name="nbsafe-lifeline", daemon=True).start()
 
 
+def tidy_when_terminated(folder: str) -> None:
+    """For a forked worker. A kernel that is restarted terminates its children, and may then be killed itself."""
+
+    def tidy(number: int, frame: object) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+    signal.signal(signal.SIGTERM, tidy)
+
+
 def leave(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     if sys.platform != "win32" and os.getpgid(0) == os.getpid():
