@@ -36,7 +36,14 @@ TORCH_NAMES = (
     "torch._C:TensorBase",
 )
 # Attributes that `__init__` gives to an iterator with workers, and to a loader.
-ITERATOR_ATTRIBUTES = ("_shutdown", "_workers", "_workers_status", "_workers_done_event", "_worker_result_queue")
+ITERATOR_ATTRIBUTES = (
+    "_shutdown",
+    "_workers",
+    "_workers_status",
+    "_workers_done_event",
+    "_worker_result_queue",
+    "_index_queues",
+)
 LOADER_ATTRIBUTES = ("_iterator", "_dataset_kind", "_IterableDataset_len_called")
 # The positions of a worker loop's arguments, the same in torch and torchdata.
 DATASET, INDEX_QUEUE, DATA_QUEUE, DONE_EVENT, COLLATE_FN, INIT_FN, WORKER_ID = 1, 2, 3, 4, 6, 9, 10
@@ -67,7 +74,7 @@ PYTHON_NAMES = (
     "typing:_cleanups",
 )
 INSTANCE_ATTRIBUTES = {
-    "queue": ("_reader", "_writer", "_thread", "_ignore_epipe"),
+    "queue": ("_reader", "_writer", "_thread", "_ignore_epipe", "_notempty"),
     "event": ("_flag._semlock._is_zero",),
     "process": ("_target", "_args", "_popen", "_parent_pid", "_closed", "_start_method", "_identity", "_config"),
     "sampler": ("_num_samples",),

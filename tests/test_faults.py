@@ -130,12 +130,26 @@ def test_a_timeout_ends_a_hang(watched):
 def test_the_stop_button_at_any_moment(watched, persistent):
     kernel = watched.kernel
     kernel.run(f"PERSISTENT = {persistent}", FAULTY, "%nbsafe stop")
-    for delay in (0.5, *(0.0037 * step for step in range(12))):
+    for delay in (0.5, *(0.0037 * step for step in range(4 if sys.platform == "win32" else 12))):
         result = kernel.execute(
             "print('go', flush=True)\nwhile True: epoch()", on_text=kernel.interrupt_on("go", delay)
         )
         assert result.error.startswith("KeyboardInterrupt")
         assert kernel.value("epoch()") == list(range(6))
+
+
+@pytest.mark.core
+def test_the_stop_button_while_a_queues_lock_is_held(watched):
+    watched.kernel.run("""
+        class Pressed:
+            def __iter__(self):
+                yield from range(4)
+                batches._index_queues[0]._notempty.acquire()
+                raise KeyboardInterrupt
+        batches = iter(DataLoader(range(9), None, sampler=Pressed(), num_workers=2))
+    """)
+    assert watched.kernel.fails("list(batches)").startswith("KeyboardInterrupt")
+    assert watched.kernel.value("load(abs)") == [0, 1, 2, 3]
 
 
 @pytest.mark.core

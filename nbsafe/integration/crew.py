@@ -18,7 +18,7 @@ from nbsafe import checks, compat, interrupts
 from nbsafe.checks.subject import Subject, is_trial
 from nbsafe.findings import NbSafeError
 from nbsafe.integration.launching import ForkedLaunch, Member, WarmLaunch
-from nbsafe.integration.queues import DoneFlag, Results, release_reader
+from nbsafe.integration.queues import DoneFlag, Results, free_lock, release_reader
 from nbsafe.settings import settings
 from nbsafe.telling import teller
 from nbsafe.workers import crashes
@@ -28,7 +28,7 @@ _SLICE_SECONDS = 0.1
 # Looking after every batch would slow a loader whose batches take microseconds.
 _JOURNAL_SECONDS = 0.005
 # How long all the workers together get to finish the batch in hand: at an epoch's end, and after a failure.
-_GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 0.5
+_GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 1.5
 
 
 class Crew:
@@ -119,6 +119,8 @@ class Crew:
     def abort(self, iterator: Any, reason: str) -> None:
         """End the workers now. The loader's next epoch starts new ones, persistent or not."""
         self._aborted = self._aborted or reason
+        for index_queue in getattr(iterator, "_index_queues", ()):
+            free_lock(index_queue)
         self._hurry()
         if (loader := self._loader()) is not None and vars(loader).get("_iterator") is iterator:
             loader._iterator = None

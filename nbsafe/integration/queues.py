@@ -14,6 +14,7 @@ from multiprocessing import connection
 from typing import Any
 
 _SLICE_SECONDS = 0.1
+_SECONDS_FOR_LOCK = 1.0
 
 
 class DoneFlag:
@@ -35,6 +36,12 @@ def release_reader(index_queue: Any) -> None:
     """With no reader left in the kernel, its feeder thread ends when the worker does, even on a full pipe."""
     index_queue._ignore_epipe = True
     index_queue._reader.close()
+
+
+def free_lock(index_queue: Any) -> None:
+    """An interrupt in the middle of `put` can leave its lock held. The feeder thread holds it only for a moment."""
+    index_queue._notempty.acquire(timeout=_SECONDS_FOR_LOCK)
+    index_queue._notempty.release()
 
 
 class Results:
