@@ -13,7 +13,7 @@ OPEN = "[model(torch.ones(1)).item() for model in torch.load('checkpoint.pt', we
 
 @pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
 def stored(request, folder):
-    return shutil.copytree(STORED / request.param, folder / "notebook")
+    return shutil.copytree(STORED / request.param, folder / "notebook", copy_function=shutil.copyfile)
 
 
 def test_a_checkpoint_opens_without_nbsafe(stored):

@@ -45,7 +45,8 @@ def watch_parent(parent: int, folder: str) -> None:
         if sys.platform == "win32":
             import _winapi
 
-            _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
+            with contextlib.suppress(OSError):  # it is gone already
+                _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
         else:
             while os.getppid() == parent:
                 time.sleep(_CHECK_SECONDS)

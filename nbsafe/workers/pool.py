@@ -87,7 +87,8 @@ class Pool:
         with self._lock:
             self.lent.remove(worker)
             worker.idle_since = time.monotonic()
-            may_stay = self.is_open and settings.reuse_workers
+            # The main thread has ended once the interpreter is exiting.
+            may_stay = self.is_open and settings.reuse_workers and threading.main_thread().is_alive()
             if may_stay and not reason_to_retire:
                 worker.journal.clear()
                 self.idle.append(worker)
