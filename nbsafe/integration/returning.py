@@ -6,6 +6,7 @@ it for ever. Here a batch is pickled before it is queued, so that an error can g
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import sys
@@ -13,6 +14,7 @@ from multiprocessing import reduction
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 from nbsafe import introspect
 from nbsafe.findings import NbSafeError
@@ -23,6 +25,11 @@ from nbsafe.transport.basics import Call
 from nbsafe.workers import crashes
 from nbsafe.workers.output import Output
 
+_OF_EVERY_TENSOR = frozenset(
+    map(id, (*vars(reductions).values(), torch.Tensor, torch.UntypedStorage, torch.TypedStorage))
+)
+_SMALL_MESSAGE = 2048
+
 
 class _BatchPickler(reduction.ForkingPickler):
     is_forked = False
@@ -32,7 +39,7 @@ class _BatchPickler(reduction.ForkingPickler):
         self.latest = obj
         if isinstance(obj, torch.Tensor):
             return self._reduce_tensor(obj)
-        if not callable(obj) or not messages.needs_help(obj):
+        if not callable(obj) or id(obj) in _OF_EVERY_TENSOR or not messages.needs_help(obj):
             return NotImplemented
         if self.is_forked and not tokens.known(obj) and _is_found_by_name(obj):
             return NotImplemented
@@ -110,7 +117,14 @@ class Returns:
                 self._output.event("failure", pickle.dumps(failure))
                 return
             pickled = pickle.dumps((message[0], failure))
-        self._results.put(Call(pickle.loads, pickled))
+        results = self._results
+        if sys.platform == "win32" or len(pickled) > _SMALL_MESSAGE or results._thread is not None:
+            results.put(Call(pickle.loads, pickled))
+            return
+        # A batch of tensors is only their descriptors. The pipe has room for it, so it needs no feeder thread.
+        results._sem.acquire()
+        with contextlib.suppress(BrokenPipeError), results._wlock:
+            results._writer.send_bytes(pickled)
 
     def cancel_join_thread(self) -> None:
         self._results.cancel_join_thread()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import threading
 from typing import Any
 
@@ -11,10 +12,11 @@ from nbsafe.checks.subject import Subject, start_method, workers_of
 from nbsafe.findings import NbSafeError
 from nbsafe.settings import settings
 from nbsafe.transport import arrays, packing, segments
+from nbsafe.transport.state import libraries, own_modules
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
 
-MODULES_OF_EVERY_JOB = ("torch", "nbsafe.integration.worker_side")
+MODULES_OF_EVERY_JOB = ("torch", "nbsafe.integration.rehearsal")
 _WORTH_PREPARING = 32 << 20
 
 
@@ -23,6 +25,11 @@ def prepare_for(loader: Any) -> None:
     if not is_wanted or not workers_of(loader) or start_method(loader) not in ("spawn", "forkserver"):
         return
     reach = Subject.of(loader).reach
+    # What the first epoch would otherwise do before its first batch: imports, and reading the notebook's cells.
+    for name in ("multiprocessing.queues", "multiprocessing.synchronize", "multiprocessing.resource_tracker", "hmac"):
+        importlib.import_module(name)
+    own_modules.files()
+    libraries.watched([])
     pool.need_modules([*MODULES_OF_EVERY_JOB, *sorted(packing.modules_in(reach))])
     # If processes cannot be started now, the epoch tries again, and can report.
     with contextlib.suppress(OSError), interrupts.deferred():

@@ -55,7 +55,7 @@ class Pool:
                 and not origins.is_own_module(name)
                 and name != "__main__"
             )
-            if is_library and name not in origins.notebook.sidecar_modules:
+            if (is_library or name.startswith("nbsafe.")) and name not in origins.notebook.sidecar_modules:
                 self._modules[str(name)] = None
 
     def warm_up(self, count: int) -> None:

@@ -79,8 +79,9 @@ class Worker:
 
             tracker = resource_tracker.getfd()
             options |= {"lifeline": far_lifeline, "tracker": tracker}
-            # In a session of its own the stop button, which signals the kernel's group, does not reach it.
-            platform = {"pass_fds": (line, far_lifeline, tracker), "start_new_session": True}
+            # In a group of its own the stop button, which signals the kernel's, does not reach it. A session of
+            # its own would also change its share of the cores, which Linux divides among sessions first.
+            platform = {"pass_fds": (line, far_lifeline, tracker), "process_group": 0}
         flags_of_kernel = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
         return subprocess.Popen(
             [executable, *flags_of_kernel, "-P", "-c", _BOOT, json.dumps(options)],

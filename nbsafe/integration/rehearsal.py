@@ -1,0 +1,17 @@
+"""Imported by a warm worker while it waits: the steps of a job that are slow the first time."""
+
+import hmac  # noqa: F401
+import multiprocessing.queues
+import multiprocessing.synchronize  # noqa: F401
+
+import numpy as np
+import torch
+
+from nbsafe.integration import worker_side  # noqa: F401
+from nbsafe.transport.state.process import ProcessState
+
+torch.set_num_threads(1)
+torch.manual_seed(0)
+np.random.seed(0)
+torch.utils.data.default_collate([(torch.zeros(1), 0)])
+ProcessState.capture()
