@@ -1,6 +1,6 @@
 """Measure nbsafe beside its alternatives, in real kernels on Linux, and print the figures as Markdown.
 
-python benchmarks/run.py [SECTION ...] [--only CONTENDER ...]
+python benchmarks/run.py [SECTION ...] [--only CONTENDER ...] [--data DATASET ...]
 """
 
 from __future__ import annotations
@@ -62,11 +62,11 @@ def table(*heads: str) -> None:
     row(*["---"] * len(heads))
 
 
-def startup(contenders: list[str]) -> None:
+def startup(wanted: argparse.Namespace) -> None:
     table("dataset", "contender", "cold first epoch, ms", "later epoch, ms", "memory, GB", "nbsafe / this")
-    for name in list(workloads.DATA)[:3]:
+    for name in wanted.data:
         ours = float("nan")
-        for contender in contenders:
+        for contender in wanted.only:
             with notebook(contender) as kernel:
                 kernel.run(f"dataset = {workloads.DATA[name]}")
                 cold = measure(kernel, "first_batch(loader := make(dataset))")
@@ -75,7 +75,7 @@ def startup(contenders: list[str]) -> None:
                 row(name, contender, cold, later, measure(kernel, "gigabytes"), ours / later)
 
 
-def readiness(contenders: list[str]) -> None:
+def readiness(wanted: argparse.Namespace) -> None:
     table("dataset", "first epoch, loader built 15 s earlier, ms", "later epoch, ms", "new loader, ms")
     for name in list(workloads.DATA)[:2]:
         with notebook("nbsafe") as kernel:
@@ -89,7 +89,7 @@ def readiness(contenders: list[str]) -> None:
             row(name, *(measure(kernel, call) for call in calls))
 
 
-def scaling(contenders: list[str]) -> None:
+def scaling(wanted: argparse.Namespace) -> None:
     table("dataset", "later epoch, ms")
     with notebook("nbsafe") as kernel:
         for name in ("100 MB array", "1 GB array", "1 GB tensor", "1 GB frame", "128 k tuples", "1.28 M tuples"):
@@ -97,7 +97,7 @@ def scaling(contenders: list[str]) -> None:
             row(name, measure(kernel, "median(lambda: first_batch(loader))"))
 
 
-def throughput(contenders: list[str]) -> None:
+def throughput(wanted: argparse.Namespace) -> None:
     """The two take turns, so that a busy machine slows both."""
     table("samples", "nbsafe, batches/s", "spawn, batches/s", "ratio")
     loaders = {"numbers": "DataLoader(Rows(list(range(16_000)), item), 8", "JPEG images": "DataLoader(images, 4"}
@@ -113,15 +113,15 @@ def throughput(contenders: list[str]) -> None:
             row(name, *medians, medians[0] / medians[1])
 
 
-def training(contenders: list[str]) -> None:
+def training(wanted: argparse.Namespace) -> None:
     table("contender", "10 epochs, s")
-    for label, contender, workers in [("num_workers=0", "fork", 0), *((name, name, 4) for name in contenders)]:
+    for label, contender, workers in [("num_workers=0", "fork", 0), *((name, name, 4) for name in wanted.only)]:
         with notebook(contender) as kernel:
             kernel.run(workloads.IMAGES, workloads.TRAINING, "torch.optim.SGD([torch.ones(1)])")
             row(label, measure(kernel, f"train({workers})"))
 
 
-def retirements(contenders: list[str]) -> None:
+def retirements(wanted: argparse.Namespace) -> None:
     table("notebook", "jobs", "workers retired", "reasons")
     for name, cell in workloads.ORDINARY.items():
         with notebook("nbsafe") as kernel:
@@ -135,7 +135,7 @@ def retirements(contenders: list[str]) -> None:
             )
 
 
-def overheads(contenders: list[str]) -> None:
+def overheads(wanted: argparse.Namespace) -> None:
     table("step", "ms")
     for label, before in (("before torch", "pass"), ("after torch", "import torch")):
         times = []
@@ -157,7 +157,7 @@ def overheads(contenders: list[str]) -> None:
             row(f"pre-run hook, {label}", measure(kernel, f"median(lambda: hook({cell!r}))"))
 
 
-SECTIONS: dict[str, Callable[[list[str]], None]] = {
+SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
     section.__name__: section for section in (startup, readiness, scaling, throughput, training, retirements, overheads)
 }
 
@@ -166,12 +166,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER")
+    parser.add_argument(
+        "--data", nargs="+", choices=workloads.DATA, default=list(workloads.DATA)[:3], help="for startup"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"no section {min(unknown)}")
     for name in arguments.sections or SECTIONS:
         print(f"\n## {name}")
-        SECTIONS[name](arguments.only)
+        SECTIONS[name](arguments)
 
 
 if __name__ == "__main__":

@@ -109,7 +109,12 @@ def is_own_module(name: str) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _own_names(module_count: int) -> list[str]:
-    return [name for name in list(sys.modules) if is_own_module(name)]
+    return [name for name, module in list(sys.modules.items()) if _is_own_for_good(name, id(module))]
+
+
+@functools.lru_cache(maxsize=65536, typed=True)
+def _is_own_for_good(name: str, module_id: int) -> bool:
+    return is_own_module(name)
 
 
 def module_text(name: str) -> ModuleText | None:
@@ -126,7 +131,7 @@ def module_text(name: str) -> ModuleText | None:
 
 
 def own_module_texts() -> dict[str, ModuleText]:
-    return {name: known for name in _own_names(len(sys.modules)) if (known := module_text(name))}
+    return {name: known for name in filter(is_own_module, _own_names(len(sys.modules))) if (known := module_text(name))}
 
 
 def is_users_code(obj: object) -> bool:

@@ -183,14 +183,11 @@ class Pool:
 
     def _reloaded_library(self) -> str | None:
         """A reload gives a module a new spec. The user's own modules are imported afresh for each job anyway."""
-        earlier = self._library_specs
-        names = list(sys.modules)
-        if len(names) != len(earlier):
-            self._library_specs = {name: introspect.instance_dict(sys.modules.get(name)) for name in names}
-            self._library_specs = {name: (held, held.get("__spec__")) for name, held in self._library_specs.items()}
-        changed = [name for name, (held, spec) in earlier.items() if held.get("__spec__") is not spec and spec]
-        if changed:
-            self._library_specs = {}
+        known = self._library_specs
+        changed = [name for name, (held, spec) in known.items() if held.get("__spec__") is not spec and spec]
+        for name in (*changed, *(set(sys.modules) - known.keys())):
+            held = introspect.instance_dict(sys.modules.get(name))
+            known[name] = held, held.get("__spec__")
         return next((name for name in changed if name in sys.modules and not origins.is_own_module(name)), None)
 
     def _keep(self) -> None:
