@@ -14,6 +14,7 @@ import secrets
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,6 +51,9 @@ class Segment:
 
         def _map_new_file(self) -> mmap.mmap:
             self._descriptor = anonymous_file()
+            # An interrupt can make its holder lose a segment without releasing it.
+            self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
+            self._close_descriptor.atexit = False
             try:
                 # Space is claimed now, since running out of it in a mapping is SIGBUS and not an error.
                 if hasattr(os, "posix_fallocate"):
@@ -59,7 +63,7 @@ class Segment:
                         os.pwrite(self._descriptor, bytes(_SMALLEST), offset)
                 return mmap.mmap(self._descriptor, self.size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
             except BaseException:
-                os.close(self._descriptor)
+                self._close_descriptor()
                 raise
 
     def fill(self, pieces: Sequence[tuple[int, int, int]]) -> None:
@@ -97,7 +101,7 @@ class Segment:
     def close(self) -> None:
         self._mapping.close()
         if sys.platform != "win32":
-            os.close(self._descriptor)
+            self._close_descriptor()
 
     def for_child(self, reduction: Any) -> Call:
         """While `reduction`'s package is starting a child: what loads there as a private mapping."""
