@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from multiprocessing import reduction
 from typing import Any
@@ -64,7 +63,7 @@ class Member:
         self.waiter = None
         if self._journal is not None:
             self._journal.close()
-            shutil.rmtree(self._folder, ignore_errors=True)
+            lifeline.remove_folders(self._folder)
 
 
 class WarmLaunch:

@@ -15,6 +15,7 @@ import threading
 import time
 
 _CHECK_SECONDS = 0.25
+_not_removed: set[str] = set()
 
 
 def name_folder() -> str:
@@ -26,6 +27,13 @@ def name_folder() -> str:
     # A socket's path has room for about 100 bytes.
     fits = sys.platform == "win32" or len(os.fsencode(parent)) < 60
     return os.path.join(parent if fits else "/tmp", f"nbsafe-{secrets.token_hex(6)}")
+
+
+def remove_folders(*folders: str) -> None:
+    """Also any that could not be removed earlier, as happens when the kernel is out of descriptors."""
+    for folder in (*folders, *_not_removed):
+        shutil.rmtree(folder, ignore_errors=True)
+        (_not_removed.add if os.path.exists(folder) else _not_removed.discard)(folder)
 
 
 def use_folder(folder: str) -> None:

@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import os
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
@@ -143,7 +142,7 @@ class Worker:
             self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.popen.wait(5 * _SECONDS_TO_DIE)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        lifeline.remove_folders(self.folder)
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
