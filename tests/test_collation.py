@@ -60,6 +60,6 @@ def test_ragged_shapes_are_named(spawn, snapshot):
     assert spawn.fails("list(DataLoader(samples, 4, num_workers=2))") == snapshot
 
 
-def test_samples_that_agree_are_stacked_straight_into_shared_memory(nb):
+def test_a_large_batch_is_stacked_straight_into_shared_memory(nb):
     nb.run("def collate(rows): return torch.utils.data.default_collate(rows).is_shared()")
-    assert nb.value("load([torch.ones(2)] * 2, batch_size=2, collate_fn=collate)") == [True]
+    assert nb.value("load([torch.ones(20_000)] * 2, batch_size=2, collate_fn=collate)") == [True]

@@ -26,7 +26,7 @@ FAULTY = """
         print("hanging", flush=True)
         while True: time.sleep(0.05)
     class Sample:
-        def __init__(self, i): self.value = torch.tensor(i)
+        def __init__(self, i): self.value, self.shared = torch.tensor(i), torch.ones(40_000 * (i % 2))
         def __getstate__(self): return reach("returning") or vars(self)
     class Faulty(Dataset):
         def __init__(self): self.bulk = np.zeros(100_000)
@@ -188,7 +188,7 @@ def test_a_low_limit_on_descriptors(watched):
     for spare in (0, 3, 7, 12, 18, 40):
         result = kernel.execute(f"""
             resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + {spare}, limits[1]))
-            try: load(Each(lambda i: torch.ones(1), 200))
+            try: load(Each(lambda i: torch.ones(40_000), 200))
             finally: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         """)
         assert "open files" in result.error
@@ -203,7 +203,7 @@ def test_a_kernel_that_ends_in_the_middle_of_an_epoch(tmp_path_factory, method, 
     kernel = watched.kernel
     kernel.run("""
         load(abs, 3)
-        batches = iter(DataLoader(Each(lambda i: torch.ones(1) if i < 2 else time.sleep(999)), num_workers=2))
+        batches = iter(DataLoader(Each(lambda i: torch.ones(40_000) if i < 2 else time.sleep(999)), num_workers=2))
         next(batches), next(batches)
     """)
     children = kernel.children()
@@ -258,7 +258,7 @@ def test_a_full_disk(new_kernel, folder):
 @LINUX
 def test_other_users_can_neither_read_a_payload_nor_plant_code(watched):
     kernel = watched.kernel
-    kernel.run("path = set(sys.path)", "%%worker_safe\ndef sample(i): return torch.ones(1), sys.path")
+    kernel.run("path = set(sys.path)", "%%worker_safe\ndef sample(i): return torch.ones(40_000), sys.path")
     kernel.run("batches = iter(DataLoader(Each(sample, 99), None, num_workers=2)); _, in_worker = next(batches)")
     assert set(kernel.value("list({*sys.path, *in_worker} - path)")) <= {str(kernel.folder)}
     for path in watched.temporary.rglob("*"):

@@ -11,14 +11,14 @@ EDIT = """
     class Day(Dataset):
         def __init__(self): self.data = np.arange(200_000.0)
         def __len__(self): return 16
-        def __getitem__(self, i): return torch.tensor(self.data[i] + {0}{1})
+        def __getitem__(self, i): return torch.tensor(self.data[i] + {0}{1}), torch.ones(20_000)
 """
 FIVE_EPOCHS = """
     loader = DataLoader(Day(), 2, num_workers=2)
     for _ in range(5):
         epoch += 1
-        if epoch % 3 == 0: assert next(iter(loader))[0] == {0}
-        else: assert torch.cat(list(loader)).tolist() == [i + {0} for i in range(16)]
+        if epoch % 3 == 0: assert next(iter(loader))[0][0] == {0}
+        else: assert torch.cat([small for small, large in loader]).tolist() == [i + {0} for i in range(16)]
 """
 
 

@@ -53,6 +53,18 @@ def test_a_living_pool_gets_new_code_and_globals_and_keeps_what_its_initializer_
     """)
 
 
+def test_a_wrapper_with_getattr_goes_to_a_pool_and_comes_back_in_a_batch(nb):
+    nb.run("""
+        import multiprocessing
+        class Wrapper:
+            def __init__(self, inner): self.inner = inner
+            def __getattr__(self, name): return getattr(self.inner, name)
+        def real(wrapper): return wrapper.real
+        with multiprocessing.Pool(1) as pool: assert pool.map_async(real, [Wrapper(3)]).get(80) == [3]
+        assert [wrapper.real for wrapper in load(lambda i: Wrapper(i))] == [0, 1, 2, 3]
+    """)
+
+
 def test_a_pool_gets_what_a_cell_did_to_a_library(spawn, module):
     module(spawn, "def label(i): return i\ndef read(i): return label(i)", installed=True)
     spawn.run("import multiprocessing\nlib.label = lambda i: -i")

@@ -17,7 +17,7 @@ import torch
 from nbsafe import compat
 from nbsafe.checks.rules import mixed_dtypes
 from nbsafe.findings import Finding
-from nbsafe.integration import samples
+from nbsafe.integration import returning, samples
 from nbsafe.patching import Patches
 
 _MOST_GROUPS = 4
@@ -36,7 +36,8 @@ def install(patches: Patches, tell: Callable[[Finding], None]) -> None:
             return torch.stack(batch)  # type: ignore[arg-type]
         shape, dtype = first.shape, first.dtype
         if all(item.dtype is dtype and item.shape == shape and not item.requires_grad for item in batch):
-            return stock(batch, **options)
+            is_shared = first.nbytes * len(batch) > returning.LARGEST_COPIED
+            return stock(batch, **options) if is_shared else torch.stack(batch)  # type: ignore[arg-type]
         if any(item.shape != shape for item in batch):
             raise RuntimeError(
                 f"sample{_field(module)} has different shapes in one batch, so they cannot be stacked: "

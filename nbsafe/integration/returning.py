@@ -7,6 +7,7 @@ it for ever. Here a batch is pickled before it is queued, so that an error can g
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
 import pickle
 import sys
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
-from nbsafe import introspect
+from nbsafe import introspect, origins
 from nbsafe.findings import NbSafeError
 from nbsafe.integration import samples
 from nbsafe.integration.failures import WorkerFailure
@@ -29,6 +30,8 @@ _OF_EVERY_TENSOR = frozenset(
     map(id, (*vars(reductions).values(), torch.Tensor, torch.UntypedStorage, torch.TypedStorage))
 )
 _SMALL_MESSAGE = 2048
+# Up to this size, copying a tensor through the pipe costs less than making shared memory and passing its handle.
+LARGEST_COPIED = 128 << 10
 
 
 class _BatchPickler(reduction.ForkingPickler):
@@ -39,8 +42,12 @@ class _BatchPickler(reduction.ForkingPickler):
         self.latest = obj
         if isinstance(obj, torch.Tensor):
             return self._reduce_tensor(obj)
-        if not callable(obj) or id(obj) in _OF_EVERY_TENSOR or not messages.needs_help(obj):
+        if type(obj) is torch.UntypedStorage:
+            return _reduce_storage(obj)
+        if id(obj) in _OF_EVERY_TENSOR or obj is _storage_with:
             return NotImplemented
+        if not callable(obj) or not messages.needs_help(obj):
+            return messages.reduce_instance(self, obj) if origins.is_notebook_code(type(obj)) else NotImplemented
         if self.is_forked and not tokens.known(obj) and _is_found_by_name(obj):
             return NotImplemented
         return messages.reduce_from_child(obj, only_to_parent=True)
@@ -50,12 +57,26 @@ class _BatchPickler(reduction.ForkingPickler):
         if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_cpu or tensor.requires_grad:
             return NotImplemented
         with torch._C.DisableTorchFunction():
-            if tensor.untyped_storage().data_ptr() not in arrival.current.memory_span:
+            # torch's reducer forgets these two flags, and the values would come back with the wrong sign.
+            is_lazy = tensor.is_conj() or tensor.is_neg()
+            if not is_lazy and tensor.untyped_storage().data_ptr() not in arrival.current.memory_span:
                 return NotImplemented
             copy = torch.Tensor._make_subclass(type(tensor), tensor.detach().clone())
         vars(copy).update(vars(tensor))
         reducer = self.dispatch_table.get(type(copy))
         return reducer(copy) if reducer else copy.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    if storage.nbytes() > LARGEST_COPIED or storage.device.type != "cpu" or storage.is_shared():
+        return NotImplemented
+    return _storage_with, (ctypes.string_at(storage.data_ptr(), storage.nbytes()),)
+
+
+def _storage_with(content: bytes) -> torch.UntypedStorage:
+    storage = torch.UntypedStorage(len(content))
+    ctypes.memmove(storage.data_ptr(), content, len(content))
+    return storage
 
 
 def _is_found_by_name(definition: Any) -> bool:
@@ -121,7 +142,7 @@ class Returns:
         if sys.platform == "win32" or len(pickled) > _SMALL_MESSAGE or results._thread is not None:
             results.put(Call(pickle.loads, pickled))
             return
-        # A batch of tensors is only their descriptors. The pipe has room for it, so it needs no feeder thread.
+        # The pipe has room for it, so it needs no feeder thread.
         results._sem.acquire()
         with contextlib.suppress(BrokenPipeError), results._wlock:
             results._writer.send_bytes(pickled)

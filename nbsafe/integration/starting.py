@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe import compat, introspect
+from nbsafe import compat, introspect, origins
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 from nbsafe.settings import settings
@@ -33,6 +33,10 @@ def install(patches: Patches, package: types.ModuleType) -> None:
 
     def reducer_override(pickler: Any, obj: object) -> Any:
         reduced = _reduce_notebook_code(package, obj) if callable(obj) and settings.repair else NotImplemented
+        if reduced is NotImplemented and settings.repair and origins.is_notebook_code(type(obj)):
+            from nbsafe.transport import messages
+
+            reduced = messages.reduce_instance(pickler, obj)
         return earlier(pickler, obj) if earlier and reduced is NotImplemented else reduced
 
     patches.set(reduction.ForkingPickler, "reducer_override", reducer_override)

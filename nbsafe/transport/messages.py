@@ -9,7 +9,7 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.sidecar import registry
-from nbsafe.transport import arrival, nans, packing, references, tokens
+from nbsafe.transport import arrival, nans, objects, packing, references, tokens
 from nbsafe.transport.basics import Reduction
 from nbsafe.transport.pickler import Options, Pickler
 
@@ -25,6 +25,17 @@ def needs_help(obj: object) -> bool:
     if origins.is_notebook_code(obj) or registry.owner_of(obj) or tokens.known(obj):
         return True
     return references.must_go_by_value(obj, set()) if isinstance(obj, type) else not references.is_importable(obj)
+
+
+def reduce_instance(pickler: Any, obj: object) -> Any:
+    """A pool's worker that cannot load a wrapper with `__getattr__` dies with its task, and the pool waits for ever."""
+    cls = type(obj)
+    if introspect.is_a(obj, type) or cls in getattr(pickler, "dispatch_table", ()):
+        return NotImplemented
+    if introspect.class_attribute(cls, "__getattr__") is introspect.MISSING and not introspect.is_a(obj, dict):
+        return NotImplemented
+    reduced = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    return objects.with_safe_state(obj, reduced) if type(reduced) is tuple else reduced
 
 
 def reduce_for_child(definition: object) -> Reduction:
