@@ -60,6 +60,25 @@ def test_a_sample_of_a_large_tensor_comes_back_alone(spawn):
     ]
 
 
+@pytest.mark.parametrize("length", [0, 6, 100_002], ids=["empty", "copied", "shared"])
+def test_tensors_in_a_batch_keep_their_values_layouts_and_views(nb, length):
+    nb.run(f"""
+        def sample(i):
+            base = torch.arange({length}.0) + i
+            turned = torch.complex(base, base).conj()
+            return base, base.view(-1, 2).T[1], base.bfloat16(), turned, turned.imag, torch.nn.Parameter(base[:2] * 1)
+        for found, expected in zip(load(sample), load(sample, 0)):
+            found[0].add_(1), expected[0].add_(1)
+            assert all(torch.equal(a, b) and (type(a), a.dtype) == (type(b), b.dtype) for a, b in zip(found, expected))
+            assert found[1].stride() == expected[1].stride()
+    """)
+
+
+def test_small_batches_that_are_kept_hold_no_descriptors(nb):
+    nb.run("kept = list(DataLoader(range(40), 2, num_workers=2))")
+    assert nb.value("[batch.is_shared() for batch in kept]") == [False] * 20
+
+
 def test_what_is_shared_stays_shared(nb):
     nb.run("""
         import multiprocessing
@@ -128,3 +147,17 @@ def test_a_long_table_is_as_the_notebook_has_it_in_every_epoch(spawn, table, edi
         {edit}
         assert repr(agree(look)) != before
     """)
+
+
+def test_idle_workers_build_a_long_table_ahead_and_still_see_an_edit(spawn):
+    spawn.run("""
+        import threading
+        def built(i): return table[i], [held[0] for held in sys.modules["nbsafe.transport.tables"]._built.values()]
+        table = [f"ahead {i}" for i in range(20_000)]
+        loader = DataLoader(Each(built, 1), None, num_workers=1)
+        [thread.join(80) for thread in threading.enumerate() if thread.name == "nbsafe-warming"]
+        table[0] = "edited"
+    """)
+    ((first, in_worker),) = spawn.value("list(loader)")
+    assert first == "edited"
+    assert "ahead 0" in in_worker

@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import importlib
 import threading
+import time
 from typing import Any
 
 from nbsafe import interrupts
 from nbsafe.checks.subject import Subject, start_method, workers_of
-from nbsafe.findings import NbSafeError
 from nbsafe.settings import settings
-from nbsafe.transport import arrays, packing, segments
+from nbsafe.transport import arrays, packing, tables
 from nbsafe.transport.state import libraries, own_modules
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
 
 MODULES_OF_EVERY_JOB = ("torch", "nbsafe.integration.rehearsal")
 _WORTH_PREPARING = 32 << 20
+# A loader that is iterated sooner than this would only be slowed by a second thread doing the same work.
+_PAUSE_SECONDS = 0.5
+_SECONDS_TO_WARM_UP = 120
+_BYTES_PER_ITEM = 200
 
 
 def prepare_for(loader: Any) -> None:
@@ -35,10 +39,28 @@ def prepare_for(loader: Any) -> None:
     with contextlib.suppress(OSError), interrupts.deferred():
         pool.warm_up(workers_of(loader))
     size = arrays.size_of(node.obj for node in reach.nodes if not node.is_guarded or not node.is_dormant)
-    if pool.idle and _WORTH_PREPARING < size < memory.available() // 3:
-        threading.Thread(target=_prepare_segment, args=(size,), name="nbsafe-segment", daemon=True).start()
+    candidates = tables.in_reach(reach)
+    cost = size + sum(map(len, candidates)) * _BYTES_PER_ITEM * len(pool.idle)
+    if pool.idle and (size > _WORTH_PREPARING or candidates) and cost < memory.available() // 3:
+        arguments = size, candidates, pool.lent_count
+        threading.Thread(target=_prepare_data, args=arguments, name="nbsafe-warming", daemon=True).start()
 
 
-def _prepare_segment(size: int) -> None:
-    with contextlib.suppress(NbSafeError):
-        segments.prepare(size)
+def _prepare_data(size: int, candidates: list[Any], lent_before: int) -> None:
+    # Whatever goes wrong here, the epoch meets it again and can report.
+    with contextlib.suppress(Exception):
+        if size > _WORTH_PREPARING:
+            pool.prepare_segment(size)
+        if not candidates:
+            return
+        time.sleep(_PAUSE_SECONDS)
+        if pool.lent_count != lent_before or not pool.idle:
+            return
+        with contextlib.closing(tables.Advance(candidates)) as advance:
+            if advance.size:
+                pool.load_ahead(advance.for_child)
+                pool.prepare_segment(size + advance.size)
+                # On Windows the memory exists only as long as some process has it open.
+                deadline = time.monotonic() + _SECONDS_TO_WARM_UP
+                while pool.is_warming_up() and time.monotonic() < deadline:
+                    time.sleep(0.1)

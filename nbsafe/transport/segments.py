@@ -125,7 +125,7 @@ def acquire(size: int) -> Segment:
 
 
 def prepare(size: int) -> None:
-    """Have a spare ready, since getting new pages takes several times as long as filling them."""
+    """An epoch that starts meanwhile waits for this segment, and so makes no second one."""
     with _lock:
         acquire(size).release()
 

@@ -21,6 +21,7 @@ from typing import Any
 from nbsafe import introspect
 from nbsafe.transport import arrays, nans
 from nbsafe.transport.basics import Call
+from nbsafe.transport.segments import Segment
 from nbsafe.transport.walk import Reach
 
 _SHORTEST = 10_000
@@ -51,36 +52,70 @@ def in_reach(reach: Reach) -> list[Any]:
 
 def stand_ins(candidates: list[Any], regions: arrays.Regions) -> list[tuple[Any, Call]]:
     """Each candidate that is a table, with what loads as a copy of it."""
-    with _lock:
-        tables = [(candidate, table) for candidate in candidates if (table := _table_for(candidate))]
-        kept = [table.key for table in _sent]
+    tables, kept = _tables_among(candidates)
     return [
-        (
-            candidate,
-            Call(_load, table.key, kept, regions.add_buffer(pickle.PickleBuffer(table.content)), table.is_marshalled),
-        )
-        for candidate, table in tables
+        (candidate, Call(_copy_of, t.key, kept, regions.add_buffer(pickle.PickleBuffer(t.content)), t.is_marshalled))
+        for candidate, t in tables
     ]
+
+
+class Advance:
+    """The tables among these candidates, for idle workers to build before any job needs them."""
+
+    def __init__(self, candidates: list[Any]) -> None:
+        tables, self._kept = _tables_among(candidates)
+        self.size = sum(len(table.content) for _, table in tables)
+        # One that is never refilled, so that it need not be held until every worker has read it.
+        self._segment = Segment(self.size or 1)
+        self._parts, start = [], 0
+        for _, table in tables:
+            self._segment.write(start, table.content)
+            self._parts.append((table.key, slice(start, start := start + len(table.content)), table.is_marshalled))
+
+    def for_child(self, reduction: Any) -> Call:
+        return Call(_build_all, self._segment.for_child(reduction), self._parts, self._kept)
+
+    def close(self) -> None:
+        self._segment.close()
 
 
 def forget() -> None:
     _sent.clear()
 
 
-def _table_for(container: Any) -> _Table | None:
-    items = container if type(container) is list else [*container, *container.values()]
+def _tables_among(candidates: list[Any]) -> tuple[list[tuple[Any, _Table]], list[str]]:
+    """With the keys of all the tables that workers should keep."""
+    with _lock:
+        tables = [(candidate, table) for candidate in candidates if (table := _known(candidate) or _new(candidate))]
+        return tables, [table.key for table in _sent]
+
+
+def _items_of(container: Any) -> list[Any]:
+    return container if type(container) is list else [*container, *container.values()]
+
+
+def _known(container: Any) -> _Table | None:
+    items = _items_of(container)
     for table in _sent:
         is_alike = table.kind is type(container) and len(table.items) == len(items)
         if is_alike and all(map(operator.is_, table.items, items)):
             _sent[:] = [*(other for other in _sent if other is not table), table]
             return table
-    if not _are_immutable(_kinds_in([items[0], items[-1]])) or not _are_immutable(kinds := _kinds_in(items)):
+    return None
+
+
+def _new(container: Any) -> _Table | None:
+    # Another thread may edit the original, and `items` and `content` must tell of one moment.
+    items = _items_of(container := container.copy())
+    if not items or not _are_immutable(_kinds_in([items[0], items[-1]])):
+        return None
+    if not _are_immutable(kinds := _kinds_in(items)):
         return None
     parts = (part for item in items for part in (item if type(item) is tuple else (item,)))
     if float in kinds and not nans.homes().keys().isdisjoint(map(id, parts)):
         return None
     content = marshal.dumps(container) if kinds <= _PLAIN else pickle.dumps(container, 5)
-    table = _Table(secrets.token_hex(8), type(container), list(items), content, kinds <= _PLAIN)
+    table = _Table(secrets.token_hex(8), type(container), items, content, kinds <= _PLAIN)
     # A table of the same length is most likely this one before an edit or a shuffle.
     others = [other for other in _sent if len(other.items) != len(items) or type(other.items[0]) is not type(items[0])]
     twins = [other for other in _sent if other not in others]
@@ -102,9 +137,18 @@ def _are_immutable(kinds: set[type]) -> bool:
     return kinds <= {*_PLAIN, pathlib.PosixPath, pathlib.WindowsPath, *numbers}
 
 
-def _load(key: str, kept: list[str], region: tuple[int, int], is_marshalled: bool) -> Any:
+def _build(key: str, kept: list[str], content: memoryview, is_marshalled: bool) -> Any:
     for outdated in _built.keys() - set(kept):
         del _built[outdated]
     if key not in _built:
-        _built[key] = (marshal.loads if is_marshalled else pickle.loads)(arrays.region(*region))
-    return _built[key].copy()
+        _built[key] = (marshal.loads if is_marshalled else pickle.loads)(content)
+    return _built[key]
+
+
+def _build_all(memory: Any, parts: list[tuple[str, slice, bool]], kept: list[str]) -> None:
+    for key, part, is_marshalled in parts:
+        _build(key, kept, memoryview(memory)[part], is_marshalled)
+
+
+def _copy_of(key: str, kept: list[str], region: tuple[int, int], is_marshalled: bool) -> Any:
+    return _build(key, kept, arrays.region(*region), is_marshalled).copy()

@@ -33,7 +33,7 @@ class Inspector:
         self._libraries = Libraries()
         self._variables: set[str] = set()
         self._import_depth = 0
-        self._is_importing_ahead = False
+        self._is_working_ahead = False
         self._has_new_objects = True
         self._descriptors: dict[int, tuple[int, int]] = {}
         self._threads: set[threading.Thread] = set()
@@ -49,15 +49,19 @@ class Inspector:
         return found
 
     @contextlib.contextmanager
-    def importing_ahead(self) -> Iterator[None]:
-        self._is_importing_ahead = True
+    def working_ahead(self) -> Iterator[None]:
+        """Whatever the block leaves is there for every job."""
+        self._is_working_ahead = True
+        gc.disable()
         try:
             yield
         finally:
-            self._is_importing_ahead = False
+            self._is_working_ahead = False
             self._drop_own_modules()
             self._libraries.accept_everything()
             self._has_new_objects = True
+            self.prepare_for_next_job()
+            gc.enable()
 
     def prepare_for_next_job(self) -> None:
         if self._has_new_objects:
@@ -104,7 +108,7 @@ class Inspector:
                 return load(spec)
             finally:
                 self._import_depth -= is_library
-                if is_library and not self._import_depth and not self._is_importing_ahead:
+                if is_library and not self._import_depth and not self._is_working_ahead:
                     self._libraries.add_new_modules()
                     self._has_new_objects = True
 

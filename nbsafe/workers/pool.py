@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ class Pool:
         self.idle: list[Worker] = []
         self.lent: list[Worker] = []
         self.retired: collections.deque[Retirement] = collections.deque(maxlen=50)
-        self.retired_count = 0
+        self.retired_count = self.lent_count = 0
         self.is_open = False
         # Library modules that jobs have needed, for a new worker to import while it waits.
         self._modules: dict[str, None] = {}
@@ -68,6 +68,19 @@ class Pool:
             for _ in range(min(count - len(self.idle), memory.room_for_workers())):
                 self.idle.append(self._launch())
 
+    def load_ahead(self, make: Callable[[Any], object]) -> None:
+        """Have each idle worker unpickle what `make` returns."""
+        with self._lock:
+            for worker in self.idle:
+                worker.load_ahead(make)
+
+    def prepare_segment(self, size: int) -> None:
+        """Have a spare ready, since getting new pages takes several times as long as filling them."""
+        segments.prepare(size)
+        with self._lock:
+            if not self.idle and not self.lent:  # they were stopped in the meantime
+                _free_memory()
+
     def start_missing(self, count: int) -> None:
         """For an epoch that is starting: launch at once all that it lacks, so that they import side by side."""
         with self._lock:
@@ -81,6 +94,7 @@ class Pool:
             self.idle.sort(key=lambda worker: worker.is_warming_up)
             worker = self.idle.pop(0) if self.idle else self._launch()
             self.lent.append(worker)
+            self.lent_count += 1
             return worker
 
     def take_back(self, worker: Worker, reason_to_retire: str) -> None:

@@ -6,12 +6,13 @@ import contextlib
 import json
 import multiprocessing
 import os
+import pickle
 import secrets
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing import connection, spawn, util
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,14 @@ class Worker:
             self._replies_owed += 1
             with contextlib.suppress(OSError):
                 channel.send(self.line, ("import", new, [entry for entry in sys.path if isinstance(entry, str)]))
+
+    def load_ahead(self, make: Callable[[channel.Passing], object]) -> None:
+        """Have it unpickle what `make` returns, for what that leaves there."""
+        passing = channel.Passing()
+        pickled = pickle.dumps(make(passing))
+        self._replies_owed += 1
+        with contextlib.suppress(OSError):
+            channel.send(self.line, ("load", pickled), passing.descriptors)
 
     def ping(self) -> None:
         self._replies_owed += 1

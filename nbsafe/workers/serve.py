@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import gc
 import importlib
 import multiprocessing
 import os
@@ -39,6 +38,8 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
             ending = _run(inspector, parent, folder, *details) if kind == "job" else None
             if kind == "import":
                 _import(inspector, *details)
+            elif kind == "load":
+                _load(inspector, *details)
             channel.send(line, (inspector.variables_read(), ending))
             inspector.prepare_for_next_job()
     except (EOFError, OSError):
@@ -47,13 +48,16 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
 
 def _import(inspector: Inspector, modules: list[str], path: list[str]) -> None:
     sys.path[:] = [entry for entry in path if entry]
-    gc.disable()
-    with inspector.importing_ahead():
+    with inspector.working_ahead():
         for name in modules:
             # A job that needs it imports it again, where the failure can be reported.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
-    gc.enable()
+
+
+def _load(inspector: Inspector, pickled: bytes) -> None:
+    with inspector.working_ahead(), contextlib.suppress(Exception):
+        pickle.loads(pickled)
 
 
 def _run(inspector: Inspector, parent: int, folder: str, job: bytes, authkey: bytes) -> tuple[int, str]:
