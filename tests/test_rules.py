@@ -66,6 +66,24 @@ ORDINARY = {
                 super().__init__(self.rng.random(4).item)
         load(Data())
     """,
+    "a generator that a flag switches off": """
+        class Split(Each):
+            def __init__(self, name): self.name, self.train, self.length, self.rng = name, False, 4, np.random.default_rng(0)
+            def noise(self): return self.rng.random()
+            def crop(self, i):
+                if self.name in ("val", "test"): return i
+                return self.rng.integers(9)
+            def __getitem__(self, i):
+                if self.train and self.rng.random() < 0.5: i = -i
+                return self.crop(i) + (self.noise() if self.name == "train" else 0)
+        load(Split("val"))
+    """,
+    "a set of strings whose order plays no part": """
+        import random
+        STOP = {"a", "the"}
+        def sample(i): return "a" in STOP, sorted(list(STOP)), random.choice(list(STOP)), any([w == "a" for w in STOP])
+        load(sample)
+    """,
     "a generator made for each sample": "def sample(i): return np.random.default_rng(i).random()\nload(sample)",
     "a generator for shuffling": "load(range(4), shuffle=True, generator=torch.Generator().manual_seed(0))",
     "functions imported from random": "from random import random\ndef sample(i): return random()\nload(sample)",
@@ -117,6 +135,35 @@ ORDINARY = {
 @pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_notebook_gets_no_finding(nb, name):
     assert nb.run(textwrap.dedent(ORDINARY[name]).strip() + ";", "if False: loader") == ""
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        "Split(True)",
+        "Split(torch.tensor(1))",
+        "torch.utils.data.ConcatDataset([Split(False), Split(True)])",
+        "Late(False)",
+    ],
+)
+def test_a_generator_that_a_flag_may_let_through_is_reported(spawn, dataset):
+    spawn.run("""
+        shared = np.random.default_rng(0)
+        class Split(Each):
+            def __init__(self, train): self.train, self.length, self.rng = train, 2, shared
+            def __getitem__(self, i): return self.rng.random() if self.train else 0
+        class Late(Split):
+            def __getitem__(self, i):
+                self.train = True
+                return super().__getitem__(i)
+    """)
+    assert "copied-generator" in spawn.run(f"load({dataset});")
+
+
+@pytest.mark.parametrize("use", ["list(CLASSES).index('cat')", "[name == 'cat' for name in CLASSES]"])
+def test_the_order_of_a_set_of_strings_is_reported(spawn, use):
+    shown = spawn.run("CLASSES = {'cat', 'dog'}", f"def label(i): return {use}", "load(label);")
+    assert "uncarried-state  global CLASSES (set of strings; cell 2, line 1)" in shown
 
 
 def test_check_gives_data_and_starts_nothing(new_kernel):

@@ -2,7 +2,8 @@
 
 torch gives each worker new seeds for `torch.rand`, `np.random.rand` and `random.random`, but not for a
 generator object. Its copies draw the same numbers in every worker, and again in every epoch. The rule is
-silent if code that workers run seeds or replaces the generator, and if only `__init__` uses it.
+silent if code that workers run seeds or replaces the generator, if only `__init__` uses it, and if it is used
+only under a test such as `if self.train:` that is false for this dataset.
 
 Bad:
 
@@ -44,6 +45,7 @@ import sys
 from collections.abc import Iterator
 
 from nbsafe import introspect, origins
+from nbsafe.checks import syntax
 from nbsafe.checks.subject import Subject, place_of
 from nbsafe.findings import Finding
 from nbsafe.introspect import code_names, instance_dict
@@ -105,7 +107,12 @@ def _is_harmless(node: Node, subject: Subject) -> bool:
         and introspect.package_name(owner) != "functools"
     ):
         return True
-    return any(name in names.attribute_writes | names.global_writes or names.words & _RESEEDS for names in mentions)
+    if any(name in names.attribute_writes | names.global_writes or names.words & _RESEEDS for names in mentions):
+        return True
+    # The same generator may be a second object's too, and the walk names only its first holder.
+    holders = [n.obj for n in subject.live_nodes() if instance_dict(n.obj).get(name) is named.obj]
+    functions = subject.reach.live_functions
+    return bool(mentions and holders) and all(syntax.is_switched_off(holder, name, functions) for holder in holders)
 
 
 def _library_sees_to_it(named: Node, subject: Subject) -> bool:
