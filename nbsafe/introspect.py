@@ -65,6 +65,10 @@ def instance_dict(obj: object) -> dict[str, Any]:
     return found if type(found) is dict else dict(dict.items(found))
 
 
+def own_entries(obj: Any) -> Mapping[str, Any]:
+    return class_dict(obj) if is_a(obj, type) else instance_dict(obj)
+
+
 def slots(obj: object) -> Iterator[tuple[str, Any]]:
     for base in mro(type(obj)):
         entries = class_dict(base)

@@ -46,6 +46,12 @@ RASTER = """
     with rasterio.open("map.tif", "w", driver="GTiff", width=4, height=1, count=1, dtype="uint8") as file:
         file.write(np.arange(4, dtype="uint8").reshape(1, 1, 4))
 """
+FRAMES = """
+    from PIL import Image
+    first, *others = (Image.new("L", (2, 2), 50 * i) for i in range(4))
+    first.save("frames.{}", save_all=True, append_images=others)
+"""
+FRAME = "def sample(i): handle.seek(i); return handle.convert('L').getpixel((0, 0))"
 
 
 def compressed(name):
@@ -92,6 +98,8 @@ REOPENED = {
         "np.save('a.npy', np.arange(99))",
         "handle = np.load('a.npy', mmap_mode='r')[90:10:-7]\ndef sample(i): return handle[i], type(handle), handle.filename is None",
     ),
+    "TIFF stack": ("PIL", FRAMES.format("tif"), f"handle = Image.open('frames.tif')\n{FRAME}"),
+    "GIF": ("PIL", FRAMES.format("gif"), f"handle = Image.open('frames.gif')\n{FRAME}"),
     "thread lock": (None, "import threading", "handle = threading.Lock()\ndef sample(i):\n    with handle: return i"),
     "sqlite3": (
         None,
@@ -253,3 +261,13 @@ def test_no_handle_library_is_imported_unasked(new_kernel):
         ROWS, "handle = open('rows')", "imported = load(lambda i: handle and set(sys.modules))[0] | set(sys.modules)"
     )
     assert kernel.value("sorted(imported & {'h5py', 'lmdb', 'netCDF4', 'rasterio', 'pandas'})") == []
+
+
+def test_a_frame_that_was_drawn_on_and_the_default_font(spawn):
+    pytest.importorskip("PIL")
+    spawn.run(FRAMES.format("tif"), """
+        from PIL import ImageFont
+        stack, font = Image.open("frames.tif"), ImageFont.load_default(20)
+        stack.seek(2); stack.putpixel((0, 0), 7)
+        agree(lambda i: (stack.tell(), stack.getpixel((0, 0)), stack.getpixel((1, 1)), font.getbbox("a" * i)))
+    """)  # fmt: skip

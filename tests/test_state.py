@@ -157,6 +157,21 @@ def test_an_edit_that_the_kernel_has_not_loaded_does_not_reach_workers(spawn, mo
     spawn.run("lib.config(); agree(lib.state)")
 
 
+def test_running_a_helper_again_empties_none_of_its_files(spawn, module):
+    source = """
+        import pathlib, random
+        LOG = open("log.txt", "w", buffering=1)
+        print("start", file=LOG)
+        pathlib.Path("split.txt").write_text(str(random.random()))
+        def note(i): return print("worker", file=LOG) or pathlib.Path("split.txt").read_text()
+    """
+    module(spawn, source, installed=False)
+    spawn.run("print('kernel', file=lib.LOG); lib.LOG.close()")
+    split = (spawn.folder / "split.txt").read_text()
+    assert spawn.value("load(Each(lib.note, 1)) + load(Each(lib.note, 1))") == [split] * 2
+    assert (spawn.folder / "log.txt").read_text().split() == ["start", "kernel", "worker", "worker"]
+
+
 def test_a_helper_that_seeds_does_not_undo_torchs_seeding(spawn, module):
     name = module(spawn, "import numpy\nnumpy.random.seed(0)", installed=False).stem
     spawn.run(f"def draw(i):\n    import {name}\n    return np.random.rand()", "assert len(set(load(draw))) == 4")

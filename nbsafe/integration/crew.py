@@ -18,13 +18,12 @@ from nbsafe import checks, compat, interrupts
 from nbsafe.checks.subject import Subject, is_trial
 from nbsafe.findings import NbSafeError
 from nbsafe.integration.launching import ForkedLaunch, Member, WarmLaunch
-from nbsafe.integration.queues import DoneFlag, Results, free_lock, release_reader
+from nbsafe.integration.queues import SLICE_SECONDS, DoneFlag, Results, free_lock, release_reader
 from nbsafe.settings import settings
 from nbsafe.telling import teller
 from nbsafe.workers import crashes
 from nbsafe.workers.relay import Relay
 
-_SLICE_SECONDS = 0.1
 # Looking after every batch would slow a loader whose batches take microseconds.
 _JOURNAL_SECONDS = 0.005
 # How long all the workers together get to finish the batch in hand: at an epoch's end, and after a failure.
@@ -93,7 +92,7 @@ class Crew:
         while True:
             were_working = list(iterator._workers_status)
             try:
-                outcome = stock(iterator, min(timeout, _SLICE_SECONDS))
+                outcome = stock(iterator, min(timeout, SLICE_SECONDS))
             except Exception as error:
                 self._raise_cause(iterator, were_working, error)
                 raise
@@ -150,7 +149,7 @@ class Crew:
         assert self._results is not None
         while member.poll() is None and (left := self._deadline - time.monotonic()) > 0:
             with contextlib.suppress(OSError, ValueError):
-                connection.wait([member.waitable, self._results.reader], min(left, _SLICE_SECONDS))
+                connection.wait([member.waitable, self._results.reader], min(left, SLICE_SECONDS))
             self._results.discard_pending()
 
     def _finish(self) -> None:
@@ -187,7 +186,7 @@ class Crew:
             # The connection for a batch's memory broke, which comes a moment before the death shows.
             with contextlib.suppress(OSError, ValueError):
                 connection.wait([member.waitable for _, member in members], 1)
-            time.sleep(_SLICE_SECONDS)
+            time.sleep(SLICE_SECONDS)
         ended = [(number, code) for number, member in members if (code := member.poll()) is not None]
         self._read_journals()
         if self._failures:

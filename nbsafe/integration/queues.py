@@ -13,7 +13,8 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any
 
-_SLICE_SECONDS = 0.1
+# No wait for a worker is longer than this, so that a death or an interrupt is seen soon.
+SLICE_SECONDS = 0.1
 _SECONDS_FOR_LOCK = 1.0
 
 
@@ -69,8 +70,8 @@ class Results:
             try:
                 return os.read(descriptor, size)
             except BlockingIOError:
-                self.is_damaged = not self._poller.poll(_SLICE_SECONDS * 1000) and self._has_lost_a_worker()
-        time.sleep(_SLICE_SECONDS)
+                self.is_damaged = not self._poller.poll(SLICE_SECONDS * 1000) and self._has_lost_a_worker()
+        time.sleep(SLICE_SECONDS)
         raise queue.Empty
 
     def discard_pending(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from nbsafe.introspect import class_attribute, instance_dict, is_a
 from nbsafe.transport import arrival
-from nbsafe.transport.basics import Call, Reduction
+from nbsafe.transport.basics import Call, Reduction, set_attributes
 
 _ALIGNMENT = 64
 
@@ -96,7 +96,7 @@ def reduce_array(array: Any, regions: Regions) -> Reduction | None:
 def reduce_view(array: Any, buffer: object, buffer_address: int) -> Reduction:
     offset = array.__array_interface__["data"][0] - buffer_address
     layout = type(array), array.shape, array.dtype, array.strides, array.flags.writeable
-    return _view, (buffer, offset, *layout), instance_dict(array) or None, None, None, _set_attributes
+    return _view, (buffer, offset, *layout), instance_dict(array) or None, None, None, set_attributes
 
 
 def reduce_storage(storage: Any, regions: Regions) -> Reduction:
@@ -138,10 +138,6 @@ def _view(buffer: Any, offset: int, cls: Any, shape: Any, dtype: Any, strides: A
     if not writeable:
         array.flags.writeable = False
     return array
-
-
-def _set_attributes(array: object, attributes: dict[str, Any]) -> None:
-    vars(array).update(attributes)
 
 
 def _typed_storage(storage: Any, dtype: Any) -> Any:

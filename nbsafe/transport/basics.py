@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from nbsafe.introspect import instance_dict
+
 Reduction = tuple[Any, ...]
 
 
@@ -30,3 +32,13 @@ class Call:
 
 def nothing(*loaded: object) -> None:
     """Takes arguments that are in the stream only for what loading them does."""
+
+
+def blank(cls: Any) -> Any:
+    """An instance whose `__init__` has not run."""
+    return cls.__new__(cls)
+
+
+def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    """A reduction's state setter that asks the object nothing, so no `__getattr__` or `__setattr__` runs."""
+    instance_dict(obj).update(attributes)

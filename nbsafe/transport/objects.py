@@ -16,7 +16,7 @@ from typing import Any
 from nbsafe import introspect, modules, origins
 from nbsafe.introspect import MISSING, class_attribute, instance_dict
 from nbsafe.transport import arrival, definitions
-from nbsafe.transport.basics import Call, Reduction
+from nbsafe.transport.basics import Call, Reduction, set_attributes
 
 # Copying one of these would cut it off from the process that it belongs to. A copy of the generator
 # behind `from random import random`, for one, is not seeded for each worker.
@@ -72,15 +72,11 @@ def with_safe_state(obj: object, reduced: Any) -> Any:
     items = (*reduced[3:], None, None)[:2]
     if isinstance(obj, dict) and getattr(obj, "__dict__", None) is obj:
         return *reduced[:2], True, *items, _be_own_attributes
-    return reduced if class_attribute(cls, "__getattr__") is MISSING else (*reduced[:3], *items, _set_attributes)
+    return reduced if class_attribute(cls, "__getattr__") is MISSING else (*reduced[:3], *items, set_attributes)
 
 
 def _be_own_attributes(obj: object, _: object) -> None:
     object.__setattr__(obj, "__dict__", obj)
-
-
-def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    instance_dict(obj).update(attributes)
 
 
 def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduction:

@@ -53,8 +53,8 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
         waiting = [edit for edit in edits if edit.can_wait and edit.place.module not in own]
         at_once = [edit for edit in edits if edit not in waiting] if len(waiting) < len(edits) else []
         effects = libraries.watched(own).imports_for_effect if with_state else []
-        # The user's modules come now even if a function imports them later, since one may set a seed as it runs.
-        preamble = [Call(references.import_for_effect, name) for name in (*effects, *own)]
+        preamble = [Call(references.import_for_effect, name) for name in effects if name not in own]
+        preamble += [Call(references.import_again, own)] if own else []
         preamble += [Call(places.apply, *edit.arguments()) for edit in at_once]
         pickler = (NanKeepingPickler if options.keeps_nans else Pickler)(options)
         if options.keeps_tables:
@@ -143,7 +143,7 @@ def _make_way(pickler: Pickler, roots: Mapping[str, object], edits: list[Edit], 
     reach = walk.walk(roots, exhaustive=True)
     located = _locate(reach, set(refused))
     spare: dict[int, str] = {}
-    for name in pickler.globals_sent - reach.live_globals - pickler.options.absent_globals:
+    for name in pickler.globals.sent - reach.live_globals - pickler.options.absent_globals:
         spare |= dict.fromkeys(
             _locate(
                 walk.walk({name: origins.notebook.namespace[name]}, exhaustive=True, follow_code=False), set(refused)

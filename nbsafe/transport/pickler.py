@@ -7,7 +7,6 @@ import functools
 import importlib
 import io
 import pickle
-import re
 import socket
 import sys
 import types
@@ -35,12 +34,8 @@ from nbsafe.transport import (
     tokens,
 )
 from nbsafe.transport.basics import Call, Reduction, Refusal, nothing
+from nbsafe.transport.cell_globals import CellGlobals
 from nbsafe.transport.handles import maps
-
-_IDENTIFIER = re.compile(r"[^\W\d]\w*")
-_QUERIED = re.compile(r"@(\w+)")
-_LOOKS_UP_BY_NAME = frozenset({"globals", "exec", "__main__"})
-_UNPICKLES = frozenset({"pickle", "joblib", "dill", "allow_pickle", "weights_only", "read_pickle", "shelve"})
 
 
 class NeedsByValue(Exception):
@@ -80,9 +75,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: list[object] = []
         self.files: set[str] = set()
         self.modules: set[str] = set()
-        self.globals_sent: set[str] = set()
+        self.globals = CellGlobals(options.absent_globals, is_on=options.with_globals, with_stamps=options.with_stamps)
         self._sidecars: set[str] = set()
-        self._waiting: dict[str, None] = {}
         self._open_definitions = 0
         self._private_globals: dict[int, dict[str, Any]] = {}
         self._ways: dict[int, tuple[type, Callable[[Pickler, Any], Any], dict[int, tuple[str, str]]]] = {}
@@ -157,11 +151,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         members = {k: v for k, v in introspect.class_dict(cls).items() if not k.startswith("__") or callable(v)}
         stamp = fingerprint.stamp(members) if self.options.with_stamps else None
         if origins.is_notebook_code(cls):
-            texts = [
-                text for text in introspect.class_dict(cls).get("__annotations__", {}).values() if type(text) is str
-            ]
-            self._want(n for n in _IDENTIFIER.findall(" ".join(texts)) if _is_a_type(notebook.namespace.get(n)))
-            self._want([cls.__name__] if notebook.namespace.get(cls.__name__) is cls else [])
+            self.globals.add_class(cls)
         return definitions.reduce_class(cls, stamp, [self._open_definition()])
 
     def _notebook_definition(self, definition: Any) -> Reduction | None:
@@ -201,31 +191,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if scope is not notebook.namespace:
             private = self._private_globals.setdefault(id(scope), {"__name__": scope.get("__name__")})
             return private, [needs, Call(dict.update, private, used)]
-        self._want(used)
-        # As in pandas' `frame.query("size > @LIMIT")`.
-        self._want(name for name in _QUERIED.findall(" ".join(sorted(names.words))) if name in scope)
-        if names.words & _LOOKS_UP_BY_NAME or "eval" in names.global_reads or {"modules", "__name__"} <= names.words:
-            self._want(references.names_in_reach())
-        elif names.words & _UNPICKLES:
-            self._want(references.record_classes())
-        # These cannot lead back to a class, and the `__setstate__` of a class attribute may need them.
-        early = [name for name in used if introspect.is_scalar(used[name]) or is_a(used[name], types.ModuleType)]
-        return Call(definitions.notebook_namespace), [
-            needs,
-            [self._send(name) for name in early if name in self._waiting],
-        ]
-
-    def _want(self, names: Any) -> None:
-        if self.options.with_globals:
-            self._waiting |= {name: None for name in names if name not in self.globals_sent}
-
-    def _send(self, name: str) -> Call:
-        del self._waiting[name]
-        self.globals_sent.add(name)
-        if name in self.options.absent_globals:
-            return Call(definitions.set_global, name, Call(objects.Absent, name), None)
-        value = notebook.namespace[name]
-        return Call(definitions.set_global, name, value, fingerprint.stamp(value) if self.options.with_stamps else None)
+        return Call(definitions.notebook_namespace), [needs, self.globals.add_function(names, used)]
 
     def _open_definition(self) -> _EndOfDefinition:
         self._open_definitions += 1
@@ -233,11 +199,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _close_definition(self, _: object) -> Reduction:
         self._open_definitions -= 1
-        if self._open_definitions:
-            return nothing, ()
-        # Code goes before data, since loading an instance may run the notebook's code.
-        names = sorted(self._waiting, key=lambda name: references.load_order(notebook.namespace[name]))
-        return nothing, tuple(self._send(name) for name in names)
+        return nothing, () if self._open_definitions else self.globals.send_waiting()
 
     def _module(self, module: types.ModuleType) -> Reduction:
         name = str(instance_dict(module).get("__name__"))
@@ -331,10 +293,6 @@ def _keep_buffer(regions: arrays.Regions, kept: list[tuple[int, int]], buffer: p
         return True
     kept.append(regions.add_buffer(buffer))
     return False
-
-
-def _is_a_type(value: object) -> bool:
-    return is_a(value, (type, types.ModuleType)) or introspect.package_name(value) == "typing"
 
 
 def _raise(refusal: Refusal) -> None:

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import importlib
-import re
 import sys
 import types
 import typing
 from typing import Any
 
 from nbsafe import introspect, modules, origins
-from nbsafe.introspect import MISSING, attribute, instance_dict, is_a
+from nbsafe.introspect import MISSING, attribute, instance_dict
 from nbsafe.origins import notebook
 from nbsafe.transport import arrival, tokens
-from nbsafe.transport.basics import Reduction, Refusal
-from nbsafe.transport.state import places
+from nbsafe.transport.basics import Reduction, Refusal, blank
+from nbsafe.transport.state import places, rerunning
 
 Edited = set[tuple[int, str]]
 
@@ -88,14 +86,10 @@ def reduce_named(obj: Any, name: str, edited: Edited) -> Any:
     if type(obj).__name__ == "TypeAliasType":
         return type(obj), (name, obj.__value__)
     if introspect.class_attribute(type(obj), "__reduce_ex__") is object.__reduce_ex__:
-        return _named_instance, (type(obj),), instance_dict(obj)
+        return blank, (type(obj),), instance_dict(obj)
     raise Refusal(
         introspect.short_name(obj), "It pickles only as its name in the notebook.", "Define it in a .py file."
     )
-
-
-def _named_instance(cls: Any) -> object:
-    return cls.__new__(cls)
 
 
 def reduce_made_up_module(module: types.ModuleType) -> Reduction:
@@ -122,47 +116,16 @@ def import_for_effect(module: str) -> None:
         importlib.import_module(module)
 
 
+def import_again(own_modules: list[str]) -> None:
+    """They come now even if a function imports them later, since one may set a seed as it runs."""
+    with rerunning.files_spared():
+        for module in own_modules:
+            import_for_effect(module)
+
+
 def from_sidecar(module: str, qualified_name: str, token: tokens.Token, shared: object) -> Any:
     return tokens.remember(token, functools.reduce(getattr, qualified_name.split("."), importlib.import_module(module)))
 
 
 def set_in_module(module: str, name: str, value: object) -> None:
     setattr(importlib.import_module(module), name, value)
-
-
-def load_order(value: object) -> int:
-    if introspect.is_definition(value):
-        return 0
-    return 2 if places.holds(value, origins.is_notebook_code, 1) else 1
-
-
-def names_in_reach() -> list[str]:
-    """For code that looks a global up by a computed name: every name that the notebook's text binds or reads."""
-    written = {node.id for cell in notebook.cells for node in ast.walk(cell.tree) if isinstance(node, ast.Name)}
-    return [
-        name
-        for name, value in list(notebook.namespace.items())
-        if (name in written or origins.is_notebook_code(value))
-        and not re.fullmatch(r"_[_\dio]*h?|__.*", name)
-        and name not in ("In", "Out", "exit", "quit", "get_ipython")
-        if not is_a(value, types.ModuleType) or not _is_slow_to_import(value)
-    ]
-
-
-def _is_slow_to_import(module: types.ModuleType) -> bool:
-    """Importing these for the sake of a name that may never be looked up would cost each worker seconds."""
-    return module.__name__.partition(".")[0] in ("matplotlib", "seaborn", "plotly", "wandb", "tensorflow")
-
-
-def record_classes() -> list[str]:
-    """For code that unpickles files, which name the notebook's classes as `__main__.Record`."""
-
-    def is_light(cls: type) -> bool:
-        return all(
-            origins.is_users_code(base)
-            or introspect.package_name(base) in (*sys.stdlib_module_names, "torch", "pydantic")
-            for base in introspect.mro(cls)
-        )
-
-    found = list(notebook.namespace.items())
-    return [name for name, value in found if is_a(value, type) and origins.is_notebook_code(value) and is_light(value)]

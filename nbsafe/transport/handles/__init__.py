@@ -11,7 +11,7 @@ from typing import Any
 
 from nbsafe import introspect
 from nbsafe.transport.basics import Reduction
-from nbsafe.transport.handles import archives, files, hdf5, lmdb, maps, netcdf, raster, sqlite
+from nbsafe.transport.handles import archives, files, hdf5, lmdb, maps, netcdf, pillow, raster, sqlite
 from nbsafe.transport.handles.terms import Reopener, Reopening
 from nbsafe.transport.objects import lineage
 
@@ -20,7 +20,7 @@ __all__ = ["Reopening", "register_reopener", "reopener_for"]
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
 _BUILT_IN: dict[tuple[str, str], Reopener] = {
     name: reopener
-    for module in (files, archives, maps, sqlite, hdf5, netcdf, lmdb, raster)
+    for module in (files, archives, maps, sqlite, hdf5, netcdf, lmdb, raster, pillow)
     for name, reopener in module.REOPENERS.items()
 }
 _registered: dict[int, tuple[type, Reopener]] = {}

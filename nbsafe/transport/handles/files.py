@@ -10,6 +10,7 @@ import threading
 from typing import Any
 
 from nbsafe.introspect import instance_dict, is_a
+from nbsafe.transport.basics import set_attributes
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
 from nbsafe.transport.handles.terms import Reopener, Reopening, closed, refuse, reopen_with, writable
@@ -84,10 +85,8 @@ def _plan_buffered(file: Any) -> Reopening:
     if _is_closed(file):
         return closed(getattr(raw_file(file), "name", None))
     what = describe(file, "file")
-    return Reopening(
-        what,
-        lambda: (_open_buffered, (type(file), file.raw, file.tell()), instance_dict(file) or None, None, None, _update),
-    )
+    state = instance_dict(file) or None, None, None, set_attributes
+    return Reopening(what, lambda: (_open_buffered, (type(file), file.raw, file.tell()), *state))
 
 
 def _open_buffered(cls: Any, raw: Any, position: int) -> Any:
@@ -95,10 +94,6 @@ def _open_buffered(cls: Any, raw: Any, position: int) -> Any:
     next(kind for kind in _BUFFERS if issubclass(cls, kind)).__init__(file, raw)
     file.seek(position)
     return file
-
-
-def _update(file: object, attributes: dict[str, Any]) -> None:
-    vars(file).update(attributes)
 
 
 def _plan_text(file: io.TextIOWrapper) -> Reopening:
@@ -114,7 +109,7 @@ def _plan_text(file: io.TextIOWrapper) -> Reopening:
             "Read those lines with .readline(), or call .seek(0) on it.",
         ) from None
     made = file.buffer, file.encoding, file.errors, _newline(file), position
-    return Reopening(what, lambda: (_open_text, made, instance_dict(file) or None, None, None, _update))
+    return Reopening(what, lambda: (_open_text, made, instance_dict(file) or None, None, None, set_attributes))
 
 
 def _newline(file: io.TextIOWrapper) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.introspect import instance_dict
+from nbsafe.transport.basics import blank, set_attributes
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
 from nbsafe.transport.handles.terms import Reopener, Reopening, closed, refuse, reopen_with, writable
@@ -103,15 +104,7 @@ def _plan_many_files(dataset: Any) -> Reopening:
 
 
 def _plan_wrapper(wrapper: Any) -> Reopening:
-    return Reopening("", lambda: (_new, (type(wrapper),), dict(instance_dict(wrapper)), None, None, _fill))
-
-
-def _new(cls: Any) -> Any:
-    return cls.__new__(cls)
-
-
-def _fill(wrapper: object, attributes: dict[str, Any]) -> None:
-    instance_dict(wrapper).update(attributes)
+    return Reopening("", lambda: (blank, (type(wrapper),), dict(instance_dict(wrapper)), None, None, set_attributes))
 
 
 def _plan_joined_variable(variable: Any) -> Reopening:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe import introspect, origins
-from nbsafe.introspect import MISSING, class_dict, instance_dict, is_a, is_scalar
+from nbsafe.introspect import MISSING, instance_dict, is_a, is_scalar
 from nbsafe.origins import notebook
 from nbsafe.transport.state import own_modules, places, registries
 from nbsafe.transport.state.places import CONTAINERS, Edit, Place
@@ -108,7 +108,7 @@ class Watched:
         for place in self.dispatchers:
             yield from registries.dispatch_entries(place)
         for place in self.handed:
-            entries = _entries(place.value())
+            entries = introspect.own_entries(place.value())
             yield from self._scan((place,), list(map(id, entries.values())), _visible_state(place, entries))
         for place, name in self.switches:
             if (value := places.follow(place.value(), name)) is not MISSING and (
@@ -145,10 +145,6 @@ def _live_meaning(name: str) -> set[tuple[Any, ...]]:
     if is_a(value, type) and not origins.is_notebook_code(value):
         return {(introspect.module_name(value), *introspect.qualified_name(value).split("."))}
     return set()
-
-
-def _entries(owner: object) -> Any:
-    return class_dict(owner) if is_a(owner, type) else instance_dict(owner)  # type: ignore[arg-type]
 
 
 def _visible_state(place: Place, entries: Any) -> Iterator[Edit]:

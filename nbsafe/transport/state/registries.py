@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe import introspect, modules
-from nbsafe.introspect import MISSING, class_attribute, class_dict, code_names, instance_dict, is_a
+from nbsafe.introspect import MISSING, class_attribute, code_names, instance_dict, is_a, own_entries
 from nbsafe.transport import objects
 from nbsafe.transport.state.places import CONTAINERS, Edit, Place, holds_users_code, is_plain
 
@@ -32,7 +32,9 @@ def switches_behind(callee: Place) -> list[tuple[Place, str]]:
         names = code_names(function.__code__)
         found += [(Place(function.__globals__["__name__"]), name) for name in names.global_writes]
         owners = [*_receiver(callee), *_objects_named_by(function)]
-        found += [(owner, name) for owner in owners for name in names.attribute_writes & _stored(owner.value()).keys()]
+        found += [
+            (owner, name) for owner in owners for name in names.attribute_writes & own_entries(owner.value()).keys()
+        ]
     return found
 
 
@@ -62,14 +64,10 @@ def containers_behind(callee: Place) -> list[Place]:
         else:
             found |= {
                 owner / name: None
-                for name, item in _stored(held).items()
+                for name, item in own_entries(held).items()
                 if is_a(item, CONTAINERS) and not name.startswith("__")
             }
     return list(found)
-
-
-def _stored(owner: object) -> Any:
-    return class_dict(owner) if is_a(owner, type) else instance_dict(owner)  # type: ignore[arg-type]
 
 
 def _home(cls: type) -> Place:
