@@ -16,6 +16,7 @@ _UTILS = "torch.utils.data._utils"
 
 TORCH_NAMES = (
     f"{_LOADER}:DataLoader._index_sampler",
+    f"{_LOADER}:_InfiniteConstantSampler",
     f"{_LOADER}:_BaseDataLoaderIter._reset",
     f"{_LOADER}:_BaseDataLoaderIter.__next__",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._try_get_data",
@@ -63,14 +64,18 @@ PYTHON_NAMES = (
     "importlib._bootstrap:_load_unlocked",
     "multiprocessing.connection:Connection._recv",
     "multiprocessing.process:_current_process._config",
+    "multiprocessing.process:_parent_process",
     "multiprocessing.process:_ParentProcess",
     "multiprocessing.process:BaseProcess._bootstrap",
     "multiprocessing.process:BaseProcess._Popen",
     "multiprocessing.resource_tracker:_resource_tracker._fd",
     "multiprocessing.util:_run_finalizers",
     "multiprocessing.util:_args_from_interpreter_flags",
+    "os:environ._data",
     "random:_inst",
     "sys:_base_executable",
+    "tarfile:_Stream",
+    "threading:_DummyThread",
     "typing:_cleanups",
 )
 INSTANCE_ATTRIBUTES = {
@@ -78,13 +83,30 @@ INSTANCE_ATTRIBUTES = {
     "event": ("_flag._semlock._is_zero",),
     "process": ("_target", "_args", "_popen", "_parent_pid", "_closed", "_start_method", "_identity", "_config"),
     "sampler": ("_num_samples",),
+    "context": ("_name",),
+    "shared value": ("_lock", "_obj._wrapper"),
     "loader": ("_DataLoader__multiprocessing_context",),
+    "typed storage": ("_untyped_storage",),
+    "memmap": ("_mmap",),
+    "abstract class": ("_abc_impl",),
+    "enum": ("_member_map_",),
+    "dispatcher": ("_clear_cache",),
+    "namespace package": ("__spec__.submodule_search_locations._path",),
+    "lzma file": ("_fp", "_buffer.raw._decomp_args"),
+    "zip member": ("_pwd", "_fileobj._close", "_fileobj._file"),
+    "compiler": ("_filename_map",),
+    "magic": ("_ipython_magic_no_var_expand",),
+    "frame": ("_mgr",),
+    "categorical": ("_ndarray",),
+    "image": ("_fp", "_size", "_mode"),
+    "joined variable": ("_mastervar", "_dset._cdf"),
 }
 OTHER_NAMES = (
     "numpy.random.mtrand:_rand",
     "dill._dill:_locate_function",
     "numba.core.dispatcher:Dispatcher._reduce_states",
     "netCDF4._netCDF4:_Variable",
+    "pandas._config.config:_deprecated_options",
     "pandas._config.config:_registered_options",
 )
 
