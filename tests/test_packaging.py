@@ -1,13 +1,14 @@
 """A wheel and a git install, each in a new environment outside the checkout, run the quickstart."""
 
+import importlib.metadata
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 from harness import python
+from packaging.requirements import Requirement
 
 pytestmark = pytest.mark.packaging
 ROOT = Path(__file__).parent.parent
@@ -17,6 +18,19 @@ def run(*command, folder):
     done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def link(name, site, extras=()):
+    """Give the new environment an installed distribution, and those that it requires."""
+    distribution = importlib.metadata.distribution(name)
+    for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+        if not (site / top).exists():
+            (site / top).symlink_to(distribution.locate_file(top))
+    for needed in map(Requirement, distribution.requires or ()):
+        applies = not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras))
+        # A new environment may come with a setuptools of its own, which pip would replace through the link.
+        if applies and needed.name != "setuptools":
+            link(needed.name, site, needed.extras)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -31,9 +45,9 @@ def test_an_install_runs_the_quickstart(tmp_path, source):
     site = Path(
         run(interpreter, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))", folder=tmp_path).strip()
     )
-    run(interpreter, "-m", "pip", "install", "-q", "--no-deps", requirement, folder=tmp_path)
-    # Only now are the dependencies borrowed from this environment, since torch is gigabytes.
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    # torch is gigabytes. pip installs every other dependency, so one that is not declared is missing.
+    link("torch", site)
+    run(interpreter, "-m", "pip", "install", "-q", requirement, folder=tmp_path)
     assert run(interpreter, "-c", "import nbsafe; print(nbsafe.__file__)", folder=tmp_path).startswith(str(site))
     assert (site / "nbsafe" / "py.typed").exists()
     shutil.copy(ROOT / "notebooks" / "quickstart.ipynb", tmp_path)
