@@ -69,24 +69,36 @@ def startup(wanted: argparse.Namespace) -> None:
         for contender in wanted.only:
             with notebook(contender) as kernel:
                 kernel.run(f"dataset = {workloads.DATA[name]}")
-                cold = measure(kernel, "first_batch(loader := make(dataset))")
+                cold = measure(kernel, "first_batch(dataset)")
                 later = measure(kernel, "median(lambda: first_batch(loader, weigh=True))")
                 ours = later if contender == "nbsafe" else ours
                 row(name, contender, cold, later, measure(kernel, "gigabytes"), ours / later)
 
 
+def cold(wanted: argparse.Namespace) -> None:
+    """Each run is a new kernel, and the two take turns."""
+    table("nbsafe, ms", "stock spawn, ms", "ratio")
+    times: dict[str, list[float]] = {"nbsafe": [], "spawn": []}
+    for contender in list(times) * 7:
+        with notebook(contender) as kernel:
+            kernel.run(f"dataset = {workloads.DATA['tiny']}")
+            times[contender].append(measure(kernel, "first_batch(dataset)"))
+    ours, stock = map(statistics.median, times.values())
+    row(ours, stock, ours / stock)
+
+
 def readiness(wanted: argparse.Namespace) -> None:
-    table("dataset", "first epoch, loader built 15 s earlier, ms", "later epoch, ms", "new loader, ms")
-    for name in list(workloads.DATA)[:2]:
-        with notebook("nbsafe") as kernel:
-            kernel.run(f"dataset = {workloads.DATA[name]}", "loader = make(dataset)")
-            time.sleep(15)
-            calls = (
-                "first_batch(loader)",
-                "median(lambda: first_batch(loader))",
-                "median(lambda: first_batch(make(dataset)))",
-            )
-            row(name, *(measure(kernel, call) for call in calls))
+    """A machine that has been idle is slower for a moment, so a later epoch is measured after the same pause too."""
+    table("dataset", "first epoch after 15 s, ms", "second after 15 s more", "later, at once", "new loader, at once")
+    for name in wanted.data:
+        runs = []
+        for _ in range(3):
+            with notebook("nbsafe") as kernel:
+                kernel.run(f"dataset = {workloads.DATA[name]}", "loader = make(dataset)")
+                paused = [measure(kernel, "time.sleep(15) or first_batch(loader)") for _ in range(2)]
+                at_once = [measure(kernel, f"median(lambda: first_batch({of}), 7)") for of in ("loader", "dataset")]
+                runs.append(paused + at_once)
+        row(name, *map(statistics.median, zip(*runs, strict=True)))
 
 
 def scaling(wanted: argparse.Namespace) -> None:
@@ -99,14 +111,15 @@ def scaling(wanted: argparse.Namespace) -> None:
 
 def throughput(wanted: argparse.Namespace) -> None:
     """The two take turns, so that a busy machine slows both."""
-    table("samples", "nbsafe, batches/s", "spawn, batches/s", "ratio")
-    loaders = {"numbers": "DataLoader(Rows(list(range(16_000)), item), 8", "JPEG images": "DataLoader(images, 4"}
+    table("batches", "nbsafe, batches/s", "stock, batches/s", "ratio")
     with notebook("nbsafe") as ours, notebook("persistent") as stock:
-        for name, loader in loaders.items():
+        for kernel in ours, stock:
+            kernel.run(workloads.IMAGES)
+        for name, arguments in workloads.BATCHES.items():
             rates: dict[Any, list[float]] = {ours: [], stock: []}
             for kernel in rates:
-                kernel.run(workloads.IMAGES, f"loader = {loader}, num_workers=4, **OPTIONS)", "for _ in loader: pass")
-            for kernel in [ours, stock] * 7:
+                kernel.run(f"loader = DataLoader({arguments}, num_workers=4, **OPTIONS)", "for _ in loader: pass")
+            for kernel in [ours, stock, stock, ours] * 7:
                 rates[kernel].append(measure(kernel, "batches_per_second(loader)"))
                 time.sleep(0.2)
             medians = [statistics.median(found) for found in rates.values()]
@@ -158,7 +171,8 @@ def overheads(wanted: argparse.Namespace) -> None:
 
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
-    section.__name__: section for section in (startup, readiness, scaling, throughput, training, retirements, overheads)
+    section.__name__: section
+    for section in (startup, cold, readiness, scaling, throughput, training, retirements, overheads)
 }
 
 
@@ -167,7 +181,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER")
     parser.add_argument(
-        "--data", nargs="+", choices=workloads.DATA, default=list(workloads.DATA)[:3], help="for startup"
+        "--data", nargs="+", choices=workloads.DATA, default=list(workloads.DATA)[:3], help="for startup and readiness"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():

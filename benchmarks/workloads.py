@@ -29,15 +29,25 @@ DATA = {
     "1 GB frame": "Rows(__import__('pandas').DataFrame(np.ones((250_000, 1000), 'float32')), frame_row)",
     "128 k tuples": "Rows([(f'train/n{i % 1000:08}/image_{i}.JPEG', i % 1000) for i in range(128_000)], item)",
 }
+# A loader's dataset and batch size.
+BATCHES = {
+    "one Python number": "Rows(list(range(5000)), item), None",
+    "8 numbers": "Rows(list(range(10_000)), item), 8",
+    "a 256 KB tensor": "Rows(torch.ones(6400, 8192), cloned), 8",
+    "a 4 MB tensor": "Rows(torch.ones(2000, 131_072), cloned), 8",
+    "32 JPEG images, 393 KB": "torch.utils.data.ConcatDataset([images] * 2), 32",
+}
 TIMING = """
 import os, statistics, time, psutil
 from torch.utils.data import DataLoader
 
 def make(dataset): return DataLoader(dataset, 8, sampler=range(256), num_workers=4, **OPTIONS)
 
-def first_batch(loader, weigh=False):
-    global gigabytes
+def first_batch(source, weigh=False):
+    "Given a dataset, it counts building the loader too."
+    global gigabytes, loader
     start = time.perf_counter()
+    loader = source if isinstance(source, DataLoader) else make(source)
     batches = iter(loader)
     next(batches)
     waited = time.perf_counter() - start
@@ -47,18 +57,18 @@ def first_batch(loader, weigh=False):
     time.sleep(0.1)
     return waited * 1000
 
-def median(measure):
-    "Of 15 runs, or of as many as fit in 10 seconds."
+def median(measure, runs=15):
+    "Of that many runs, or of as many as fit in 10 seconds."
     found, end = [], time.monotonic() + 10
-    while len(found) < 15 and time.monotonic() < end: found.append(measure())
+    while len(found) < runs and time.monotonic() < end: found.append(measure())
     return statistics.median(found)
 
 def batches_per_second(loader):
     batches = iter(loader)
     for _ in range(16): next(batches)
     start = time.perf_counter()
-    for _ in range(len(loader) - 32): next(batches)
-    return (len(loader) - 32) / (time.perf_counter() - start)
+    for _ in range(len(loader) - 24): next(batches)
+    return (len(loader) - 24) / (time.perf_counter() - start)
 """
 IMAGES = """
 def jpeg(seed):
