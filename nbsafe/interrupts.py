@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
+
+_SECONDS_TO_RETURN = 0.02
 
 
 @contextlib.contextmanager
@@ -29,3 +32,15 @@ def deferred(on_press: Callable[[], object] | None = None) -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if presses:
             handler(signal.SIGINT, None)
+
+
+def press_again() -> None:
+    """For an interrupt that came during a `__del__`, where Python would print it and carry on."""
+
+    def press() -> None:
+        if sys.platform == "win32":
+            signal.raise_signal(signal.SIGINT)
+        else:  # only a signal to that very thread ends its sleep
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    threading.Timer(_SECONDS_TO_RETURN, press).start()

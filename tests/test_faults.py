@@ -139,6 +139,23 @@ def test_the_stop_button_at_any_moment(watched, persistent):
 
 
 @pytest.mark.core
+def test_the_stop_button_while_an_abandoned_epoch_ends(watched):
+    watched.kernel.run("load(abs)")
+    result = watched.kernel.execute(
+        """
+        for _ in DataLoader(Each(lambda i: i and time.sleep(1) or i), num_workers=1):
+            time.sleep(0.1)
+            print("leaving", flush=True)
+            break
+        time.sleep(30)
+        """,
+        on_text=watched.kernel.interrupt_on("leaving", 0.2),
+    )
+    assert result.error.startswith("KeyboardInterrupt")
+    assert watched.kernel.value("load(abs)") == [0, 1, 2, 3]
+
+
+@pytest.mark.core
 def test_the_stop_button_while_a_queues_lock_is_held(watched):
     watched.kernel.run("""
         class Pressed:

@@ -59,6 +59,15 @@ def test_a_job_leaves_nothing_for_the_next(spawn, module, leak, installed):
     assert later == [first, first]
 
 
+def test_a_job_does_not_begin_as_the_worker_that_the_last_one_was(spawn):
+    spawn.run("""
+        class Early(Each):
+            def __setstate__(self, state): vars(self).update(state, seen=get_worker_info())
+            def __getitem__(self, i): return self.seen, get_worker_info().num_workers
+    """)
+    assert spawn.value("[set(load(Early(abs), workers)) for workers in (2, 1, 2)]") == [{(None, n)} for n in (2, 1, 2)]
+
+
 def test_the_same_processes_serve_every_loader(new_kernel):
     kernel = new_kernel().prepare()
     kernel.run("loader = DataLoader(range(2), num_workers=2)")

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe import checks, compat, introspect
+from nbsafe import checks, compat, interrupts, introspect
 from nbsafe.checks.rules import rebound_sampler, stale_workers
 from nbsafe.checks.subject import Subject, is_trial, workers_of
 from nbsafe.findings import NbSafeError
@@ -39,6 +39,7 @@ def install(patches: Patches, dataloader: Any) -> None:
         wrap(cls, "_try_get_data", _try_get_data)
         wrap(cls, "_shutdown_workers", _shut_down)
         wrap(cls, "_reset", _resume)
+        wrap(cls, "__del__", _collect)
 
     def begin(stock: Method, iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
         if workers_of(loader) and hasattr(iterator, "_shutdown_workers"):
@@ -142,6 +143,13 @@ def _shut_down(stock: Method, iterator: Any) -> None:
         crew.shut_down(functools.partial(stock, iterator))
     else:
         stock(iterator)
+
+
+def _collect(stock: Method, iterator: Any) -> None:
+    try:
+        stock(iterator)
+    except KeyboardInterrupt:
+        interrupts.press_again()
 
 
 def _next_of(stock: Method) -> Method:
