@@ -125,6 +125,13 @@ def test_persistent_workers_and_an_edited_frame(spawn, edit):
     assert ("stale-workers  global frame\n" in spawn.run(edit, "list(loader);")) == (edit != "frame.head()")
 
 
+def test_persistent_workers_and_an_edited_array_of_objects(spawn):
+    spawn.run("names = np.array(list('abcd'), object)\ndef name(i): return names[i]")
+    spawn.run("loader = DataLoader(Each(name), num_workers=1, persistent_workers=True)")
+    assert spawn.run("list(loader); list(loader);") == ""
+    assert "stale-workers  global names" in spawn.run("names[1] = 'z'", "list(loader);")
+
+
 @pytest.mark.parametrize(
     ("table", "edit"),
     [
@@ -152,7 +159,7 @@ def test_a_long_table_is_as_the_notebook_has_it_in_every_epoch(spawn, table, edi
 def test_idle_workers_build_a_long_table_ahead_and_still_see_an_edit(spawn):
     spawn.run("""
         import threading
-        def built(i): return table[i], [held[0] for held in sys.modules["nbsafe.transport.tables"]._built.values()]
+        def built(i): return table[i], [str(held[0]) for held in sys.modules["nbsafe.transport.tables"]._built.values()]
         table = [f"ahead {i}" for i in range(20_000)]
         loader = DataLoader(Each(built, 1), None, num_workers=1)
         [thread.join(80) for thread in threading.enumerate() if thread.name == "nbsafe-warming"]

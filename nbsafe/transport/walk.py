@@ -268,7 +268,7 @@ def contents(obj: Any, most: int | None) -> tuple[Iterable[Edge], int]:
 def _positions(size: int, most: int | None) -> Iterable[int]:
     if most is None or size <= most:
         return range(size)
-    third = most // 3
+    third = max(most // 3, 1)
     return [*range(third), *range(third, size - third, -(-size // third)), *range(size - third, size)]
 
 
