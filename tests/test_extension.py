@@ -70,6 +70,7 @@ def test_terminal_ipython(folder):
         "import multiprocessing, torch; multiprocessing.set_start_method('spawn')",
         "%%worker_safe\ndef double(x): return 2 * x",
         "print(list(torch.utils.data.DataLoader(range(3), None, num_workers=1, collate_fn=lambda x: double(x))))",
+        "import nbsafe; print(nbsafe.check(torch.utils.data.Subset([lambda: 0], [0]))[0].place)",
     ]
     notebook = [
         {"cell_type": "code", "source": cell, "metadata": {}, "outputs": [], "execution_count": None} for cell in cells
@@ -77,7 +78,8 @@ def test_terminal_ipython(folder):
     (folder / "run.ipynb").write_text(
         json.dumps({"cells": notebook, "metadata": {}, "nbformat": 4, "nbformat_minor": 4})
     )
-    assert "[0, 2, 4]" in python("-m", "IPython", "--HistoryManager.enabled=False", "run.ipynb", folder=folder)
+    shown = python("-m", "IPython", "--HistoryManager.enabled=False", "run.ipynb", folder=folder)
+    assert shown.splitlines() == ["[0, 2, 4]", "cell 5, line 1"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the prompt needs a console there")
