@@ -30,13 +30,21 @@ CODE = {
             return Child()
         sample = build(5).get
     """,
+    "a closure that leads to itself, and a global": """
+        STEPS = list(range(9))
+        def build():
+            def total(n): return STEPS[n] + (n and total(n - 1))
+            return total
+        sample = build()
+    """,
     "dataclasses": """
         import dataclasses
         @dataclasses.dataclass(frozen=True, order=True, slots=True)
         class Box:
             size: int
             tags: list = dataclasses.field(default_factory=list)
-        def sample(i): return dataclasses.asdict(dataclasses.replace(Box(0), size=i)), Box(i) < Box(2), Box(i)
+        LIMIT = Box(2)
+        def sample(i): return dataclasses.asdict(dataclasses.replace(Box(0), size=i)), Box(i) < LIMIT, Box(i)
     """,
     "enums": """
         import enum

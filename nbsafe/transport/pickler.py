@@ -77,7 +77,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: set[str] = set()
         self.globals = CellGlobals(options.absent_globals, is_on=options.with_globals, with_stamps=options.with_stamps)
         self._sidecars: set[str] = set()
-        self._open_definitions = 0
+        # No count: pickle asks twice for a function that its own closure leads to, and finishes only one answer.
+        self._open_definitions: set[int] = set()
         self._private_globals: dict[int, dict[str, Any]] = {}
         self._ways: dict[int, tuple[type, Callable[[Pickler, Any], Any], dict[int, tuple[str, str]]]] = {}
         self._of_the_process = objects.of_the_process()
@@ -136,7 +137,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.repaired.append(function)
         self.files.add(function.__code__.co_filename)
         namespace, needs = self._globals_of(function)
-        return definitions.reduce_function(function, namespace, [needs, self._open_definition()])
+        return definitions.reduce_function(function, namespace, [needs, self._open_definition(function)])
 
     def _class(self, cls: type) -> Any:
         if origins.is_notebook_code(cls):
@@ -152,7 +153,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         stamp = fingerprint.stamp(members) if self.options.with_stamps else None
         if origins.is_notebook_code(cls):
             self.globals.add_class(cls)
-        return definitions.reduce_class(cls, stamp, [self._open_definition()])
+        return definitions.reduce_class(cls, stamp, [self._open_definition(cls)])
 
     def _notebook_definition(self, definition: Any) -> Reduction | None:
         """How a definition crosses if not by value: home by its token, or by import from its sidecar."""
@@ -193,12 +194,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return private, [needs, Call(dict.update, private, used)]
         return Call(definitions.notebook_namespace), [needs, self.globals.add_function(names, used)]
 
-    def _open_definition(self) -> _EndOfDefinition:
-        self._open_definitions += 1
-        return _EndOfDefinition()
+    def _open_definition(self, definition: object) -> _EndOfDefinition:
+        self._open_definitions.add(id(definition))
+        return _EndOfDefinition(id(definition))
 
-    def _close_definition(self, _: object) -> Reduction:
-        self._open_definitions -= 1
+    def _close_definition(self, end: _EndOfDefinition) -> Reduction:
+        self._open_definitions.discard(end.definition_id)
         return nothing, () if self._open_definitions else self.globals.send_waiting()
 
     def _module(self, module: types.ModuleType) -> Reduction:
@@ -283,8 +284,11 @@ class NanKeepingPickler(Pickler):
         return self._homes.get(id(obj))
 
 
+@dataclass
 class _EndOfDefinition:
     """Comes last in a definition's state, so that its turn to be pickled tells that the rest is written."""
+
+    definition_id: int
 
 
 def _keep_buffer(regions: arrays.Regions, kept: list[tuple[int, int]], buffer: pickle.PickleBuffer) -> bool:
