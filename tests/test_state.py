@@ -172,6 +172,26 @@ def test_running_a_helper_again_empties_none_of_its_files(spawn, module):
     assert (spawn.folder / "log.txt").read_text().split() == ["start", "kernel", "worker", "worker"]
 
 
+def test_running_a_helper_again_deletes_and_replaces_nothing(spawn, module):
+    source = """
+        import os, pathlib, shutil, tempfile, torch
+        shutil.rmtree("run", ignore_errors=True)
+        os.makedirs("run")
+        torch.save(torch.zeros(1), "run/stats.pt")
+        pathlib.Path("lines").unlink(missing_ok=True)
+        for name in ("lines", "lines", "draft", "draft"):
+            with open(name, "a") as file: file.write("x")
+        os.replace("draft", "final")
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
+            pathlib.Path(scratch, "a").touch(), pathlib.Path(scratch, "a").write_text("new")
+            assert pathlib.Path(scratch, "a").read_text() == "new"
+        def files(i): return {p.as_posix(): p.read_bytes() for p in pathlib.Path().rglob("*") if p.is_file() and p.suffix != ".pyc"}
+    """
+    module(spawn, source, installed=False)
+    spawn.run("torch.save(torch.ones(1), 'run/stats.pt'); lib.pathlib.Path('final').write_text('edited')")
+    spawn.run("before = lib.files(0)", "assert load(Each(lib.files, 1), 1) == [before] == [lib.files(0)]")
+
+
 def test_a_helper_that_seeds_does_not_undo_torchs_seeding(spawn, module):
     name = module(spawn, "import numpy\nnumpy.random.seed(0)", installed=False).stem
     spawn.run(f"def draw(i):\n    import {name}\n    return np.random.rand()", "assert len(set(load(draw))) == 4")

@@ -1,6 +1,7 @@
-"""In a child: run the top level of the user's own modules again, without emptying the files that it opens.
+"""In a child: run the top level of the user's own modules again, and keep it from changing files that exist.
 
-The kernel has run that code, so what it writes is there already, and may have grown since, as a log does.
+The kernel has run that code, so what it writes is there already. It may have grown since, as a log does, and
+a folder that it clears may hold checkpoints by now. What the code makes anew is its own, and works as usual.
 """
 
 from __future__ import annotations
@@ -9,45 +10,110 @@ import builtins
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+from nbsafe import origins
 from nbsafe.patching import Patches
+
+Stock = Callable[..., Any]
+_GO_BETWEENS = (__name__, "os", "pathlib", "shutil")
 
 
 @contextlib.contextmanager
 def files_spared() -> Iterator[None]:
-    """Writes in the block are dropped. A file that is still open after it appends from then on."""
-    sparing, patches = _SparingOpen(), Patches()
-    patches.on_undo(sparing.end)
-    for home in (builtins, io):
-        patches.set(home, "open", sparing)
+    """A file that is opened for writing in the block, and still open after it, is appended to from then on."""
+    guard, patches = _Guard(), Patches()
+    patches.on_undo(guard.end)
+    for owner, names, around in (
+        (builtins, ["open"], guard.open),
+        (io, ["open"], guard.open),
+        (os, ["open"], guard.create),
+        (os, ["mkdir"], guard.make_folder),
+        (os, ["remove", "unlink", "rmdir"], guard.remove),
+        (shutil, ["rmtree"], guard.remove),
+        (os, ["rename", "replace"], guard.move),
+        (sys.modules.get("torch"), ["save"], guard.save),
+    ):
+        for name in names if owner else ():
+            patches.set(owner, name, _Detour(getattr(owner, name), around, guard))
     try:
         yield
     finally:
         patches.undo()
 
 
-class _SparingOpen:
-    """No function, since a module may keep it as a class attribute, where the builtin would not be bound."""
+class _Detour:
+    """A module may keep it for good, also as a class attribute, where a function would be bound."""
 
+    def __init__(self, stock: Stock, around: Stock, guard: _Guard) -> None:
+        self._stock, self._around, self._guard = stock, around, guard
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if self._guard.has_ended or not args or any(options.get(name) for name in options if "dir_fd" in name):
+            return self._stock(*args, **options)
+        return self._around(self._stock, *args, **options)
+
+
+class _Guard:
     def __init__(self) -> None:
-        self._stock, self._has_ended = builtins.open, False
+        self.has_ended = False
+        self._made: set[Path] = set()
         self._diverted: list[tuple[Any, str]] = []
 
-    def __call__(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        is_written = set(mode) - set("bt") in ({"w"}, {"a"}) and "opener" not in options
-        if self._has_ended or not (is_written and isinstance(file, (str, os.PathLike)) and os.path.isfile(file)):
-            return self._stock(file, mode, *args, **options)
-        options["opener"] = lambda *_: os.open(os.devnull, os.O_WRONLY)
-        self._diverted.append((stream := self._stock(file, mode, *args, **options), os.path.abspath(file)))
+    def open(self, stock: Stock, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        is_spared = set(mode) & set("wax") and self._is_old(file) and os.path.isfile(file)
+        if not is_spared or "+" in mode or "opener" in options:
+            return stock(file, mode, *args, **options)
+        stream = stock(file, mode, *args, opener=lambda *_: os.open(os.devnull, os.O_WRONLY), **options)
+        self._diverted.append((stream, os.path.abspath(file)))
         return stream
 
+    def create(self, stock: Stock, path: Any, *args: Any, **options: Any) -> Any:
+        self._is_old(path)
+        return stock(path, *args, **options)
+
+    def make_folder(self, stock: Stock, path: Any, *args: Any, **options: Any) -> Any:
+        return None if self._is_old(path) and _is_users_call() else stock(path, *args, **options)
+
+    remove = make_folder
+
+    def move(self, stock: Stock, source: Any, target: Any, **options: Any) -> None:
+        is_source_old, is_target_old = self._is_old(source), self._is_old(target)
+        if not (is_source_old or is_target_old) or not _is_users_call():
+            stock(source, target, **options)
+        elif not is_source_old:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(source) if os.path.isdir(source) else os.remove(source)
+
+    def save(self, stock: Stock, value: Any, f: Any, *args: Any, **options: Any) -> Any:
+        return None if self._is_old(f) else stock(value, f, *args, **options)
+
     def end(self) -> None:
-        self._has_ended = True
+        self.has_ended = True
         while self._diverted:
             stream, path = self._diverted.pop()
             with contextlib.suppress(OSError, ValueError):  # it is closed
                 stream.flush()
-                with self._stock(path, "ab") as real:
+                with open(path, "ab") as real:
                     os.dup2(real.fileno(), stream.fileno(), inheritable=False)
+
+    def _is_old(self, name: object) -> bool:
+        """Whether something was there before the block. A path that is free now counts as made from here on."""
+        if not isinstance(name, (str, os.PathLike)):
+            return False
+        path = Path(os.path.abspath(os.fsdecode(name)))
+        if not os.path.lexists(path):
+            self._made.add(path)
+        return self._made.isdisjoint((path, *path.parents))
+
+
+def _is_users_call() -> bool:
+    """A library must be able to remove its own lock files."""
+    frame: Any = sys._getframe()
+    while str(name := frame.f_globals.get("__name__")).partition("._")[0] in _GO_BETWEENS:
+        frame = frame.f_back
+    return origins.is_own_module(str(name))
