@@ -78,10 +78,41 @@ ORDINARY = {
                 return self.crop(i) + (self.noise() if self.name == "train" else 0)
         load(Split("val"))
     """,
+    "generators that a config switches off": """
+        import enum, types
+        Mode = enum.Enum("Mode", "TRAIN VAL")
+        class Jitter:
+            def __init__(self): self.rng = np.random.default_rng(0)
+            def __call__(self, i): return i + self.rng.random()
+        class Split(Each):
+            def __init__(self):
+                self.mode, self.name, self.options, self.steps = Mode.VAL, "val", {"noise": 0}, []
+                self.config, self.jitter, self.length = types.SimpleNamespace(augment=False), Jitter(), 4
+            def __getitem__(self, i):
+                if self.mode is Mode.TRAIN or self.mode == Mode.TRAIN or self.name.startswith("train"): i = self.jitter(i)
+                return self.jitter(i) if self.config.augment or self.options["noise"] > 0 or self.steps else i
+        load(Split())
+    """,
+    "a generator that is seeded for each sample": """
+        class Seeded(Each):
+            rng = np.random.RandomState(0)
+            def __getitem__(self, i): return self.rng.seed(i) or self.rng.rand()
+        load(Seeded(abs))
+    """,
+    "persistent workers and paths that the notebook sorts": """
+        import pathlib
+        paths = [pathlib.Path("a", name) for name in "ba"]
+        loader = DataLoader(paths, None, num_workers=1, persistent_workers=True)
+        for epoch in range(2): list(loader), sorted(paths), set(paths)
+    """,
     "a set of strings whose order plays no part": """
         import random
         STOP = {"a", "the"}
-        def sample(i): return "a" in STOP, sorted(list(STOP)), random.choice(list(STOP)), any([w == "a" for w in STOP])
+        def sample(i):
+            words = list(STOP)
+            words.sort()
+            if i < 0: raise ValueError(" ".join(STOP))
+            return words[0], "a" in list(STOP), "a" in STOP, sorted(list(STOP)), random.choice(list(STOP)), any([w == "a" for w in STOP])
         load(sample)
     """,
     "a generator made for each sample": "def sample(i): return np.random.default_rng(i).random()\nload(sample)",
@@ -144,6 +175,7 @@ def test_an_ordinary_notebook_gets_no_finding(nb, name):
         "Split(torch.tensor(1))",
         "torch.utils.data.ConcatDataset([Split(False), Split(True)])",
         "Late(False)",
+        "Mixed(True)",
     ],
 )
 def test_a_generator_that_a_flag_may_let_through_is_reported(spawn, dataset):
@@ -152,6 +184,12 @@ def test_a_generator_that_a_flag_may_let_through_is_reported(spawn, dataset):
         class Split(Each):
             def __init__(self, train): self.train, self.length, self.rng = train, 2, shared
             def __getitem__(self, i): return self.rng.random() if self.train else 0
+        class Mixed(Split):
+            seed = 0
+            def __getitem__(self, i):
+                if not self.train: self.rng = np.random.default_rng(self.seed + i)
+                torch.manual_seed(i)
+                return self.rng.random()
         class Late(Split):
             def __getitem__(self, i):
                 self.train = True
@@ -160,10 +198,36 @@ def test_a_generator_that_a_flag_may_let_through_is_reported(spawn, dataset):
     assert "copied-generator" in spawn.run(f"load({dataset});")
 
 
-@pytest.mark.parametrize("use", ["list(CLASSES).index('cat')", "[name == 'cat' for name in CLASSES]"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "return list(CLASSES).index('cat')",
+        "return [name == 'cat' for name in CLASSES]",
+        "names = [*CLASSES]; return names[i % 2]",
+        "return ' '.join(CLASSES)",
+        "for name in CLASSES: HOT.append(name == 'cat')",
+    ],
+)
 def test_the_order_of_a_set_of_strings_is_reported(spawn, use):
-    shown = spawn.run("CLASSES = {'cat', 'dog'}", f"def label(i): return {use}", "load(label);")
-    assert "uncarried-state  global CLASSES (set of strings; cell 2, line 1)" in shown
+    shown = spawn.run("CLASSES, HOT = {'cat', 'dog'}, []", f"def label(i):\n    {use}", "load(label);")
+    assert "uncarried-state  global CLASSES (set of strings; cell 2, line 2)" in shown
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("np.float32(1)", "np.float32(5)"),
+        ("torch.half", "torch.float"),
+        ("torch.sin", "torch.cos"),
+        ("datetime.date(2020, 1, 1)", "datetime.date(2021, 1, 1)"),
+        ("bytearray(1)", "bytearray(b'1')"),
+    ],
+)
+def test_persistent_workers_and_a_value_that_is_no_builtin(spawn, before, after):
+    spawn.run(f"import datetime\ndataset = Each(abs)\ndataset.option = {before}")
+    spawn.run("loader = DataLoader(dataset, num_workers=1, persistent_workers=True)\nlist(loader)")
+    assert spawn.run(f"dataset.option = {before}", "list(loader);") == ""
+    assert "stale-workers  .dataset.option" in spawn.run(f"dataset.option = {after}", "list(loader);")
 
 
 def test_check_gives_data_and_starts_nothing(new_kernel):

@@ -17,6 +17,8 @@ from nbsafe.transport import arrays, handles, objects, obstacles, walk
 from nbsafe.transport.walk import Node, Reach
 
 _EXACT_UP_TO = 1 << 22
+# Their objects stand for a value that their `repr` spells out.
+_VALUE_PACKAGES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})
 _ROW = 4099  # a prime, so that rows of usual sizes which trade places change the column sums
 
 
@@ -46,9 +48,19 @@ def fingerprints(reach: Reach) -> dict[str, int]:
 
 def _is_library_business(node: Node) -> bool:
     """Libraries fill private caches as the notebook merely reads their objects."""
-    return any(
-        link.step == "attribute" and link.parent and _is_cache(link.parent.obj, link.label) for link in node.lineage()
-    )
+    links = [(link, link.parent.obj) for link in node.lineage() if link.step == "attribute" and link.parent]
+    return any(_is_cache(owner, link.label) or _is_a_value(owner) for link, owner in links)
+
+
+def _is_a_value(obj: object) -> bool:
+    if introspect.is_definition(obj):
+        return False
+    package = introspect.package_name(obj)
+    if package == "numpy":
+        np = sys.modules["numpy"]
+        return is_a(obj, (np.number, np.bool_, np.character, np.datetime64, np.dtype, np.ufunc))
+    is_torchs = package == "torch" and introspect.short_name(obj) in ("dtype", "device")
+    return is_torchs or package in _VALUE_PACKAGES or type(obj) is slice
 
 
 def _is_cache(owner: object, name: object) -> bool:
@@ -61,7 +73,9 @@ def _summary(value: object) -> int:
         return hash((id(type(value)), value if introspect.is_exactly(value, str, bytes) else repr(value)))
     if type(value) is types.FunctionType:
         return hash(introspect.code_signature(value.__code__))
-    return hash(introspect.qualified_name(value))
+    if type(value) is types.BuiltinFunctionType:
+        return hash(value.__qualname__)
+    return hash(repr(value) if _is_a_value(value) else introspect.qualified_name(value))
 
 
 def _marks(node: Node) -> Iterator[tuple[str, int]]:
@@ -72,7 +86,7 @@ def _marks(node: Node) -> Iterator[tuple[str, int]]:
             (f".{name}", _summary(member)) for name, member in members if not name.startswith("__") or callable(member)
         )
         return
-    if is_a(obj, types.ModuleType) or objects.belongs_to_multiprocessing(type(obj)):
+    if is_a(obj, types.ModuleType) or objects.belongs_to_multiprocessing(type(obj)) or _is_a_value(obj):
         return
     if (checksum := _memory_checksum(obj)) is not None:
         yield "", checksum
@@ -113,6 +127,8 @@ def _contents_checksum(container: Any, edges: Any) -> int:
 def _memory_checksum(obj: object) -> int | None:
     """For an array or tensor. Memory that is shared or mapped from a file is never stale, and is not read."""
     np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if type(obj) is bytearray:
+        return zlib.crc32(obj)
     if np is not None and is_a(obj, np.ndarray):
         array = np.ndarray.view(obj, np.ndarray)
         if array.dtype.hasobject:

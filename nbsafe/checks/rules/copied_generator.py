@@ -40,6 +40,7 @@ list(DataLoader(Noise(), num_workers=2, worker_init_fn=reseed))
 
 from __future__ import annotations
 
+import ast
 import functools
 import sys
 from collections.abc import Iterator
@@ -59,6 +60,7 @@ _MAKERS = {
     ("random", "Random"): "random.Random(seed)",
     ("torch._C", "Generator"): "torch.Generator().manual_seed(seed)",
 }
+_MOST_HOLDERS = 32
 _RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "bit_generator", "spawn", "set_random_state"})
 
 
@@ -99,20 +101,54 @@ def _is_harmless(node: Node, subject: Subject) -> bool:
         and introspect.package_name(owner) not in ("types", "functools")
     ):
         return _library_sees_to_it(named, subject)
-    mentions = [code_names(f.__code__) for f in subject.reach.live_functions if name in code_names(f.__code__).words]
-    if (
-        named.step in ("attribute", "member")
-        and not mentions
-        and name.isidentifier()
-        and introspect.package_name(owner) != "functools"
-    ):
+    is_named = any(name in code_names(function.__code__).words for function in subject.reach.live_functions)
+    if not is_named:
+        is_member = named.step in ("attribute", "member") and name.isidentifier()
+        return is_member and introspect.package_name(owner) != "functools"
+    if all(_is_reseeded(name, running) for running in _running_for_holders(named, subject)):
         return True
-    if any(name in names.attribute_writes | names.global_writes or names.words & _RESEEDS for names in mentions):
-        return True
-    # The same generator may be a second object's too, and the walk names only its first holder.
-    holders = [n.obj for n in subject.live_nodes() if instance_dict(n.obj).get(name) is named.obj]
-    functions = subject.reach.live_functions
-    return bool(mentions and holders) and all(syntax.is_switched_off(holder, name, functions) for holder in holders)
+    links = (link for link in node.lineage() if link.step in ("attribute", "member", "global"))
+    return any(_is_switched_off(link, subject) for link in links)
+
+
+def _running_for_holders(link: Node, subject: Subject) -> list[syntax.Running]:
+    """An object may be several others' attribute, and the walk names only the first."""
+    holders = [n.obj for n in subject.live_nodes() if introspect.attribute(n.obj, str(link.label)) is link.obj]
+    users = [n.obj for n in subject.live_nodes() if n.step != "class" and origins.is_users_code(type(n.obj))]
+    owners = [holder for holder in holders if not introspect.is_definition(holder)] or users
+    return [syntax.Running(owner, subject.reach.live_functions) for owner in owners[:_MOST_HOLDERS] or [None]]
+
+
+def _is_switched_off(link: Node, subject: Subject) -> bool:
+    """Whether the user's code names it, but only where this dataset's flags keep it from going."""
+    name = str(link.label).rpartition(".")[2]
+    is_users = link.step != "attribute" or (link.parent and origins.is_users_code(type(link.parent.obj)))
+    running = _running_for_holders(link, subject) if is_users and name in subject.reach.live_words else []
+    return 0 < len(running) < _MOST_HOLDERS and not any(each.users_of(name) for each in running)
+
+
+def _is_reseeded(name: str, running: syntax.Running) -> bool:
+    """Also if nothing that can run uses it."""
+    for function in (users := running.users_of(name)):
+        names = code_names(function.__code__)
+        if function not in running.nodes:
+            if name in names.attribute_writes | names.global_writes or names.words & _RESEEDS:
+                return True
+            continue
+        for node in running.nodes[function]:
+            is_stored = isinstance(getattr(node, "ctx", None), ast.Store) and syntax.word_of(node) == name
+            if is_stored and (isinstance(node, ast.Attribute) or name in names.global_writes):
+                return True
+            if _seeds_an_object(node, name):
+                return True
+    return not users
+
+
+def _seeds_an_object(node: ast.AST, name: str) -> bool:
+    """Not `np.random.seed(...)` or `torch.manual_seed(...)`, which seed the process."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _RESEEDS:
+        return syntax.word_of(node.func.value) not in {"random", "torch", "cuda"} - {name}
+    return syntax.word_of(node) == "bit_generator"
 
 
 def _library_sees_to_it(named: Node, subject: Subject) -> bool:

@@ -1,7 +1,8 @@
 """A dataset or global that changed while persistent workers hold the old one.
 
 With `persistent_workers=True` the workers keep the copy that they got in the first epoch. nbsafe's workers
-start in milliseconds, so the simplest cure is to leave that option off.
+start in milliseconds, so the simplest cure is to leave that option off. The rule cannot see a change inside an
+object that is written in C, such as a tokenizer, and looks into only a sample of a long list of objects.
 
 Bad:
 

@@ -2,7 +2,7 @@
 
 That is a value that a cell put into a module and that cannot cross, a setting that a library keeps in C, or
 `hash()` of a string, which Python makes differ from one process to the next. The order of a set of strings
-follows from their hashes, so a set that workers turn into a list is reported too.
+follows from their hashes, so a set whose items get positions in a worker is reported too.
 
 Bad:
 
@@ -39,10 +39,9 @@ from nbsafe.transport.basics import Refusal
 from nbsafe.transport.state import libraries
 
 NAME = "uncarried-state"
-_KEEP_ORDER = frozenset({"list", "tuple", "enumerate", "zip"})
 _IGNORE_ORDER = frozenset(
-    {"sorted", "set", "frozenset", "len", "sum", "min", "max", "any", "all", "isin", "print"}
-    | {"choice", "choices", "sample", "permutation", "startswith", "endswith"}
+    {"sorted", "sort", "set", "frozenset", "len", "sum", "min", "max", "any", "all", "isin", "print"}
+    | {"choice", "choices", "sample", "permutation", "shuffle"}
 )
 
 
@@ -55,8 +54,8 @@ def check(subject: Subject) -> Iterator[Finding]:
     for function in subject.reach.live_functions if sets and not subject.is_forked else ():
         is_named = not sets.keys().isdisjoint(introspect.code_names(function.__code__).words)
         tree = syntax.tree_of(function) if is_named else None
-        for use in _put_in_order(tree) if tree else ():
-            if node := sets.pop(last_name(use), None):
+        for use in _given_positions(tree) if tree else ():
+            if node := sets.pop(syntax.word_of(use), None):
                 yield Finding(
                     NAME,
                     "warning",
@@ -73,18 +72,40 @@ def _has_several_strings(obj: object) -> bool:
     return is_set and len(obj) > 1 and type(next(iter(obj))) is str  # type: ignore[arg-type,call-overload]
 
 
-def _put_in_order(node: ast.AST) -> Iterator[ast.expr]:
-    """The names and attributes whose items are given positions here."""
-    if isinstance(node, ast.Call) and last_name(node) in _IGNORE_ORDER:
-        return
-    sources = []
-    if isinstance(node, ast.Call) and last_name(node) in _KEEP_ORDER:
-        sources = node.args
-    elif isinstance(node, ast.ListComp) and not node.generators[0].ifs:
-        sources = [node.generators[0].iter]
-    yield from (source for source in sources if isinstance(source, (ast.Name, ast.Attribute)))
-    for child in ast.iter_child_nodes(node):
-        yield from _put_in_order(child)
+def _given_positions(function: syntax.Function) -> Iterator[ast.expr]:
+    """What is gone through in a way that makes its order part of the result."""
+    nodes = list(ast.walk(function))
+    calls = [node for node in nodes if isinstance(node, ast.Call) and last_name(node) in _IGNORE_ORDER]
+    excused = {part for node in (*calls, *(n for n in nodes if isinstance(n, ast.Raise))) for part in ast.walk(node)}
+    reordered = {part.id for part in excused if isinstance(part, ast.Name)}
+    assigned = {
+        syntax.word_of(node.targets[0]): node.value
+        for node in nodes
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
+    }
+    excused.update(value for name, value in assigned.items() if name in reordered)
+    for node in (node for node in nodes if node not in excused):
+        for source in _gone_through(node):
+            match assigned.get(source.id, source) if isinstance(source, ast.Name) else source:
+                case value if value in excused:
+                    continue
+                case ast.Call(ast.Name("list" | "tuple" | "iter"), [inner]) | ast.List([ast.Starred(inner)]):
+                    yield inner
+                case value:
+                    yield value
+
+
+def _gone_through(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.Call(ast.Name("enumerate" | "zip" | "next") | ast.Attribute(attr="join"), arguments):
+            return arguments
+        case ast.Subscript(value) | ast.Call(ast.Attribute(value, "index")):
+            return [value]
+        case ast.ListComp(generators=[ast.comprehension(iter=source, ifs=[])]):
+            return [source]
+        case ast.For() if any(isinstance(s, ast.Expr) and last_name(s.value) == "append" for s in node.body):
+            return [node.iter]
+    return []
 
 
 def after_packing(uncarried: Iterable[tuple[str, Refusal]], modules_used: set[str]) -> Iterator[Finding]:
