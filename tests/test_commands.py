@@ -23,6 +23,13 @@ def test_the_overview(spawn, snapshot):
     assert spawn.run("%nbsafe check") == snapshot(name="check")
 
 
+def test_a_result_is_shown_once_wherever_the_magic_stands(spawn):
+    spawn.run("loaders = {'train': DataLoader(range(2), num_workers=1), 'valid': DataLoader(range(2), num_workers=1)}")
+    cell = "%nbsafe check loaders['train']\nkept = %nbsafe check loaders['train']\n%nbsafe check loaders['train']"
+    assert spawn.run(cell).count("is ready for workers") == 2
+    assert spawn.run("%nbsafe check loaders").count("is ready for workers") == 2
+
+
 def test_clean_lists_first_and_keeps_what_is_in_use_or_edited(spawn, snapshot):
     spawn.run(
         "%%worker_safe\nclass Old: pass", "%%worker_safe\nclass Old: 'edited'", "%%worker_safe kept\nclass Named: pass"

@@ -41,6 +41,29 @@ def test_compare_tells_randomness_from_a_difference(nb, sample, field, random_fi
     assert nb.value("(bool(result), result.field, result.random_fields)") == (field is None, field, random_fields)
 
 
+@pytest.mark.parametrize(
+    ("sample", "field"),
+    [
+        ("torch.nested.nested_tensor([torch.ones(1), torch.ones(2) * odd()])", "batch[1]"),
+        ("torch.empty(1, device='meta'), odd()", "batch[1]"),
+        ("np.ma.masked_array([1], mask=odd())", "batch.mask"),
+        ("vars(boxes := torch.ones(1).as_subclass(Boxes)).update(format=odd()) or boxes", "batch.format"),
+    ],
+)
+def test_compare_looks_into_unusual_samples(spawn, sample, field):
+    spawn.run(f"""
+        class Boxes(torch.Tensor): pass
+        def odd(): return get_worker_info() is not None
+        def sample(i): return {sample}
+        result = nbsafe.compare(DataLoader(Each(sample), None, num_workers=1, collate_fn=_unchanged))
+    """)
+    assert spawn.value("result.field") == field
+
+
+def test_an_empty_loader_cannot_be_tuned(spawn):
+    assert "gives no batch" in spawn.fails("nbsafe.tune(DataLoader(range(3), 4, drop_last=True))")
+
+
 def test_what_compare_says(spawn, snapshot):
     spawn.run("""
         def sample(i): return {"image": torch.rand(2), "label": i if get_worker_info() is None or i < 3 else 0}

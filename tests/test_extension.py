@@ -79,7 +79,7 @@ def test_terminal_ipython(folder):
         json.dumps({"cells": notebook, "metadata": {}, "nbformat": 4, "nbformat_minor": 4})
     )
     shown = python("-m", "IPython", "--HistoryManager.enabled=False", "run.ipynb", folder=folder)
-    assert shown.splitlines() == ["[0, 2, 4]", "cell 5, line 1"]
+    assert shown.endswith("[0, 2, 4]\ncell 5, line 1\n")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the prompt needs a console there")

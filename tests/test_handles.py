@@ -269,5 +269,9 @@ def test_a_frame_that_was_drawn_on_and_the_default_font(spawn):
         from PIL import ImageFont
         stack, font = Image.open("frames.tif"), ImageFont.load_default(20)
         stack.seek(2); stack.putpixel((0, 0), 7)
+        stack.info["label"] = 3
+        first.save("one.gif")
+        single = Image.open("one.gif"); single.putpalette([9] * 768)
+        agree(lambda i: (stack.info["label"], single.convert("RGB").getpixel((0, 0))))
         agree(lambda i: (stack.tell(), stack.getpixel((0, 0)), stack.getpixel((1, 1)), font.getbbox("a" * i)))
     """)  # fmt: skip

@@ -19,10 +19,20 @@ _DEEPEST = 12
 def fields_of(value: Any, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Each leaf with its path. Arrays are copied, since a dataset may fill one buffer again and again."""
     parts: Any = None
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().clone()
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        parts = [(f"[{position}]", item) for position, item in enumerate(value.unbind())]
+    elif isinstance(value, torch.Tensor):
+        # A subclass may keep its meaning beside its numbers, as torchvision's boxes do.
+        for name, item in vars(value).items() if depth < _DEEPEST else ():
+            yield from () if name.startswith("_") else fields_of(item, f"{path}.{name}", depth + 1)
+        value = value if value.is_meta else value.detach().cpu().clone()
     elif isinstance(value, np.ndarray):
+        if isinstance(value, np.ma.MaskedArray):
+            yield f"{path}.mask", np.ma.getmaskarray(value).copy()
         value = value.copy()
+    elif introspect.module_name(value).startswith("scipy.sparse") and hasattr(value, "tocoo"):
+        entries = value.tocoo()
+        parts = [(f".{name}", getattr(entries, name)) for name in ("shape", "row", "col", "data")]
     elif isinstance(value, collections.abc.Mapping):
         parts = [(f"[{key!r}]", item) for key, item in value.items()]
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -54,6 +64,8 @@ def difference(left: Any, right: Any) -> tuple[str, str] | None:
         if one != other:
             return one, other
     if isinstance(left, torch.Tensor):
+        if left.is_meta or right.is_meta:
+            return None if left.device == right.device else (f"on {left.device}", f"on {right.device}")
         left, right = (t.to_dense() if t.layout != torch.strided else t for t in (left, right))
         places = ((left != right) & ~(left.isnan() & right.isnan())).nonzero()
         return _first_of(left, right, places[0].tolist()) if len(places) else None

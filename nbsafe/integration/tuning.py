@@ -94,6 +94,8 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
         raise ValueError(f"workers must be whole numbers from 0 up, such as [0, 2, 4], not {counts!r}")
     if not isinstance(seconds, (int, float)) or not seconds > 0:
         raise ValueError(f"seconds must be a number above 0, not {seconds!r}")
+    if _length(loader) == 0:
+        raise ValueError(f"{name} gives no batch, so there is nothing to measure")
     trials.tell_findings(loader)
     start, measurements, cut_short = time.monotonic(), list[Measurement](), ""
     end = start + seconds
@@ -163,11 +165,11 @@ def _measure(loader: Any, count: int, seconds: float, end: float, advance: Calla
     return Measurement(count, sorted(startups)[len(startups) // 2], samples / (elapsed - excused), used)
 
 
-def _length(loader: Any) -> int:
+def _length(loader: Any) -> int | None:
     try:
         return len(loader)
     except TypeError:
-        return 0
+        return None
 
 
 def _size_of(batch: Any, loader: Any) -> int:

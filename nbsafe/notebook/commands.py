@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import re
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import TryNext, UsageError
+from IPython.display import display
 
 import nbsafe
+from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 
 COMMANDS = ("check", "compare", "tune", "workers", "stop", "clean")
@@ -33,7 +38,10 @@ def install(patches: Patches, shell: Any) -> None:
         LOADER is any expression. It may be left out if the notebook has only one loader. Options are
         under `%config NbSafe`.
         """
-        return _run(shell, line)
+        result = _run(shell, line)
+        if result is not None and _would_go_unseen():
+            display(result)
+        return result
 
     add_magic(patches, shell, nbsafe, "line")
     shell.set_hook("complete_command", _complete, str_key="%nbsafe")
@@ -46,6 +54,15 @@ def add_magic(patches: Patches, shell: Any, function: Callable[..., Any], kind: 
     shell.register_magic_function(function, kind)
     patches.on_undo(shell.magics_manager.magics[kind].pop, function.__name__, None)
     patches.on_undo(vars(shell.magics_manager.user_magics).pop, function.__name__, None)
+
+
+def _would_go_unseen() -> bool:
+    """Whether the magic stands by itself before the cell's last line, where IPython shows no result."""
+    stack = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    file, line = next((place for place in stack if place[0] in notebook.cell_numbers), (None, 0))
+    tree = next((cell.tree for cell in reversed(notebook.cells) if cell.filename == file), None)
+    statements = [node for node in ast.walk(tree) if isinstance(node, ast.Expr)] if tree else []
+    return any(node.lineno == line and tree and node is not tree.body[-1] for node in statements)
 
 
 def _overview() -> Any:
@@ -80,6 +97,8 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
             targets = [shell.ev(text.strip())]
         except (NameError, SyntaxError) as error:
             raise UsageError(f"%nbsafe {command}: {error}") from None
+        if command == "check":
+            targets = _overview().loaders_in(targets[0]) or targets
     else:
         targets = list(_overview().named_loaders().values())
         targets = [target for target in targets if target.num_workers or command != "check"] or targets
@@ -87,7 +106,7 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
             raise UsageError(f"Name a loader, as in: %nbsafe {command} train_loader")
     results = [getattr(nbsafe, command)(target, **options) for target in targets]
     if len(results) > 1:
-        importlib.import_module("IPython.display").display(*results)
+        display(*results)
         return None
     return results[0]
 

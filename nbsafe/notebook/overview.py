@@ -33,6 +33,12 @@ def named_loaders() -> dict[str, Any]:
     return dict(found.values())
 
 
+def loaders_in(group: Any) -> list[Any]:
+    """The items of a dict or list that holds only loaders."""
+    items = group.values() if type(group) is dict else group if type(group) in (list, tuple) else ()
+    return list(items) if all(map(is_loader, items)) else []
+
+
 def status() -> Page:
     loaders = [
         [name, str(workers_of(loader)), ", ".join(dict.fromkeys(f.rule for f in checks.check(loader))) or "none"]

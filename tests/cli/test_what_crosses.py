@@ -14,6 +14,12 @@ CASES = {
         DataLoader(Rows(), num_workers=1, collate_fn=pad,
                    worker_init_fn=lambda i: i)  #! lambda
     """,
+    "a transform set on a Hugging Face dataset": """
+        from datasets import load_dataset
+        rows = load_dataset("mnist", split="train")
+        rows.set_transform(lambda batch: batch)  #! lambda
+        DataLoader(rows, num_workers=2)
+    """,
     "positional arguments": "DataLoader([], 1, False, None, None, 2, lambda b: b)  #! lambda",
     "aliases": """
         import torch.utils.data as tud

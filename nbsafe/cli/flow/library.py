@@ -122,6 +122,8 @@ def call(memory: Memory, callee: Imported, arguments: Arguments) -> Value:
     if name in _FOLDED:
         is_one_list = len(arguments.positional) == 1 and isinstance(first, Collection)
         return operators.fold(_FOLDED[name], containers.elements(first)[0] if is_one_list else arguments.positional)
+    if callee.package == "datasets" and callee.short_name.startswith(("load_", "from_")):
+        return Instance(Imported("datasets.Dataset"))
     if callee.short_name == "get_context":
         return arguments.get(0, "method")
     if callee.short_name == "random_split":
@@ -196,6 +198,8 @@ def call_method(memory: Memory, receiver: Value, name: str, arguments: Arguments
         return operators.fold(getattr(str, name), [receiver, *arguments.positional])
     if name == "open":
         return handles.opened_by_path(arguments, is_surely_a_path=is_a(receiver, "pathlib.Path"))
+    if name == "set_transform" and isinstance(receiver, Instance):
+        memory.store(receiver.attributes, "transform", arguments.get(0, "transform"))
     if name == "with_transform":
         return Instance(Imported("datasets.Dataset"), {"transform": arguments.get(0, "transform")})
     if isinstance(receiver, Instance) and is_a(receiver, "argparse.ArgumentParser"):

@@ -20,21 +20,20 @@ def _plan_image(image: Any) -> Reopening | None:
     if not has_frames or not is_open or origins.is_users_code(type(image)):
         return None
 
-    def reduce() -> tuple[Any, ...]:
-        # A frame that was decoded may have been drawn on since.
-        return _open_image, (source, image.tell(), None if image.tile else image.copy())
-
-    return Reopening(describe(source, "image file"), reduce)
+    # The present frame goes along, since it may have been drawn on.
+    what = describe(source, "image file")
+    return Reopening(what, lambda: (_open_image, (source, image.tell(), image.copy())))
 
 
-def _open_image(source: Any, frame: int, pixels: Any) -> Any:
+def _open_image(source: Any, frame: int, present: Any) -> Any:
     from PIL import Image
 
     image = Image.open(source)
     image.seek(frame)
-    if pixels is not None:
-        image.load()
-        image.im, image.readonly, image._size, image._mode = pixels.im, 0, pixels.size, pixels.mode
+    image.load()
+    present.load()
+    image.im, image.palette, image.info, image.readonly = present.im, present.palette, present.info, 0
+    image._size, image._mode = present.size, present.mode
     return image
 
 
