@@ -174,7 +174,7 @@ def test_running_a_helper_again_empties_none_of_its_files(spawn, module):
 
 def test_running_a_helper_again_deletes_and_replaces_nothing(spawn, module):
     source = """
-        import os, pathlib, shutil, tempfile, torch
+        import os, pathlib, shutil, tempfile, torch, zipfile
         shutil.rmtree("run", ignore_errors=True)
         os.makedirs("run")
         torch.save(torch.zeros(1), "run/stats.pt")
@@ -182,6 +182,7 @@ def test_running_a_helper_again_deletes_and_replaces_nothing(spawn, module):
         for name in ("lines", "lines", "draft", "draft"):
             with open(name, "a") as file: file.write("x")
         os.replace("draft", "final")
+        with zipfile.ZipFile("run/a.zip", "w") as archive: archive.writestr("a", os.urandom(9))
         with tempfile.TemporaryDirectory(dir=".") as scratch:
             pathlib.Path(scratch, "a").touch(), pathlib.Path(scratch, "a").write_text("new")
             assert pathlib.Path(scratch, "a").read_text() == "new"

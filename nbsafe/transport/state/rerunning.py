@@ -18,6 +18,7 @@ from typing import Any
 
 from nbsafe import origins
 from nbsafe.patching import Patches
+from nbsafe.transport.segments import anonymous_file
 
 Stock = Callable[..., Any]
 _GO_BETWEENS = (__name__, "os", "pathlib", "shutil")
@@ -66,8 +67,10 @@ class _Guard:
 
     def open(self, stock: Stock, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         is_spared = set(mode) & set("wax") and self._is_old(file) and os.path.isfile(file)
-        if not is_spared or "+" in mode or "opener" in options:
+        if not is_spared or {"a", "+"} <= set(mode) or "opener" in options:
             return stock(file, mode, *args, **options)
+        if "+" in mode:  # its writer may read back what it wrote, as zipfile does
+            return stock(file, mode, *args, opener=lambda *_: anonymous_file(), **options)
         stream = stock(file, mode, *args, opener=lambda *_: os.open(os.devnull, os.O_WRONLY), **options)
         self._diverted.append((stream, os.path.abspath(file)))
         return stream
