@@ -108,7 +108,7 @@ def hook(cell):
 # Each runs 20 epochs with 4 workers.
 ORDINARY = {
     "helper module": """
-with open("helper.py", "w") as file: file.write("CACHE = {}\\ndef read(rows, i): return CACHE.setdefault(i, rows[i])")
+with open("helper.py", "w") as file: file.write("import pandas\\nCACHE = {}\\ndef read(rows, i): return CACHE.setdefault(i, rows[i])")
 import helper
 loader = DataLoader(Rows(list(range(64)), helper.read), 8, num_workers=4)
 for epoch in range(20): list(loader)

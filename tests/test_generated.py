@@ -14,6 +14,7 @@ DEFINITIONS = {
         "def helper(i, shift=SCALE): return i + shift + {n}",
         "def helper(i, table=TABLE): return table[0] + {n}",
         "helper = lambda i: i - {n}",
+        "def build():\n    def down(i): return down(i - 1) + TABLE[0] if i else {n}\n    return down\nhelper = build()",
         "if SCALE > 2:\n    def helper(i): return {n}\nelse:\n    def helper(i): return -{n}",
     ],
     "Base": [

@@ -118,6 +118,23 @@ def test_a_variable_that_a_library_read_at_import(spawn, module):
     spawn.run("del os.environ['LIB_FLAVOUR']")
 
 
+def test_a_library_that_a_job_imports_loses_the_kernels_settings_and_costs_no_worker(spawn, module):
+    settings = module(spawn, "OPTIONS = {'width': 1}", installed=True).stem
+    spawn.run("lib.OPTIONS['width'] = 2; settings = lib")
+    module(spawn, f"def width(i): return __import__({settings!r}).OPTIONS['width']", installed=True)
+    spawn.run("from nbsafe.workers.pool import pool\nload(abs); before = pool.retired_count")
+    assert spawn.value("(load(lib.width) + load(lib.width), pool.retired_count - before)") == ([2] * 8, 0)
+
+
+def test_waiting_workers_import_the_libraries_that_a_helper_needs_in_the_notebooks_folder(spawn, module):
+    source = "import os, sys\nFOLDER, IN_A_JOB = os.getcwd(), hasattr(sys.modules['__main__'], 'display')"
+    library = module(spawn, source, installed=True).stem
+    module(
+        spawn, f"import {library} as it\ndef seen(i): return it.FOLDER == it.os.getcwd(), it.IN_A_JOB", installed=False
+    )
+    assert spawn.value("load(lib.seen)") == [(True, False)] * 4
+
+
 def test_an_idle_worker_holds_no_file(spawn):
     pytest.importorskip("h5py")
     spawn.run("""

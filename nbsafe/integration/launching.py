@@ -19,6 +19,7 @@ from nbsafe.telling import teller
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
+from nbsafe.transport.state import own_modules
 from nbsafe.workers import lifeline
 from nbsafe.workers.journal import Event, Journal
 from nbsafe.workers.lease import Lease
@@ -83,7 +84,7 @@ class WarmLaunch:
             raise NbSafeError.of(checks.report_of_blocked(subject, blocked)) from None
         self.definitions = self._payload.definitions
         try:
-            pool.need_modules(sorted(self._payload.modules))
+            pool.need_modules(own_modules.with_their_imports(self._payload.modules))
             if not is_trial(subject.loader):
                 self._tell_what_pickling_met(subject)
         except BaseException:

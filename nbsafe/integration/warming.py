@@ -34,7 +34,7 @@ def prepare_for(loader: Any) -> None:
         importlib.import_module(name)
     own_modules.files()
     libraries.watched([])
-    pool.need_modules([*MODULES_OF_EVERY_JOB, *sorted(packing.modules_in(reach))])
+    pool.need_modules([*MODULES_OF_EVERY_JOB, *own_modules.with_their_imports(packing.modules_in(reach))])
     # If processes cannot be started now, the epoch tries again, and can report.
     with contextlib.suppress(OSError), interrupts.deferred():
         pool.warm_up(workers_of(loader))

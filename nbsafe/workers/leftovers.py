@@ -79,7 +79,8 @@ class Inspector:
     def after_job(self) -> str:
         """Why this process must not serve again; empty if it may."""
         memory = [weakref.ref(arrival.current.memory)] if arrival.current.memory is not None else []
-        arrival.end()
+        with self._libraries.taking_back_settings():
+            arrival.end()
         reason = self._libraries.restore()
         own = self._drop_own_modules()
         self._let_go()

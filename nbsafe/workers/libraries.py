@@ -8,11 +8,13 @@ made through the library's own code may have gone further than Python can see, s
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
 import os
 import sys
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +63,7 @@ class Libraries:
         self._modules: dict[str, _Module | None] = {}
         self._seen: set[int] = set()
         self._has_imported = False
+        self._from_this_job: list[_Module] = []
 
     def unknown_modules(self) -> list[str]:
         return list(sys.modules.keys() - self._modules.keys())
@@ -70,7 +73,7 @@ class Libraries:
         # These change with every job, and libraries have their own names for them.
         self._seen = set(map(id, (instance_dict(os.environ)["_data"], sys.modules, sys.path, sys.argv)))
         self.add_new_modules()
-        self._has_imported = False
+        self._has_imported, self._from_this_job = False, []
 
     def add_new_modules(self) -> None:
         self._has_imported = True
@@ -78,7 +81,19 @@ class Libraries:
             module = modules.loaded(name)
             if not modules.is_own(name) and name not in origins.notebook.sidecar_modules:
                 is_watched = module is not None and name.partition(".")[0] not in _NOT_WATCHED
-                self._modules[name] = self._snapshot(name, module) if is_watched else None
+                self._modules[name] = watched = self._snapshot(name, module) if is_watched else None
+                self._from_this_job += [watched] if watched else []
+
+    @contextlib.contextmanager
+    def taking_back_settings(self) -> Iterator[None]:
+        """A module that a job imports gets the kernel's settings before it can be copied. Its copy loses them here."""
+        fresh, self._from_this_job = self._from_this_job, []
+        earlier = [[live.copy() for live in module.live] for module in fresh]
+        yield
+        for module, copies in zip(fresh, earlier, strict=True):
+            for position, (live, before) in enumerate(zip(module.live, copies, strict=True)):
+                if _differs(live, before):
+                    module.copies[position] = _with_change(module.copies[position], before, live)
 
     def restore(self) -> str:
         """Returns why the process must be retired, or the empty string."""
@@ -196,6 +211,15 @@ _CONTAINER_IDS = frozenset(map(id, _CONTAINERS))
 
 def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _with_change(copy: Any, before: Any, after: Any) -> Any:
+    if not isinstance(after, dict):
+        return after.copy()
+    for key in before.keys() - after.keys():
+        copy.pop(key, None)
+    copy.update({key: value for key, value in after.items() if before.get(key, MISSING) is not value})
+    return copy
 
 
 def _differs(live: Any, before: Any) -> bool:

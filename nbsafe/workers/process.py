@@ -97,7 +97,7 @@ class Worker:
             self._imported.update(new)
             self._replies_owed += 1
             with contextlib.suppress(OSError):
-                channel.send(self.line, ("import", new, [entry for entry in sys.path if isinstance(entry, str)]))
+                channel.send(self.line, ("import", new, [e for e in sys.path if isinstance(e, str)], _folder()))
 
     def load_ahead(self, make: Callable[[channel.Passing], object]) -> None:
         """Have it unpickle what `make` returns, for what that leaves there."""
@@ -171,3 +171,10 @@ class Worker:
 
 def _native_part(environment: dict[str, str]) -> dict[str, str | None]:
     return {name: value for name, value in environment.items() if name.startswith(_READ_BY_NATIVE_CODE)}
+
+
+def _folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # it was deleted
+        return ""

@@ -46,8 +46,11 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
         life.leave(folder)
 
 
-def _import(inspector: Inspector, modules: list[str], path: list[str]) -> None:
+def _import(inspector: Inspector, modules: list[str], path: list[str], folder: str) -> None:
     sys.path[:] = [entry for entry in path if entry]
+    # A library may look for its settings there as it is imported.
+    with contextlib.suppress(OSError):
+        os.chdir(folder)
     with inspector.working_ahead():
         for name in modules:
             # A job that needs it imports it again, where the failure can be reported.

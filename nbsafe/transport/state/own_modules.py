@@ -18,6 +18,7 @@ from typing import Any
 
 from nbsafe import introspect, modules, origins
 from nbsafe.introspect import MISSING, class_attribute, class_dict, code_names, instance_dict, is_a
+from nbsafe.sidecar.imports import imports_in
 from nbsafe.transport import caches
 from nbsafe.transport.state.places import Edit, Place, holds
 from nbsafe.transport.state.sites import Sites
@@ -40,6 +41,7 @@ class Source:
 
     sites: Sites = field(default_factory=Sites)
     code: set[tuple[Any, ...]] = field(default_factory=set)
+    imported_at_once: set[str] = field(default_factory=set)
     rebound_later: set[str] = field(default_factory=set)
     with_computed_defaults: set[str] = field(default_factory=set)
     _verdicts: dict[types.CodeType, bool] = field(default_factory=dict)
@@ -74,6 +76,8 @@ def _read(known: origins.ModuleText, package: str) -> Source:
         )
     }
     source.sites.read(tree, package)
+    entries = [entry for statement in tree.body for entry in imports_in(statement)]
+    source.imported_at_once = {name for e in entries for name in (e.module, f"{e.module}.{e.attribute}")}
     source.code = {(part.co_name, introspect.code_signature(part)) for part in introspect.code_objects(code)}
     source.rebound_later = {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     return source
@@ -93,6 +97,11 @@ def needed_with(names: Iterable[str]) -> list[str]:
         waiting += [name.rpartition(".")[0], *sites.star_imports, *sites.bare_imports]
         waiting += [part for chain in chains for part in (chain[0], ".".join(chain))]
     return sorted(found)
+
+
+def with_their_imports(names: set[str]) -> list[str]:
+    """These modules, and those that the user's own among them are sure to import, for a waiting worker to import."""
+    return sorted(names.union(*(source_of(name).imported_at_once for name in needed_with(names))))
 
 
 def state_of(name: str, touched: set[Place]) -> Iterator[Edit]:
