@@ -1,5 +1,7 @@
 """Warm workers serve one job after another, and that must not show."""
 
+import sys
+
 import pytest
 from harness import wait_until
 
@@ -133,6 +135,27 @@ def test_waiting_workers_import_the_libraries_that_a_helper_needs_in_the_noteboo
         spawn, f"import {library} as it\ndef seen(i): return it.FOLDER == it.os.getcwd(), it.IN_A_JOB", installed=False
     )
     assert spawn.value("load(lib.seen)") == [(True, False)] * 4
+
+
+def test_a_variable_that_no_import_read_costs_no_worker_that_is_still_starting(spawn, module):
+    spawn.run(
+        "%nbsafe stop",
+        "from nbsafe.workers.pool import pool; DataLoader([], num_workers=2); before = pool.retired_count",
+    )
+    spawn.run("os.environ['LIB_FLAVOUR'] = 'late'")
+    module(spawn, LIBRARY, installed=True)
+    assert spawn.value("(load(lambda i: lib.FLAVOUR), pool.retired_count - before)") == (["late"] * 4, 0)
+    spawn.run("del os.environ['LIB_FLAVOUR']")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses eventfd")
+def test_event_descriptors_cost_a_worker_only_if_they_pile_up(spawn):
+    spawn.run(
+        "%nbsafe stop",
+        "def job(i): return os.eventfd(0) and os.getpid()",
+        "pids = [load(Each(job, 1), 1)[0] for _ in range(10)]",
+    )
+    assert spawn.value("[pids.count(pid) for pid in dict.fromkeys(pids)]") == [9, 1]
 
 
 def test_an_idle_worker_holds_no_file(spawn):

@@ -23,6 +23,7 @@ from nbsafe.transport.handles import descriptors
 from nbsafe.transport.state.process import loggers
 from nbsafe.workers.libraries import Libraries
 
+_MOST_EVENT_DESCRIPTORS = 8
 _SIGNALS = [
     n for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGCHLD") if (n := getattr(signal, name, 0))
 ]
@@ -36,6 +37,7 @@ class Inspector:
         self._is_working_ahead = False
         self._has_new_objects = True
         self._descriptors: dict[int, tuple[int, int]] = {}
+        self._event_descriptors = 0
         self._threads: set[threading.Thread] = set()
         self._handlers: dict[int, Any] = {}
         self._hooks: tuple[Any, ...] = ()
@@ -193,7 +195,11 @@ class Inspector:
                 path = descriptors.path_of(descriptor)
             # Libraries keep their own data files, random devices and torch's memory manager open for good.
             is_libraries = stat.S_ISCHR(mode) or (os.path.isabs(path) and modules.is_installed_file(path))
-            if not is_libraries and not (stat.S_ISSOCK(mode) and _is_managers(descriptor)):
+            if is_libraries or (stat.S_ISSOCK(mode) and _is_managers(descriptor)):
+                continue
+            # A compiled library's event loop, as in polars, is made once and holds no data.
+            self._event_descriptors += 1
+            if not path.startswith("anon_inode:[event") or self._event_descriptors > _MOST_EVENT_DESCRIPTORS:
                 return f"its job left {path} open"
         return ""
 

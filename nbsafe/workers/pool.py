@@ -140,10 +140,11 @@ class Pool:
                 self._retire(list(self.idle), f"the notebook reloaded {reloaded}")
                 self._doomed = list(self.lent)
             self._retire_dead()
+            environment = dict(os.environ)
             for worker in list(self.idle):
                 if worker in self._doomed:
                     self._retire([worker], "the notebook reloaded a library")
-                elif variable := worker.outdated_variable():
+                elif variable := worker.outdated_variable(environment):
                     self._retire([worker], f"the notebook changed {variable}, which is read at import")
 
     def forget_after_fork(self) -> None:

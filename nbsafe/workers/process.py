@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from nbsafe import compat
+from nbsafe.transport.state.process import Surroundings
 from nbsafe.workers import channel, lifeline
 from nbsafe.workers.journal import Journal
 
@@ -39,10 +41,10 @@ class Worker:
     def __init__(self) -> None:
         self.jobs_done = 0
         self.idle_since = time.monotonic()
-        # The environment that the worker has now, and the values that its imports have read.
-        self._environment = dict(os.environ)
-        self._read = _native_part(self._environment)
-        self._replies_owed = 0
+        # The values of the environment variables that its imports have read.
+        self._read = _native_part(dict(os.environ))
+        # For each message that it has not answered yet, the environment that it then has.
+        self._unanswered: collections.deque[dict[str, str]] = collections.deque()
         self._imported: set[str] = set()
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as childs_ends:
             self.journal = Journal()
@@ -63,7 +65,7 @@ class Worker:
         home = str(Path(__file__).parents[2])
         path = [entry for entry in sys.path if isinstance(entry, str) and entry]
         options = {"path": [*path, home], "handle": line, "parent": os.getpid(), "folder": self.folder}
-        environment = {"PYTHONHASHSEED": _HASH_SEED} | self._environment
+        environment = {"PYTHONHASHSEED": _HASH_SEED} | dict(os.environ)
         executable = os.fsdecode(spawn.get_executable())
         platform: dict[str, Any]
         if sys.platform == "win32":
@@ -95,34 +97,33 @@ class Worker:
     def preload(self, modules: Iterable[str]) -> None:
         if new := [name for name in modules if name not in self._imported]:
             self._imported.update(new)
-            self._replies_owed += 1
             with contextlib.suppress(OSError):
-                channel.send(self.line, ("import", new, [e for e in sys.path if isinstance(e, str)], _folder()))
+                self._ask("import", new, Surroundings.capture())
 
     def load_ahead(self, make: Callable[[channel.Passing], object]) -> None:
         """Have it unpickle what `make` returns, for what that leaves there."""
         passing = channel.Passing()
         pickled = pickle.dumps(make(passing))
-        self._replies_owed += 1
         with contextlib.suppress(OSError):
-            channel.send(self.line, ("load", pickled), passing.descriptors)
+            self._ask("load", pickled, descriptors=passing.descriptors)
 
     def ping(self) -> None:
-        self._replies_owed += 1
         with contextlib.suppress(OSError):
-            channel.send(self.line, ("ping",))
+            self._ask("ping")
 
     def start_job(self, job: bytes, descriptors: list[int]) -> None:
-        self._environment = dict(os.environ)
-        self._replies_owed += 1
-        channel.send(self.line, ("job", job, bytes(multiprocessing.current_process().authkey)), descriptors)
+        self._ask("job", job, bytes(multiprocessing.current_process().authkey), descriptors=descriptors)
+
+    def _ask(self, kind: str, *details: object, descriptors: list[int] | None = None) -> None:
+        self._unanswered.append(dict(os.environ) if kind in ("import", "job") else {})
+        channel.send(self.line, (kind, *details), descriptors)
 
     def read_replies(self) -> tuple[int, str] | None:
         """If a job has ended: its exit code, and why the process must not serve again, if so."""
         while not self._is_closed and self.line.poll():
             variables, ending = channel.receive(self.line)
-            self._replies_owed -= 1
-            self._read = {name: self._environment.get(name) for name in variables} | self._read
+            environment = self._unanswered.popleft()
+            self._read = {name: environment.get(name) for name in variables if environment} | self._read
             if ending is not None:
                 self.jobs_done += 1
                 return ending  # type: ignore[no-any-return]
@@ -130,15 +131,11 @@ class Worker:
 
     @property
     def is_warming_up(self) -> bool:
-        return self._replies_owed > 0
+        return bool(self._unanswered)
 
-    def outdated_variable(self) -> str | None:
+    def outdated_variable(self, now: dict[str, str]) -> str | None:
         """An environment variable that the kernel has changed since this process's imports read it."""
-        now = dict(os.environ)
-        if now == self._environment:
-            return None
-        known = self._read | (dict.fromkeys(now) | self._environment if self.is_warming_up else {})
-        return next((name for name in (*known, *_native_part(now)) if now.get(name) != known.get(name)), None)
+        return next((name for name in (*self._read, *_native_part(now)) if now.get(name) != self._read.get(name)), None)
 
     def signal_to_end(self) -> None:
         self._signal(signal.SIGTERM)
@@ -171,10 +168,3 @@ class Worker:
 
 def _native_part(environment: dict[str, str]) -> dict[str, str | None]:
     return {name: value for name, value in environment.items() if name.startswith(_READ_BY_NATIVE_CODE)}
-
-
-def _folder() -> str:
-    try:
-        return os.getcwd()
-    except OSError:  # it was deleted
-        return ""

@@ -14,6 +14,7 @@ import traceback
 from multiprocessing import process, util
 from typing import Any
 
+from nbsafe.transport.state.process import Surroundings
 from nbsafe.workers import channel
 from nbsafe.workers import lifeline as life
 from nbsafe.workers.leftovers import Inspector
@@ -46,11 +47,11 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
         life.leave(folder)
 
 
-def _import(inspector: Inspector, modules: list[str], path: list[str], folder: str) -> None:
-    sys.path[:] = [entry for entry in path if entry]
-    # A library may look for its settings there as it is imported.
+def _import(inspector: Inspector, modules: list[str], surroundings: Surroundings) -> None:
+    # A library may look for its settings in the environment or the folder as it is imported.
     with contextlib.suppress(OSError):
-        os.chdir(folder)
+        surroundings.apply()
+    sys.path[:] = [entry for entry in surroundings.path if entry]
     with inspector.working_ahead():
         for name in modules:
             # A job that needs it imports it again, where the failure can be reported.

@@ -103,11 +103,34 @@ _SWITCHES = {
 
 
 @dataclass
-class ProcessState:
+class Surroundings:
     environment: dict[str, str]
     folder: str | None
     path: list[str]
     argv: list[str]
+
+    @classmethod
+    def capture(cls) -> Surroundings:
+        try:
+            folder = os.getcwd()
+        except OSError:
+            folder = None
+        return cls(dict(os.environ), folder, [str(e) for e in sys.path if isinstance(e, str)], list(sys.argv))
+
+    def apply(self) -> None:
+        for name in os.environ.keys() - self.environment.keys():
+            del os.environ[name]
+        os.environ.update({name: value for name, value in self.environment.items() if os.environ.get(name) != value})
+        if hasattr(time, "tzset"):
+            time.tzset()
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        if self.folder is not None:
+            os.chdir(self.folder)
+
+
+@dataclass
+class ProcessState:
+    surroundings: Surroundings
     switches: dict[str, Any]
     warning_filters: list[tuple[Any, ...]]
     loggers: dict[str, tuple[int, bool]]
@@ -120,10 +143,6 @@ class ProcessState:
             # A switch that this version of a library or this platform lacks has nothing to carry.
             with contextlib.suppress(KeyError, AttributeError, RuntimeError):
                 switches[name] = switch.read(sys.modules[switch.module])
-        try:
-            folder = os.getcwd()
-        except OSError:
-            folder = None
         filters = [
             (action, message, (introspect.module_name(category), introspect.qualified_name(category)), module, line)
             for action, message, category, module, line in warnings.filters
@@ -132,31 +151,18 @@ class ProcessState:
         levels = {
             name: (logger.level, logger.disabled) for name, logger in loggers() if logger.level or logger.disabled
         }
-        path = [os.fspath(entry) for entry in sys.path if isinstance(entry, str)]
-        return cls(
-            dict(os.environ), folder, path, list(sys.argv), switches, filters, levels, logging.root.manager.disable
-        )
+        return cls(Surroundings.capture(), switches, filters, levels, logging.root.manager.disable)
 
     def apply(self, patches: Patches) -> None:
-        self._apply_surroundings()
+        self.surroundings.apply()
         importlib.invalidate_caches()
         for name, switch in _SWITCHES.items():
             patches.when_imported(switch.module, functools.partial(self._set_switch, name, patches))
 
-    def _apply_surroundings(self) -> None:
-        for name in os.environ.keys() - self.environment.keys():
-            del os.environ[name]
-        os.environ.update({name: value for name, value in self.environment.items() if os.environ.get(name) != value})
-        if hasattr(time, "tzset"):
-            time.tzset()
-        if self.folder is not None:
-            os.chdir(self.folder)
-        sys.path[:], sys.argv[:] = self.path, self.argv
-
     def apply_after_imports(self, *, has_own_modules: bool) -> None:
         """Imports set filters and levels, and the user's modules may set anything that a later cell changed again."""
         if has_own_modules:
-            self._apply_surroundings()
+            self.surroundings.apply()
             for name, value in self.switches.items():
                 switch = _SWITCHES[name]
                 if (module := sys.modules.get(switch.module)) is not None and switch.read(module) != value:
