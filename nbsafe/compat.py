@@ -106,6 +106,7 @@ OTHER_NAMES = (
     "dill._dill:_locate_function",
     "numba.core.dispatcher:Dispatcher._reduce_states",
     "netCDF4._netCDF4:_Variable",
+    "tqdm._monitor:TMonitor",
     "pandas._config.config:_deprecated_options",
     "pandas._config.config:_registered_options",
 )

@@ -117,6 +117,11 @@ NOTEBOOKS = {
         nbsafe.update(second, batch_size=8)
         return rest, [batch.tolist() for batch in second]
     """,
+    "tqdm in a worker": """
+    from tqdm import tqdm
+    def sample(i): return sum(tqdm(range(i), disable=True))
+    def run(workers): return load(sample, workers)
+    """,
     "xarray and pandas": """
     import pandas as pd, xarray as xr
     xr.Dataset({"heat": (("t", "x"), np.arange(8.0).reshape(4, 2))}).to_netcdf("heat.nc")

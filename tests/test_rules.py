@@ -198,6 +198,24 @@ def test_a_generator_that_a_flag_may_let_through_is_reported(spawn, dataset):
     assert "copied-generator" in spawn.run(f"load({dataset});")
 
 
+PIPELINE = """
+    import random
+    class Step:
+        def __init__(self, *steps): self.steps, self.rng = steps, random.Random()
+        def __call__(self, i): return self.rng.random(), [step(i) for step in self.steps]
+        def set_random_seed(self, seed): [each.rng.seed(seed) for each in (self, *self.steps)]
+"""
+
+
+def test_a_librarys_pipeline_gets_one_finding_whose_fix_works(spawn, module):
+    module(spawn, PIPELINE, installed=True)
+    shown = spawn.run("pipeline = lib.Step(lib.Step(), lib.Step())", "assert len(set(map(str, load(pipeline)))) == 2")
+    assert shown.count("copied-generator") == 1
+    assert "call its set_random_seed(" in shown
+    spawn.run("def reseed(worker): pipeline.set_random_seed(get_worker_info().seed % 2**32)")
+    assert spawn.run("assert len(set(map(str, load(pipeline, worker_init_fn=reseed)))) == 4") == ""
+
+
 @pytest.mark.parametrize(
     "use",
     [

@@ -167,8 +167,12 @@ class Inspector:
 
     def _left_running(self) -> str:
         for thread in set(threading.enumerate()) - self._threads:
-            thread.join(0.05) if not isinstance(thread, threading._DummyThread) else None
-            if not isinstance(thread, threading._DummyThread) and thread.is_alive():
+            if isinstance(thread, threading._DummyThread):
+                continue
+            if introspect.module_name(thread) == "tqdm._monitor":  # the next progress bar starts another
+                thread.was_killed.set()  # type: ignore[attr-defined]
+            thread.join(0.05)
+            if thread.is_alive():
                 return f"its job left the thread {thread.name} running"
         if sys.platform == "win32":
             may_have_children = bool(self._processes)

@@ -61,7 +61,9 @@ _MAKERS = {
     ("torch._C", "Generator"): "torch.Generator().manual_seed(seed)",
 }
 _MOST_HOLDERS = 32
-_RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "bit_generator", "spawn", "set_random_state"})
+# Those of albumentations and of MONAI.
+_SEEDERS = ("set_random_seed", "set_random_state")
+_RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "bit_generator", "spawn", *_SEEDERS})
 
 
 def maker_of(obj: object) -> str | None:
@@ -75,18 +77,19 @@ def check(subject: Subject) -> Iterator[Finding]:
     if subject.num_workers == 1 and is_persistent:
         return
     repeats = ["every worker"] * (subject.num_workers > 1) + ["every epoch"] * (not is_persistent)
+    outcome = f"It is copied with its state, so it draws the same numbers in {' and '.join(repeats)}."
     for node in subject.live_nodes():
-        if (maker := maker_of(node.obj)) and not _is_harmless(node, subject):
-            yield Finding(
-                NAME,
-                "warning",
-                node.path,
-                "random generator",
-                f"It is copied with its state, so it draws the same numbers in {' and '.join(repeats)}.",
-                f"In a worker_init_fn, take seed = torch.utils.data.get_worker_info().seed and replace it by {maker}. "
-                "Or draw from torch.rand or np.random.rand, which torch seeds for each worker.",
-                place_of(node),
-            )
+        if not (maker := maker_of(node.obj)) or _is_harmless(node, subject):
+            continue
+        what = "random generator"
+        fix = f"replace it by {maker}. Or draw from torch.rand or np.random.rand, which torch seeds for each worker."
+        # A pipeline has a generator in each step, and one method that seeds them all.
+        for link in list(node.lineage()):
+            if method := next((name for name in _SEEDERS if callable(introspect.attribute(link.obj, name))), None):
+                node, what = link, f"{introspect.short_name(link.obj)} with random generators"
+                fix = f"call its {method}(seed % 2**32)."
+        fix = f"In a worker_init_fn, take seed = torch.utils.data.get_worker_info().seed and {fix}"
+        yield Finding(NAME, "warning", node.path, what, outcome, fix, place_of(node))
 
 
 def _is_harmless(node: Node, subject: Subject) -> bool:
@@ -154,7 +157,7 @@ def _seeds_an_object(node: ast.AST, name: str) -> bool:
 def _library_sees_to_it(named: Node, subject: Subject) -> bool:
     """For a generator inside a library's object, such as a random transform."""
     assert named.parent is not None
-    if not callable(named.parent.obj) or "set_random_state" in subject.reach.live_words:
+    if not callable(named.parent.obj) or not subject.reach.live_words.isdisjoint(_SEEDERS):
         return True
     package = introspect.package_name(named.parent.obj)
     init = subject.roots.get(".worker_init_fn")

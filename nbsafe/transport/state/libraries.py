@@ -24,7 +24,8 @@ _SETTERS_NOT_FOLLOWED = (
     *("torch.cuda", "torch.distributed", "torch.multiprocessing", "torch._dynamo", "torch.random", "torch.backends"),
     *("numpy", "pandas", "sklearn", "os", "random", "unittest", "matplotlib", "seaborn", "tqdm", "wandb", "mlflow"),
 )
-_NATIVE_SETTERS_CARRIED = ("setNumThreads", "setdefaulttimeout", "setrlimit")
+# These are carried as settings of the process, or change no sample.
+_HARMLESS_NATIVE_SETTERS = ("setNumThreads", "setdefaulttimeout", "setrlimit", "setUseOpenCL", "setLogLevel")
 
 
 @dataclass
@@ -93,7 +94,7 @@ class Watched:
         if len(place.steps) == 1 and _is_plugin_call(site, name, value):
             self.plugin_calls[place] = None
         is_native = type(value) is types.BuiltinFunctionType and name.startswith("set") and name != "setattr"
-        if is_native and name not in _NATIVE_SETTERS_CARRIED and not _is_under(place.module, ("torch",)):
+        if is_native and name not in _HARMLESS_NATIVE_SETTERS and not _is_under(place.module, ("torch",)):
             self.native_setters[place] = None
 
     def edits(self) -> Iterator[Edit]:
