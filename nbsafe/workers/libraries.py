@@ -13,6 +13,7 @@ import functools
 import gc
 import os
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -180,7 +181,7 @@ class Libraries:
             new, old = live.get(name, MISSING), before.get(name, MISSING)
             if (
                 new is old
-                or is_a(new, types.ModuleType)
+                or is_a(new, (types.ModuleType, threading.Thread))  # a thread is looked for by itself
                 or (name.startswith("__") and old is MISSING and not callable(new))
             ):
                 continue
