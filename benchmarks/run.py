@@ -104,7 +104,7 @@ def readiness(wanted: argparse.Namespace) -> None:
 def scaling(wanted: argparse.Namespace) -> None:
     table("dataset", "later epoch, ms")
     with notebook("nbsafe") as kernel:
-        for name in ("100 MB array", "1 GB array", "1 GB tensor", "1 GB frame", "128 k tuples", "1.28 M tuples"):
+        for name in sorted(workloads.DATA):
             kernel.run("loader = None", f"loader = make({workloads.DATA[name]})", "first_batch(loader)")
             row(name, measure(kernel, "median(lambda: first_batch(loader))"))
 

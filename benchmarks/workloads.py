@@ -16,6 +16,7 @@ def item(rows, i): return rows[i]
 def copied(rows, i): return torch.tensor(rows[i])
 def cloned(rows, i): return rows[i].clone()
 def frame_row(rows, i): return torch.tensor(rows.iloc[i].to_numpy())
+def cell(rows, i): return rows.iat[i, 0]
 def decoded(rows, i):
     image = Image.open(io.BytesIO(rows[i])).rotate(i % 30, Image.BILINEAR).resize((32, 32), Image.BICUBIC)
     return torch.tensor(np.asarray(image)).permute(2, 0, 1) / 255, i % 10
@@ -27,6 +28,8 @@ DATA = {
     "100 MB array": "Rows(np.ones((25_000, 1000), 'float32'), copied)",
     "1 GB tensor": "Rows(torch.ones(250_000, 1000), cloned)",
     "1 GB frame": "Rows(__import__('pandas').DataFrame(np.ones((250_000, 1000), 'float32')), frame_row)",
+    "1.28 M strings in a frame": "Rows(__import__('pandas').DataFrame({'path': [f'{i}.JPEG' for i in range(1_280_000)]}, dtype=object), cell)",
+    "1.28 M dicts": "Rows([{'path': f'{i}.JPEG', 'label': i % 1000} for i in range(1_280_000)], item)",
     "128 k tuples": "Rows([(f'train/n{i % 1000:08}/image_{i}.JPEG', i % 1000) for i in range(128_000)], item)",
 }
 # A loader's dataset and batch size.

@@ -156,6 +156,22 @@ def test_a_long_table_is_as_the_notebook_has_it_in_every_epoch(spawn, table, edi
     """)
 
 
+def test_long_columns_of_objects_are_as_the_notebook_has_them_in_every_epoch(spawn):
+    pytest.importorskip("pandas")
+    spawn.run("""
+        import pandas as pd
+        grid = np.array([(str(i), i) for i in range(12_000)], object)[::-1].T
+        pairs = np.fromiter(zip(range(12_000), range(12_000)), object)
+        frame = pd.DataFrame({name: pd.Series([name + str(i) for i in range(12_000)], dtype=object) for name in "abc"})
+        def look(i): return grid[:, i].tolist(), pairs[i], frame.iloc[i].tolist()
+        before = repr(agree(look))
+        load(lambda i: grid.fill(0))
+        assert repr(agree(look)) == before
+        grid[0, 1] = frame.loc[2, "b"] = "edited"
+        assert repr(agree(look)).count("edited") == 2
+    """)
+
+
 def test_idle_workers_build_a_long_table_ahead_and_still_see_an_edit(spawn):
     spawn.run("""
         import threading

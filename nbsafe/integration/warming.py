@@ -39,7 +39,7 @@ def prepare_for(loader: Any) -> None:
     with contextlib.suppress(OSError), interrupts.deferred():
         pool.warm_up(workers_of(loader))
     size = arrays.size_of(node.obj for node in reach.nodes if not node.is_guarded or not node.is_dormant)
-    candidates = tables.in_reach(reach)
+    candidates = tables.in_reach(reach) + tables.columns_in(reach)
     cost = size + sum(map(len, candidates)) * _BYTES_PER_ITEM * len(pool.idle)
     if pool.idle and (size > _WORTH_PREPARING or candidates) and cost < memory.available() // 3:
         arguments = size, candidates, pool.lent_count

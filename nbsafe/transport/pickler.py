@@ -31,6 +31,7 @@ from nbsafe.transport import (
     objects,
     obstacles,
     references,
+    tables,
     tokens,
 )
 from nbsafe.transport.basics import Call, Reduction, Refusal, nothing
@@ -228,6 +229,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.repaired.append(array)
             if mapped.reduce:
                 return mapped.reduce()
+        if self.options.keeps_tables and (column := tables.reduce_column(array, self.regions)):
+            return column
         return (self.options.has_segment and arrays.reduce_array(array, self.regions)) or self._as_it_says(array)
 
     def _tensor(self, tensor: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Long lists and dicts of immutable items, such as an image folder's (path, label) pairs.
+"""Long lists, dicts and arrays of immutable items, such as an image folder's (path, label) pairs.
 
 Pickling a million of them, and building them again in each worker, takes seconds. But immutable items can
 only change by being replaced, so a table that holds the very same objects as last time has the same content.
@@ -20,7 +20,7 @@ from typing import Any
 
 from nbsafe import introspect
 from nbsafe.transport import arrays, nans
-from nbsafe.transport.basics import Call
+from nbsafe.transport.basics import Call, Reduction
 from nbsafe.transport.segments import Segment
 from nbsafe.transport.walk import Reach
 
@@ -57,6 +57,29 @@ def stand_ins(candidates: list[Any], regions: arrays.Regions) -> list[tuple[Any,
         (candidate, Call(_copy_of, t.key, kept, regions.add_buffer(pickle.PickleBuffer(t.content)), t.is_marshalled))
         for candidate, t in tables
     ]
+
+
+def columns_in(reach: Reach) -> list[list[Any]]:
+    return list(filter(None, (_column(node.obj) for node in reach.nodes if not node.is_dormant)))[:_MOST_KEPT]
+
+
+def reduce_column(array: Any, regions: arrays.Regions) -> Reduction | None:
+    """For a long array of objects, such as a frame's strings."""
+    found = stand_ins([column], regions) if (column := _column(array)) else []
+    return (_as_array, (found[0][1], array.shape, array.flags.writeable)) if found else None
+
+
+def _column(array: Any) -> list[Any] | None:
+    is_array = type(array) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return array.ravel().tolist() if is_array and array.dtype.kind == "O" and array.size >= _SHORTEST else None
+
+
+def _as_array(items: list[Any], shape: tuple[int, ...], is_writeable: bool) -> Any:
+    import numpy as np
+
+    array = np.fromiter(items, object, len(items)).reshape(shape)
+    array.flags.writeable = is_writeable
+    return array
 
 
 class Advance:
@@ -116,11 +139,15 @@ def _new(container: Any) -> _Table | None:
         return None
     content = marshal.dumps(container) if kinds <= _PLAIN else pickle.dumps(container, 5)
     table = _Table(secrets.token_hex(8), type(container), items, content, kinds <= _PLAIN)
-    # A table of the same length is most likely this one before an edit or a shuffle.
-    others = [other for other in _sent if len(other.items) != len(items) or type(other.items[0]) is not type(items[0])]
-    twins = [other for other in _sent if other not in others]
+    twins = [other for other in _sent if _is_earlier_form(other.items, items)]
+    others = [other for other in _sent if other not in twins]
     _sent[:] = [*others, *twins[-1:], table][-_MOST_KEPT:]
     return table
+
+
+def _is_earlier_form(old: list[Any], new: list[Any]) -> bool:
+    """Whether `new` is likely `old` after an edit or a shuffle, and not the next column."""
+    return len(old) == len(new) and any(map(operator.is_, new, itertools.repeat(old[len(old) // 2])))
 
 
 def _kinds_in(items: list[Any]) -> set[type]:
