@@ -172,6 +172,17 @@ def test_long_columns_of_objects_are_as_the_notebook_has_them_in_every_epoch(spa
     """)
 
 
+def test_tables_that_were_rebuilt_do_not_pile_up_and_columns_all_stay(spawn):
+    spawn.run("""
+        def kept(i): return columns and len(sys.modules["nbsafe.transport.tables"]._built)
+        %nbsafe stop
+        for _ in range(4):
+            columns = [[str(i) for i in range(10_000)] for _ in range(3)]
+            (count,) = load(Each(kept, 1), 1)
+    """)
+    assert spawn.value("count") in (3, 4)
+
+
 def test_idle_workers_build_a_long_table_ahead_and_still_see_an_edit(spawn):
     spawn.run("""
         import threading

@@ -52,7 +52,7 @@ class Running:
         names = {function: code_names(function.__code__) for function in functions}
         assigned = {name for each in names.values() for name in each.attribute_writes | each.global_writes}
         # A method that no other one names is called from outside.
-        helpers = {word for function in own & names.keys() for word in names[function].words}
+        helpers = {word for function in own & names.keys() for word in names[function].words - {function.__name__}}
         running = [f for f in functions if f not in own or f.__name__.startswith("__") or f.__name__ not in helpers]
         self.words: dict[types.FunctionType, set[str]] = {}
         # Without an entry for a function whose source is unknown.

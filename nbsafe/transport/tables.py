@@ -15,6 +15,7 @@ import pickle
 import secrets
 import sys
 import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ class _Table:
     items: list[Any]
     content: bytes
     is_marshalled: bool
+    latest_payload: object = None
 
 
 _lock = threading.RLock()
@@ -52,7 +54,7 @@ def in_reach(reach: Reach) -> list[Any]:
 
 def stand_ins(candidates: list[Any], regions: arrays.Regions) -> list[tuple[Any, Call]]:
     """Each candidate that is a table, with what loads as a copy of it."""
-    tables, kept = _tables_among(candidates)
+    tables, kept = _tables_among(candidates, weakref.ref(regions))
     return [
         (candidate, Call(_copy_of, t.key, kept, regions.add_buffer(pickle.PickleBuffer(t.content)), t.is_marshalled))
         for candidate, t in tables
@@ -86,7 +88,7 @@ class Advance:
     """The tables among these candidates, for idle workers to build before any job needs them."""
 
     def __init__(self, candidates: list[Any]) -> None:
-        tables, self._kept = _tables_among(candidates)
+        tables, self._kept = _tables_among(candidates, object())
         self.size = sum(len(table.content) for _, table in tables)
         # One that is never refilled, so that it need not be held until every worker has read it.
         self._segment = Segment(self.size or 1)
@@ -106,10 +108,14 @@ def forget() -> None:
     _sent.clear()
 
 
-def _tables_among(candidates: list[Any]) -> tuple[list[tuple[Any, _Table]], list[str]]:
+def _tables_among(candidates: list[Any], payload: object) -> tuple[list[tuple[Any, _Table]], list[str]]:
     """With the keys of all the tables that workers should keep."""
+    tables = []
     with _lock:
-        tables = [(candidate, table) for candidate in candidates if (table := _known(candidate) or _new(candidate))]
+        for candidate in candidates:
+            if table := _known(candidate) or _new(candidate, payload):
+                table.latest_payload = payload
+                tables.append((candidate, table))
         return tables, [table.key for table in _sent]
 
 
@@ -127,7 +133,7 @@ def _known(container: Any) -> _Table | None:
     return None
 
 
-def _new(container: Any) -> _Table | None:
+def _new(container: Any, payload: object) -> _Table | None:
     # Another thread may edit the original, and `items` and `content` must tell of one moment.
     items = _items_of(container := container.copy())
     if not items or not _are_immutable(_kinds_in([items[0], items[-1]])):
@@ -139,15 +145,12 @@ def _new(container: Any) -> _Table | None:
         return None
     content = marshal.dumps(container) if kinds <= _PLAIN else pickle.dumps(container, 5)
     table = _Table(secrets.token_hex(8), type(container), items, content, kinds <= _PLAIN)
-    twins = [other for other in _sent if _is_earlier_form(other.items, items)]
+    # One of the same length that this payload does not hold is most likely this one before an edit or a shuffle.
+    alike = (other for other in _sent if len(other.items) == len(items) and type(other.items[0]) is type(items[0]))
+    twins = [other for other in alike if other.latest_payload != payload]
     others = [other for other in _sent if other not in twins]
     _sent[:] = [*others, *twins[-1:], table][-_MOST_KEPT:]
     return table
-
-
-def _is_earlier_form(old: list[Any], new: list[Any]) -> bool:
-    """Whether `new` is likely `old` after an edit or a shuffle, and not the next column."""
-    return len(old) == len(new) and any(map(operator.is_, new, itertools.repeat(old[len(old) // 2])))
 
 
 def _kinds_in(items: list[Any]) -> set[type]:

@@ -43,7 +43,7 @@ from __future__ import annotations
 import ast
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from nbsafe import introspect, origins
 from nbsafe.checks import syntax
@@ -78,8 +78,9 @@ def check(subject: Subject) -> Iterator[Finding]:
         return
     repeats = ["every worker"] * (subject.num_workers > 1) + ["every epoch"] * (not is_persistent)
     outcome = f"It is copied with its state, so it draws the same numbers in {' and '.join(repeats)}."
+    running_for = functools.cache(functools.partial(_running_for_holders, subject))
     for node in subject.live_nodes():
-        if not (maker := maker_of(node.obj)) or _is_harmless(node, subject):
+        if not (maker := maker_of(node.obj)) or _is_harmless(node, subject, running_for):
             continue
         what = "random generator"
         fix = f"replace it by {maker}. Or draw from torch.rand or np.random.rand, which torch seeds for each worker."
@@ -92,7 +93,7 @@ def check(subject: Subject) -> Iterator[Finding]:
         yield Finding(NAME, "warning", node.path, what, outcome, fix, place_of(node))
 
 
-def _is_harmless(node: Node, subject: Subject) -> bool:
+def _is_harmless(node: Node, subject: Subject, running_for: Callable[[str], list[syntax.Running]]) -> bool:
     named = next((link for link in node.lineage() if link.step in ("attribute", "member", "global", "closure")), None)
     if named is None or named.parent is None:
         return False
@@ -108,26 +109,25 @@ def _is_harmless(node: Node, subject: Subject) -> bool:
     if not is_named:
         is_member = named.step in ("attribute", "member") and name.isidentifier()
         return is_member and introspect.package_name(owner) != "functools"
-    if all(_is_reseeded(name, running) for running in _running_for_holders(named, subject)):
+    if all(_is_reseeded(name, running) for running in running_for(name)):
         return True
-    links = (link for link in node.lineage() if link.step in ("attribute", "member", "global"))
-    return any(_is_switched_off(link, subject) for link in links)
+    # The user's code may also name a step on the way to it only where this dataset's flags keep it from going.
+    steps = {str(link.label) for link in node.lineage() if _is_users_name(link)} & subject.reach.live_words
+    return any(not any(running.users_of(step) for running in running_for(step)) for step in steps)
 
 
-def _running_for_holders(link: Node, subject: Subject) -> list[syntax.Running]:
-    """An object may be several others' attribute, and the walk names only the first."""
-    holders = [n.obj for n in subject.live_nodes() if introspect.attribute(n.obj, str(link.label)) is link.obj]
-    users = [n.obj for n in subject.live_nodes() if n.step != "class" and origins.is_users_code(type(n.obj))]
-    owners = [holder for holder in holders if not introspect.is_definition(holder)] or users
-    return [syntax.Running(owner, subject.reach.live_functions) for owner in owners[:_MOST_HOLDERS] or [None]]
+def _is_users_name(link: Node) -> bool:
+    if link.step == "attribute" and link.parent is not None:
+        return origins.is_users_code(type(link.parent.obj))
+    return link.step in ("member", "global")
 
 
-def _is_switched_off(link: Node, subject: Subject) -> bool:
-    """Whether the user's code names it, but only where this dataset's flags keep it from going."""
-    name = str(link.label).rpartition(".")[2]
-    is_users = link.step != "attribute" or (link.parent and origins.is_users_code(type(link.parent.obj)))
-    running = _running_for_holders(link, subject) if is_users and name in subject.reach.live_words else []
-    return 0 < len(running) < _MOST_HOLDERS and not any(each.users_of(name) for each in running)
+def _running_for_holders(subject: Subject, name: str) -> list[syntax.Running]:
+    """For each of the user's objects that has this attribute, or for all of them if it is no attribute."""
+    own = [node.obj for node in subject.live_nodes() if origins.is_users_code(type(node.obj))]
+    holders = [obj for obj in own if introspect.attribute(obj, name) is not introspect.MISSING] or own
+    owners = holders if 0 < len(holders) <= _MOST_HOLDERS else [None]
+    return [syntax.Running(owner, subject.reach.live_functions) for owner in owners]
 
 
 def _is_reseeded(name: str, running: syntax.Running) -> bool:

@@ -91,7 +91,7 @@ def _given_positions(function: syntax.Function) -> Iterator[ast.expr]:
                     continue
                 case ast.Call(ast.Name("list" | "tuple" | "iter"), [inner]) | ast.List([ast.Starred(inner)]):
                     yield inner
-                case value:
+                case value if not isinstance(node, ast.Subscript):  # which a set itself would refuse
                     yield value
 
 
