@@ -111,15 +111,15 @@ def scaling(wanted: argparse.Namespace) -> None:
 
 def throughput(wanted: argparse.Namespace) -> None:
     """The two take turns, so that a busy machine slows both."""
-    table("batches", "nbsafe, batches/s", "stock, batches/s", "ratio")
-    with notebook("nbsafe") as ours, notebook("persistent") as stock:
+    table("batches", "nbsafe, batches/s", "stock spawn, batches/s", "ratio")
+    with notebook("nbsafe") as ours, notebook("spawn") as stock:
         for kernel in ours, stock:
-            kernel.run(workloads.IMAGES)
+            kernel.run(workloads.IMAGES, "first_batch(images)")
         for name, arguments in workloads.BATCHES.items():
             rates: dict[Any, list[float]] = {ours: [], stock: []}
             for kernel in rates:
-                kernel.run(f"loader = DataLoader({arguments}, num_workers=4, **OPTIONS)", "for _ in loader: pass")
-            for kernel in [ours, stock, stock, ours] * 7:
+                kernel.run(f"loader = DataLoader({arguments}, num_workers=4, **OPTIONS)")
+            for kernel in [ours, stock, stock, ours] * 4:
                 rates[kernel].append(measure(kernel, "batches_per_second(loader)"))
                 time.sleep(0.2)
             medians = [statistics.median(found) for found in rates.values()]

@@ -38,7 +38,7 @@ BATCHES = {
     "8 numbers": "Rows(list(range(10_000)), item), 8",
     "a 256 KB tensor": "Rows(torch.ones(6400, 8192), cloned), 8",
     "a 4 MB tensor": "Rows(torch.ones(2000, 131_072), cloned), 8",
-    "32 JPEG images, 393 KB": "torch.utils.data.ConcatDataset([images] * 2), 32",
+    "32 JPEG images, 393 KB": "torch.utils.data.ConcatDataset([images] * 4), 32",
 }
 TIMING = """
 import os, statistics, time, psutil

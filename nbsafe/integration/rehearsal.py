@@ -15,3 +15,6 @@ torch.manual_seed(0)
 np.random.seed(0)
 torch.utils.data.default_collate([(torch.zeros(1), 0)])
 ProcessState.capture()
+# glibc returns every freed block above 128 KB to the system until it has seen a larger one freed, which makes each
+# image cost its page faults again. A stock worker has seen one: its dataset's pickle.
+bytes(16 << 20)
