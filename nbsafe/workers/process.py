@@ -42,7 +42,8 @@ class Worker:
         self.jobs_done = 0
         self.idle_since = time.monotonic()
         # The values of the environment variables that its imports have read.
-        self._read = _native_part(dict(os.environ))
+        self._read = _native_part(first := dict(os.environ))
+        self._first_environment = first
         # For each message that it has not answered yet, the environment that it then has.
         self._unanswered: collections.deque[dict[str, str]] = collections.deque()
         self._imported: set[str] = set()
@@ -65,7 +66,7 @@ class Worker:
         home = str(Path(__file__).parents[2])
         path = [entry for entry in sys.path if isinstance(entry, str) and entry]
         options = {"path": [*path, home], "handle": line, "parent": os.getpid(), "folder": self.folder}
-        environment = {"PYTHONHASHSEED": _HASH_SEED} | dict(os.environ)
+        environment = {"PYTHONHASHSEED": _HASH_SEED} | self._first_environment
         executable = os.fsdecode(spawn.get_executable())
         platform: dict[str, Any]
         if sys.platform == "win32":
@@ -97,8 +98,12 @@ class Worker:
     def preload(self, modules: Iterable[str]) -> None:
         if new := [name for name in modules if name not in self._imported]:
             self._imported.update(new)
+            # Only what has changed, since a Windows pipe holds 8 KB and the worker may not be reading yet.
+            surroundings, first = Surroundings.capture(), self._first_environment
+            removed = first.keys() - surroundings.environment.keys()
+            surroundings.environment = dict(surroundings.environment.items() - first.items())
             with contextlib.suppress(OSError):
-                self._ask("import", new, Surroundings.capture())
+                self._ask("import", new, surroundings, removed)
 
     def load_ahead(self, make: Callable[[channel.Passing], object]) -> None:
         """Have it unpickle what `make` returns, for what that leaves there."""

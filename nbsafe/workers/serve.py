@@ -30,6 +30,7 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
         life.arm_last_resort(lifeline)
         resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
     sys.modules["__mp_main__"] = sys.modules["__main__"]
+    first_environment = dict(os.environ)
     line, inspector = channel.open_end(handle), Inspector()
     try:
         while True:
@@ -38,7 +39,7 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
             kind, *details = channel.receive(line)
             ending = _run(inspector, parent, folder, *details) if kind == "job" else None
             if kind == "import":
-                _import(inspector, *details)
+                _import(inspector, first_environment, *details)
             elif kind == "load":
                 _load(inspector, *details)
             channel.send(line, (inspector.variables_read(), ending))
@@ -47,7 +48,10 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
         life.leave(folder)
 
 
-def _import(inspector: Inspector, modules: list[str], surroundings: Surroundings) -> None:
+def _import(
+    inspector: Inspector, first: dict[str, str], modules: list[str], surroundings: Surroundings, removed: set[str]
+) -> None:
+    surroundings.environment = {name: first[name] for name in first.keys() - removed} | surroundings.environment
     # A library may look for its settings in the environment or the folder as it is imported.
     with contextlib.suppress(OSError):
         surroundings.apply()
