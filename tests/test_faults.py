@@ -60,7 +60,9 @@ class Watched:
         self.kernel.run("__import__('gc').collect()", "%nbsafe stop")
         helpers = ("resource_tracker", "forkserver")
         assert [c for c in self.kernel.children() if not any(name in " ".join(c.cmdline()) for name in helpers)] == []
-        assert self.files() <= self._files
+        # Wine can keep a handle of a process that was ended while it started, and so its journal. A fault in
+        # nbsafe would leave one for every worker.
+        assert len(self.files() - self._files) <= (2 if "WINEPREFIX" in os.environ else 0)
         if sys.platform == "linux":
             assert "memfd:nbsafe" not in Path(f"/proc/{self.kernel.process.pid}/maps").read_text()
             assert [
