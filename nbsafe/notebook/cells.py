@@ -23,7 +23,7 @@ def install(patches: Patches, shell: Any) -> None:
         filename: str = stock(transformed_code, number, *args, **options)
         # `ipython notebook.ipynb` keeps no history, and gives every cell the number 1.
         if notebook.cells and not hasattr(shell, "kernel") and not any(shell.history_manager.input_hist_parsed):
-            number = notebook.cells[-1].number + 1
+            number = max(notebook.cells[-1].number, number) + 1
         notebook.add_cell(Cell(number, filename, transformed_code))
         return filename
 
