@@ -73,7 +73,8 @@ fi
 wine "$T/py/python.exe" "$@"
 status=$?
 exec >&- 2>&-
-wait "${relays[@]}"
+# A console host that Wine has left running holds the pipes open until the lane is stopped.
+for relay in "${relays[@]}"; do timeout 5 tail --pid="$relay" -s 0.05 -f /dev/null; done
 exit $status
 END
 

@@ -60,9 +60,10 @@ class Watched:
         self.kernel.run("__import__('gc').collect()", "%nbsafe stop")
         helpers = ("resource_tracker", "forkserver")
         assert [c for c in self.kernel.children() if not any(name in " ".join(c.cmdline()) for name in helpers)] == []
-        # Wine can keep a handle of a process that was ended while it started, and so its journal. A fault in
-        # nbsafe would leave one for every worker.
-        assert len(self.files() - self._files) <= (2 if "WINEPREFIX" in os.environ else 0)
+        # Wine can leave the console host of a worker that was ended as it started, and with it that worker's
+        # journal. A fault in nbsafe would leave one for every worker.
+        allowed, seconds = (2, 10) if "WINEPREFIX" in os.environ else (0, 0)
+        assert wait_until(lambda: len(self.files() - self._files) <= allowed, seconds), self.files()
         if sys.platform == "linux":
             assert "memfd:nbsafe" not in Path(f"/proc/{self.kernel.process.pid}/maps").read_text()
             assert [
