@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from nbsafe.findings import Finding, NbSafeError, Report
 
 if TYPE_CHECKING:
-    from nbsafe.checks import check
-    from nbsafe.integration.comparing import compare
-    from nbsafe.integration.tuning import tune
-    from nbsafe.integration.updating import update
     from nbsafe.notebook.extension import load_ipython_extension as load_ipython_extension
     from nbsafe.notebook.extension import unload_ipython_extension as unload_ipython_extension
+    from nbsafe.tools.check import check
+    from nbsafe.tools.compare import compare
+    from nbsafe.tools.tune import tune
+    from nbsafe.tools.update import update
     from nbsafe.transport.handles import register_reopener
 
 __version__ = "0.1.0"
@@ -21,10 +21,10 @@ __all__ = ["Finding", "NbSafeError", "Report", "check", "compare", "register_reo
 
 # Imported on first use: workers import this package and must not import IPython, and the checker not torch.
 _HOMES = {
-    "check": "nbsafe.checks",
-    "compare": "nbsafe.integration.comparing",
-    "tune": "nbsafe.integration.tuning",
-    "update": "nbsafe.integration.updating",
+    "check": "nbsafe.tools.check",
+    "compare": "nbsafe.tools.compare",
+    "tune": "nbsafe.tools.tune",
+    "update": "nbsafe.tools.update",
     "register_reopener": "nbsafe.transport.handles",
     "load_ipython_extension": "nbsafe.notebook.extension",
     "unload_ipython_extension": "nbsafe.notebook.extension",

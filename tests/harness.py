@@ -159,7 +159,7 @@ class Kernel:
             get_ipython().reset(new_session=True)
             def forget():
                 import gc, os, sys
-                from nbsafe import origins, settings, telling
+                from nbsafe import origins, reporting, settings
                 sys.path[:] = [entry for entry in sys.path if not entry.startswith(origins.notebook.folder)]
                 for name in origins.notebook.sidecar_modules:
                     sys.modules.pop(name, None)
@@ -168,7 +168,7 @@ class Kernel:
                 origins.notebook.reset(get_ipython().user_ns, is_kernel=True, folder=os.getcwd())
                 for name, value in vars(settings.Settings()).items():
                     get_ipython().run_line_magic("config", f"NbSafe.{{name}} = {{value!r}}")
-                telling.teller.forget()
+                reporting.reporter.forget()
                 sys.last_traceback = sys.last_value = sys.last_exc = None
             forget()
             del forget
@@ -184,7 +184,7 @@ class Kernel:
         return [child for child in self.process.children(recursive=True) if child not in self._inborn and runs(child)]
 
     def workers(self):
-        return [child for child in self.children() if "nbsafe.workers.serve" in " ".join(_command(child))]
+        return [child for child in self.children() if "nbsafe.workers.child.serve" in " ".join(_command(child))]
 
     def stop(self):
         """Kill the kernel alone, as a crash would. Returns its processes that outlive it."""

@@ -12,11 +12,12 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.findings import Finding
+from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import instance_dict, is_a
 from nbsafe.settings import settings
-from nbsafe.transport import obstacles, walk
-from nbsafe.transport.basics import Refusal
-from nbsafe.transport.walk import Node, Reach
+from nbsafe.transport import obstacles
+from nbsafe.transport.reach import reach_of
+from nbsafe.transport.reductions import Refusal
 
 # Samplers stay in the kernel.
 CROSSING = ("dataset", "collate_fn", "worker_init_fn")
@@ -47,7 +48,7 @@ class Subject:
         else:
             name = origins.name_of(target, "the dataset")
             loader, roots, workers = None, {name.removeprefix("the "): target}, 2
-        return cls(name, loader, roots, walk.walk(roots, exhaustive=exhaustive), start_method(loader), workers)
+        return cls(name, loader, roots, reach_of(roots, exhaustive=exhaustive), start_method(loader), workers)
 
     @property
     def dataset(self) -> Any:

@@ -17,7 +17,7 @@ from IPython.display import display
 
 from nbsafe.findings import Finding, Report
 from nbsafe.patching import Patches
-from nbsafe.telling import teller
+from nbsafe.reporting import reporter
 
 _COLOURS = {"repair": "#2f81f7", "warning": "#d29922", "error": "#f0524a", "good": "#2ea043"}
 _CELL = "text-align:left;vertical-align:top;padding:3px 14px 3px 0;border:none;background:none"
@@ -55,15 +55,15 @@ def install(patches: Patches, shell: Any) -> None:
     formatter = shell.display_formatter.formatters["text/html"]
     for module, name, render in (
         ("nbsafe.findings", "Report", _report),
-        ("nbsafe.integration.comparing", "Comparison", _comparison),
-        ("nbsafe.integration.tuning", "Tuning", _tuning),
+        ("nbsafe.tools.compare", "Comparison", _comparison),
+        ("nbsafe.tools.tune", "Tuning", _tuning),
     ):
         formatter.for_type_by_name(module, name, render)
         patches.on_undo(formatter.pop, f"{module}.{name}", None)
     if getattr(shell, "kernel", None) is not None:
-        patches.set(teller, "show", display)
-        patches.set(teller, "progress", _progress)
-    patches.on_undo(teller.forget)
+        patches.set(reporter, "show", display)
+        patches.set(reporter, "progress", _progress)
+    patches.on_undo(reporter.forget)
 
 
 def _box(severity: str, headline: str, body: str, notes: Sequence[str] = ()) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from nbsafe.integration.installing import install
+from nbsafe.activation import install
 from nbsafe.notebook import cells, commands, display, hook, marking, options
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches

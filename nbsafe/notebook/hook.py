@@ -41,20 +41,20 @@ def before_cell(info: Any) -> None:
 
 
 def _tell_about(loader: object) -> None:
-    from nbsafe import checks
+    from nbsafe.checks import examination
     from nbsafe.checks.subject import Subject, workers_of
-    from nbsafe.telling import teller
+    from nbsafe.reporting import reporter
 
     if workers_of(loader):
         subject = Subject.of(loader)
         subject.may_read_data = False
-        teller.tell(checks.examine(subject), loader)
+        reporter.tell(examination.examine(subject), loader)
 
 
 def _after_cell() -> None:
     with contextlib.suppress(Exception):
         origins.own_module_texts()
-    if (children := sys.modules.get("nbsafe.integration.children")) is not None:
+    if (children := sys.modules.get("nbsafe.processes.spawning")) is not None:
         children.show_output()
 
 

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nbsafe import checks
 from nbsafe.checks.subject import is_loader, start_method, workers_of
 from nbsafe.findings import plural
 from nbsafe.introspect import is_a
@@ -14,6 +13,7 @@ from nbsafe.notebook.display import Page, Table
 from nbsafe.origins import notebook
 from nbsafe.settings import settings
 from nbsafe.sidecar import registry, store
+from nbsafe.tools.check import check
 from nbsafe.transport import segments
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
@@ -41,7 +41,7 @@ def loaders_in(group: Any) -> list[Any]:
 
 def status() -> Page:
     loaders = [
-        [name, str(workers_of(loader)), ", ".join(dict.fromkeys(f.rule for f in checks.check(loader))) or "none"]
+        [name, str(workers_of(loader)), ", ".join(dict.fromkeys(f.rule for f in check(loader))) or "none"]
         for name, loader in named_loaders().items()
     ]
     sidecars = [

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.introspect import class_attribute, instance_dict, is_a
-from nbsafe.transport import arrival
-from nbsafe.transport.basics import Call, Reduction, set_attributes
+from nbsafe.transport import receiver
+from nbsafe.transport.reductions import Call, Reduction, set_attributes
 
 _ALIGNMENT = 64
 
@@ -109,8 +109,8 @@ def reduce_typed_storage(storage: Any) -> Reduction:
 
 
 def region(position: int, length: int) -> memoryview:
-    start = arrival.current.offsets[position]
-    return memoryview(arrival.current.memory)[start : start + length]
+    start = receiver.current.offsets[position]
+    return memoryview(receiver.current.memory)[start : start + length]
 
 
 def storage_of(buffer: Any) -> Any:

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafe import introspect
-from nbsafe.transport import obstacles, walk
-from nbsafe.transport.basics import Reduction
+from nbsafe.graph import edges
+from nbsafe.transport import obstacles
+from nbsafe.transport.reach import reach_of
+from nbsafe.transport.reductions import Reduction
 
 Entry = tuple[tuple[Any, ...], dict[str, Any], Any]
 
@@ -36,7 +38,7 @@ def entries_of(wrapper: Any) -> list[Entry]:
                 results[part] = next(parts)
     entries = [(*_arguments(key, is_typed=options["typed"]), result) for key, result in results.items()]
     return [
-        entry for entry in entries if all(map(walk.is_flat, (*entry[0], *entry[1].values()))) and _can_cross(entry[2])
+        entry for entry in entries if all(map(edges.is_flat, (*entry[0], *entry[1].values()))) and _can_cross(entry[2])
     ]
 
 
@@ -52,7 +54,7 @@ def _arguments(key: Any, *, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, 
 
 
 def _can_cross(result: object) -> bool:
-    nodes = () if introspect.is_scalar(result) else walk.walk({"": result}, follow_code=False).nodes
+    nodes = () if introspect.is_scalar(result) else reach_of({"": result}, follow_code=False).nodes
     return not any(obstacles.foreseen(node.obj) or obstacles.on_a_device(node.obj) for node in nodes)
 
 

@@ -12,7 +12,7 @@ from nbsafe import introspect, origins
 from nbsafe.introspect import CodeNames, is_a
 from nbsafe.origins import notebook
 from nbsafe.transport import definitions, fingerprint, objects
-from nbsafe.transport.basics import Call
+from nbsafe.transport.reductions import Call
 from nbsafe.transport.state import places
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")

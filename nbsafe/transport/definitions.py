@@ -21,8 +21,8 @@ from typing import Any
 from nbsafe import introspect
 from nbsafe.introspect import class_dict, mro
 from nbsafe.origins import notebook
-from nbsafe.transport import arrival, tokens
-from nbsafe.transport.basics import Call, Reduction, nothing
+from nbsafe.transport import receiver, tokens
+from nbsafe.transport.reductions import Call, Reduction, nothing
 from nbsafe.transport.tokens import Token
 
 _MADE_WITH_THE_CLASS = ("__module__", "__doc__", "__slots__", "__dict__", "__weakref__")
@@ -100,7 +100,7 @@ def set_global(name: str, value: object, stamp: int | None) -> None:
 
 def _is_news(key: object, stamp: int | None, is_present: bool) -> bool:
     """Whether to apply a value. A pool's tasks bring the globals again, and must not undo its initializer's work."""
-    stamps = arrival.current.stamps
+    stamps = receiver.current.stamps
     is_changed = stamp is not None and stamps.get(key, stamp) != stamp
     if stamp is not None:
         stamps[key] = stamp

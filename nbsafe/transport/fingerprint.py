@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe import introspect, origins
+from nbsafe.graph import edges, kinds, walk
+from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import is_a, is_scalar
 from nbsafe.origins import notebook
-from nbsafe.transport import arrays, handles, objects, obstacles, walk
-from nbsafe.transport.walk import Node, Reach
+from nbsafe.transport import arrays, handles, obstacles
+from nbsafe.transport.reach import reach_of
 
 _EXACT_UP_TO = 1 << 22
 # Their objects stand for a value that their `repr` spells out.
@@ -24,7 +26,7 @@ _ROW = 4099  # a prime, so that rows of usual sizes which trade places change th
 
 def stamp(value: object) -> int:
     """One number for a value and what it holds. Code counts by identity; its globals have stamps of their own."""
-    reach = walk.walk({"": value}, follow_code=False)
+    reach = reach_of({"": value}, follow_code=False)
     return hash((_summary(value), *(mark for node in reach.nodes for _, mark in _marks(node))))
 
 
@@ -86,42 +88,42 @@ def _marks(node: Node) -> Iterator[tuple[str, int]]:
             (f".{name}", _summary(member)) for name, member in members if not name.startswith("__") or callable(member)
         )
         return
-    if is_a(obj, types.ModuleType) or objects.belongs_to_multiprocessing(type(obj)) or _is_a_value(obj):
+    if is_a(obj, types.ModuleType) or kinds.belongs_to_multiprocessing(type(obj)) or _is_a_value(obj):
         return
     if (checksum := _memory_checksum(obj)) is not None:
         yield "", checksum
         return
     is_immutable = introspect.package_name(obj) == "pyarrow"
-    if is_immutable or (handles.reopener_for(type(obj)) and not walk.contents(obj, 1)[1]):
+    if is_immutable or (handles.reopener_for(type(obj)) and not edges.contents(obj, 1)[1]):
         yield "", id(obj)
         return
     if type(obj) is types.FunctionType:
         yield "", hash(tuple(_summary(value) for _, value in introspect.closure(obj)))
-    edges, size = walk.contents(obj, None)
+    held, size = edges.contents(obj, None)
     if size:
-        yield "", _contents_checksum(obj, edges)
-    for step, label, value in walk.attributes(obj):
+        yield "", _contents_checksum(obj, held)
+    for step, label, value in edges.attributes(obj):
         if not _is_cache(obj, label):
             yield walk.step_text(step, label), _value_checksum(value)
 
 
 def _value_checksum(value: object) -> int:
-    return hash(tuple(map(_summary, value))) if type(value) is tuple and walk.is_flat(value) else _summary(value)
+    return hash(tuple(map(_summary, value))) if type(value) is tuple and edges.is_flat(value) else _summary(value)
 
 
-def _contents_checksum(container: Any, edges: Any) -> int:
+def _contents_checksum(container: Any, held: Any) -> int:
     if introspect.is_exactly(container, list, tuple, dict, set, frozenset):
         first = next(iter(container.values() if type(container) is dict else container))
         fields = first.values() if type(first) is dict else first if type(first) is list else [first]
-        if all(map(walk.is_flat, fields)):
+        if all(map(edges.is_flat, fields)):
             try:
                 # Version 2 writes no references, so equal data gives equal bytes.
                 return zlib.crc32(marshal.dumps(container, 2))
             except ValueError:
                 pass
     # The walk samples long containers, so there an item's identity has to speak for it.
-    items = [item for _, _, item in edges]
-    return hash(tuple(_value_checksum(item) if len(items) < 96 or walk.is_flat(item) else id(item) for item in items))
+    items = [item for _, _, item in held]
+    return hash(tuple(_value_checksum(item) if len(items) < 96 or edges.is_flat(item) else id(item) for item in items))
 
 
 def _memory_checksum(obj: object) -> int | None:

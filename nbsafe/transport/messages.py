@@ -9,9 +9,9 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.sidecar import registry
-from nbsafe.transport import arrival, nans, objects, packing, references, tokens
-from nbsafe.transport.basics import Reduction
+from nbsafe.transport import nans, objects, packing, receiver, references, tokens
 from nbsafe.transport.pickler import Options, Pickler
+from nbsafe.transport.reductions import Reduction
 
 # The checksum of the bytes that last brought each definition here, and what they gave.
 _loaded: dict[tokens.Token, tuple[int, Any]] = {}
@@ -68,10 +68,10 @@ def _load(token: tokens.Token, body: bytes) -> Any:
     checksum = zlib.crc32(body)
     if token not in _loaded or _loaded[token][0] != checksum:
         if not _loaded:
-            arrival.current.patches.on_undo(_loaded.clear)
+            receiver.current.patches.on_undo(_loaded.clear)
         try:
             _loaded[token] = checksum, nans.loads(body)[0]
-            arrival.finish_loading()
+            receiver.finish_loading()
         except Exception as error:
             # A pool's worker that fails to read a task dies with it, and the pool then waits for ever.
             return functools.partial(_fail, error)

@@ -14,28 +14,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafe import introspect, modules, origins
+from nbsafe.graph import kinds
 from nbsafe.introspect import MISSING, class_attribute, instance_dict
-from nbsafe.transport import arrival, definitions
-from nbsafe.transport.basics import Call, Reduction, set_attributes
-
-# Copying one of these would cut it off from the process that it belongs to. A copy of the generator
-# behind `from random import random`, for one, is not seeded for each worker.
-_OF_THE_PROCESS = (
-    ("sys", "stdout"),
-    ("sys", "stderr"),
-    ("sys", "__stdout__"),
-    ("sys", "__stderr__"),
-    ("sys", "modules"),
-    ("os", "environ"),
-    ("random", "_inst"),
-    ("numpy.random.mtrand", "_rand"),
-    ("torch", "default_generator"),
-)
-
-
-def of_the_process() -> dict[int, tuple[str, str]]:
-    found = ((instance_dict(sys.modules.get(module)).get(name), module, name) for module, name in _OF_THE_PROCESS)
-    return {id(value): (module, name) for value, module, name in found if value is not None}
+from nbsafe.transport import definitions, receiver
+from nbsafe.transport.reductions import Call, Reduction, set_attributes
 
 
 def sentinels(cls: type) -> dict[int, tuple[str, str]]:
@@ -86,7 +68,7 @@ def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduction:
 def _make_weak_reference(cls: Any, target: object) -> object:
     if target is None:
         return weakref.ref(_Empty())
-    arrival.current.kept_alive.append(target)
+    receiver.current.kept_alive.append(target)
     return cls(target)
 
 
@@ -99,7 +81,7 @@ def _make_weak_mapping(cls: Any) -> object:
 
 
 def _fill_weak_mapping(mapping: Any, items: list[tuple[object, object]]) -> None:
-    arrival.current.kept_alive.append(items)
+    receiver.current.kept_alive.append(items)
     mapping.update(items)
 
 
@@ -127,9 +109,9 @@ def _make_numba_function(
     cls: Any, source: object, local_types: object, options: object, signatures: list[Any]
 ) -> object:
     function = cls(source, local_types, options)
-    arrival.current.afterwards += [functools.partial(function.compile, signature) for signature in signatures]
+    receiver.current.afterwards += [functools.partial(function.compile, signature) for signature in signatures]
     if signatures:
-        arrival.current.afterwards.append(function.disable_compile)
+        receiver.current.afterwards.append(function.disable_compile)
     return function
 
 
@@ -199,24 +181,8 @@ def _make_mapping_proxy(mapping: collections.abc.Mapping[Any, Any]) -> object:
     return types.MappingProxyType(mapping)
 
 
-def lineage(cls: type) -> list[tuple[str, str]]:
-    return [(str(introspect.module_name(base)), introspect.short_name(base)) for base in introspect.mro(cls)]
-
-
 def reducer_for(cls: type) -> Callable[[Any], Reduction] | None:
-    return next((_REDUCERS[name] for name in lineage(cls) if name in _REDUCERS), None)
-
-
-def belongs_to_multiprocessing(cls: type) -> bool:
-    """Locks, queues, connections and shared values: they pickle only while a child is started, and for it alone."""
-    return (
-        any(
-            module.partition(".")[0] in ("multiprocessing", "multiprocess")
-            and module.rpartition(".")[2] in ("synchronize", "queues", "connection", "sharedctypes", "heap", "managers")
-            for module, _ in lineage(cls)
-        )
-        or introspect.short_name(cls) == "AuthenticationString"
-    )
+    return next((_REDUCERS[name] for name in kinds.lineage(cls) if name in _REDUCERS), None)
 
 
 def is_shared_ctype(obj: object) -> bool:

@@ -11,9 +11,10 @@ from typing import Any
 import cloudpickle
 
 from nbsafe import introspect
+from nbsafe.graph import kinds
 from nbsafe.introspect import MISSING, class_attribute, class_dict, instance_dict, is_a, type_field
 from nbsafe.transport import handles, objects
-from nbsafe.transport.basics import Refusal
+from nbsafe.transport.reductions import Refusal
 
 _IN_THE_WORKER = "Create it in the worker: in worker_init_fn, or on first use in __getitem__. Leave it None until then."
 _RUNNING = "It is a computation in progress, which cannot be copied."
@@ -46,7 +47,7 @@ _KNOWN: dict[tuple[str, str], tuple[str, str, str]] = {
 
 
 def known_obstacle(cls: type) -> Refusal | None:
-    return next((Refusal(*_KNOWN[name]) for name in objects.lineage(cls) if name in _KNOWN), None)
+    return next((Refusal(*_KNOWN[name]) for name in kinds.lineage(cls) if name in _KNOWN), None)
 
 
 def unpicklable(obj: object, error: BaseException | None = None) -> Refusal:
@@ -106,7 +107,7 @@ def foreseen(obj: object) -> Refusal | None:
         return None
     if introspect.is_definition(obj) or is_a(obj, types.ModuleType) or objects.reducer_for(cls):
         return None
-    if objects.belongs_to_multiprocessing(cls):
+    if kinds.belongs_to_multiprocessing(cls):
         return made_for_fork(obj)
     if device := on_a_device(obj):
         return device_refusal(device)

@@ -10,15 +10,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nbsafe import introspect, origins
+from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import is_a
 from nbsafe.sidecar import registry
-from nbsafe.transport import nans, obstacles, references, tables, walk
-from nbsafe.transport.basics import Call, Refusal
+from nbsafe.transport import nans, obstacles, references, tables
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.pickler import NanKeepingPickler, NeedsByValue, Options, Pickler
+from nbsafe.transport.reach import reach_of
+from nbsafe.transport.reductions import Call, Refusal
 from nbsafe.transport.state import libraries, own_modules, places
 from nbsafe.transport.state.places import Edit
-from nbsafe.transport.walk import Node, Reach
 
 _DEEP_SEARCH_LIMIT = 200_000
 
@@ -42,7 +43,7 @@ class Packed:
 @descriptors.one_look()
 def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = None, *, with_state: bool) -> Packed:
     """Pickling again is rare: only when the walk, which samples, could not foresee what the pickler met."""
-    reach = reach or walk.walk(roots)
+    reach = reach or reach_of(roots)
     options.use_sidecars &= bool(registry.sidecars)
     options.absent_globals |= _idle_globals([n for n in reach.nodes if n.is_dormant and _must_stay(n)], reach)
     own = own_modules.needed_with(modules_in(reach)) if with_state else []
@@ -140,13 +141,13 @@ def _idle_globals(nodes: list[Node], reach: Reach) -> set[str]:
 def _make_way(pickler: Pickler, roots: Mapping[str, object], edits: list[Edit], dropped: dict[str, Refusal]) -> None:
     """Leave out the refused objects that workers can do without, or raise for those that they cannot."""
     refused = {id(obj): refusal for obj, refusal in pickler.refused}
-    reach = walk.walk(roots, exhaustive=True)
+    reach = reach_of(roots, exhaustive=True)
     located = _locate(reach, set(refused))
     spare: dict[int, str] = {}
     for name in pickler.globals.sent - reach.live_globals - pickler.options.absent_globals:
         spare |= dict.fromkeys(
             _locate(
-                walk.walk({name: origins.notebook.namespace[name]}, exhaustive=True, follow_code=False), set(refused)
+                reach_of({name: origins.notebook.namespace[name]}, exhaustive=True, follow_code=False), set(refused)
             ),
             name,
         )
@@ -156,7 +157,7 @@ def _make_way(pickler: Pickler, roots: Mapping[str, object], edits: list[Edit], 
     for edit in edits:
         if not edit.can_wait:
             found = _locate(
-                walk.walk({"": [edit.key, edit.value]}, exhaustive=True), refused.keys() - needed.keys() - spare.keys()
+                reach_of({"": [edit.key, edit.value]}, exhaustive=True), refused.keys() - needed.keys() - spare.keys()
             )
             if found:
                 dropped[edit.label] = refused[next(iter(found))]

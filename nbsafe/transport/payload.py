@@ -12,13 +12,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafe.graph.walk import Reach
 from nbsafe.origins import Cell, notebook
-from nbsafe.transport import arrays, arrival, nans, packing, segments
-from nbsafe.transport.basics import Call
+from nbsafe.state.process_settings import ProcessState
+from nbsafe.transport import arrays, nans, packing, receiver, segments
 from nbsafe.transport.pickler import Options
+from nbsafe.transport.reductions import Call
 from nbsafe.transport.state import own_modules, places
-from nbsafe.transport.state.process import ProcessState
-from nbsafe.transport.walk import Reach
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Parcel:
         """Take on the sender's state, and return the payload's roots."""
         memory, self._memory = self._memory, None
         header: _Header = pickle.loads(memory[slice(*self._head)])
-        here = arrival.current
+        here = receiver.current
         here.memory, here.offsets = memory, header.offsets
         here.memory_span = range(start := arrays.address_of(memory), start + len(memory))
         header.state.apply(here.patches)
@@ -118,14 +118,14 @@ class Parcel:
         finally:
             gc.enable()
         header.state.apply_after_imports(has_own_modules=not sys.modules.keys().isdisjoint(header.own_files))
-        arrival.finish_loading()
+        receiver.finish_loading()
         return roots
 
 
 def _begin_notebook(header: _Header) -> None:
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, display=print, get_ipython=type(None))
-    patches = arrival.current.patches
+    patches = receiver.current.patches
     patches.on_undo(vars(main).clear)
     patches.on_undo(sys.modules.update, dict.fromkeys(("__main__", "__mp_main__"), sys.modules["__main__"]))
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main

@@ -17,12 +17,12 @@ from typing import Any
 import cloudpickle
 
 from nbsafe import introspect, modules, origins
+from nbsafe.graph import kinds
 from nbsafe.introspect import MISSING, code_names, instance_dict, is_a
 from nbsafe.origins import notebook
 from nbsafe.sidecar import registry
 from nbsafe.transport import (
     arrays,
-    arrival,
     caches,
     definitions,
     fingerprint,
@@ -30,13 +30,14 @@ from nbsafe.transport import (
     nans,
     objects,
     obstacles,
+    receiver,
     references,
     tables,
     tokens,
 )
-from nbsafe.transport.basics import Call, Reduction, Refusal, nothing
 from nbsafe.transport.cell_globals import CellGlobals
 from nbsafe.transport.handles import maps
+from nbsafe.transport.reductions import Call, Reduction, Refusal, nothing
 
 
 class NeedsByValue(Exception):
@@ -82,7 +83,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._open_definitions: set[int] = set()
         self._private_globals: dict[int, dict[str, Any]] = {}
         self._ways: dict[int, tuple[type, Callable[[Pickler, Any], Any], dict[int, tuple[str, str]]]] = {}
-        self._of_the_process = objects.of_the_process()
+        self._of_the_process = kinds.of_the_process()
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -253,7 +254,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if refusal := obstacles.made_for_fork(obj):
             raise refusal
         self.inherited.append(obj)
-        return arrival.inherited, (len(self.inherited) - 1,)
+        return receiver.inherited, (len(self.inherited) - 1,)
 
     def _enum_member(self, member: enum.Enum) -> Any:
         cls = type(member)
@@ -307,7 +308,7 @@ def _raise(refusal: Refusal) -> None:
 
 
 def _way_for(cls: type) -> Callable[[Pickler, Any], Any]:
-    names = objects.lineage(cls)
+    names = kinds.lineage(cls)
     fixed: dict[tuple[str, str], Callable[[Pickler, Any], Any]] = {
         (__name__, "_EndOfDefinition"): Pickler._close_definition,
         ("builtins", "function"): Pickler._function,
@@ -330,7 +331,7 @@ def _way_for(cls: type) -> Callable[[Pickler, Any], Any]:
         return way
     if reducer := objects.reducer_for(cls):
         return lambda _, obj: reducer(obj)
-    if objects.belongs_to_multiprocessing(cls):
+    if kinds.belongs_to_multiprocessing(cls):
         return Pickler._inherit
     if ("_ctypes", "_CData") in names:
         return lambda p, obj: p._inherit(obj) if objects.is_shared_ctype(obj) else p._other(obj)

@@ -13,8 +13,8 @@ from typing import Any
 from nbsafe import introspect, modules, origins
 from nbsafe.introspect import MISSING, attribute, instance_dict
 from nbsafe.origins import notebook
-from nbsafe.transport import arrival, tokens
-from nbsafe.transport.basics import Reduction, Refusal, blank
+from nbsafe.transport import receiver, tokens
+from nbsafe.transport.reductions import Reduction, Refusal, blank
 from nbsafe.transport.state import places, rerunning
 
 Edited = set[tuple[int, str]]
@@ -102,7 +102,7 @@ def _make_module(name: str, is_registered: bool) -> types.ModuleType:
     module = types.ModuleType(name)
     if is_registered and name not in sys.modules:
         sys.modules[name] = module
-        arrival.current.patches.on_undo(sys.modules.pop, name, None)
+        receiver.current.patches.on_undo(sys.modules.pop, name, None)
     return module
 
 

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbsafe.findings import NbSafeError
-from nbsafe.transport.basics import Call
+from nbsafe.transport.reductions import Call
 
 _SMALLEST = 1 << 20
 _WORTH_A_THREAD = 32 << 20

@@ -20,10 +20,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafe import introspect
+from nbsafe.graph.walk import Reach
 from nbsafe.transport import arrays, nans
-from nbsafe.transport.basics import Call, Reduction
+from nbsafe.transport.reductions import Call, Reduction
 from nbsafe.transport.segments import Segment
-from nbsafe.transport.walk import Reach
 
 _SHORTEST = 10_000
 _MOST_KEPT = 8

@@ -16,7 +16,7 @@ from typing import Any
 from nbsafe import introspect, origins
 from nbsafe.settings import settings
 from nbsafe.transport import segments, tables
-from nbsafe.workers import lifeline, memory
+from nbsafe.workers import folders, memory
 from nbsafe.workers.process import Worker
 
 _ROUND_SECONDS = 1.0
@@ -118,7 +118,7 @@ class Pool:
             count = len(self.idle)
             self._retire(list(self.idle), reason)
             _free_memory()
-            lifeline.remove_folders()
+            folders.remove_folders()
             keeper = None if self.lent else self._keeper
             self._wake.set()
         if keeper is not None and keeper is not threading.current_thread():

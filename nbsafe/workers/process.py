@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import Any
 
 from nbsafe import compat
-from nbsafe.transport.state.process import Surroundings
-from nbsafe.workers import channel, lifeline
+from nbsafe.state.process_settings import Surroundings
+from nbsafe.workers import channel, folders
 from nbsafe.workers.journal import Journal
 
 _BOOT = (
     "import json, sys; options = json.loads(sys.argv.pop()); sys.path[:] = options.pop('path'); "
-    "from nbsafe.workers.serve import serve; serve(**options)"
+    "from nbsafe.workers.child.serve import serve; serve(**options)"
 )
 # Compiled code reads these as it loads, unseen by Python.
 _READ_BY_NATIVE_CODE = (
@@ -56,7 +56,7 @@ class Worker:
             self._lifeline, far_lifeline = os.pipe()[::-1]
             on_failure.callback(os.close, self._lifeline)
             childs_ends.callback(os.close, far_lifeline)
-            self.folder = lifeline.name_folder()
+            self.folder = folders.name_folder()
             self.popen = self._launch(far_end.fileno(), far_lifeline)
             on_failure.pop_all()
         self.pid = self.popen.pid
@@ -153,7 +153,7 @@ class Worker:
             self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.popen.wait(5 * _SECONDS_TO_DIE)
-        lifeline.remove_folders(self.folder)
+        folders.remove_folders(self.folder)
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(OSError):

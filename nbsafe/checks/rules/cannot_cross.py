@@ -38,7 +38,7 @@ from collections.abc import Iterator
 
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
-from nbsafe.transport import objects
+from nbsafe.graph import kinds
 
 NAME = "cannot-cross"
 
@@ -46,5 +46,5 @@ NAME = "cannot-cross"
 def check(subject: Subject) -> Iterator[Finding]:
     for node, refusal in subject.obstacles:
         # A lock made for fork is right under fork, and would be made for spawn wherever that is used.
-        if refusal.rule == NAME and not (subject.is_forked and objects.belongs_to_multiprocessing(type(node.obj))):
+        if refusal.rule == NAME and not (subject.is_forked and kinds.belongs_to_multiprocessing(type(node.obj))):
             yield subject.refusal(node, refusal)

@@ -49,9 +49,9 @@ from nbsafe import introspect, origins
 from nbsafe.checks import syntax
 from nbsafe.checks.subject import Subject, place_of
 from nbsafe.findings import Finding
+from nbsafe.graph import kinds
+from nbsafe.graph.walk import Node
 from nbsafe.introspect import code_names, instance_dict
-from nbsafe.transport import objects
-from nbsafe.transport.walk import Node
 
 NAME = "copied-generator"
 _MAKERS = {
@@ -68,7 +68,7 @@ _RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "bit_gener
 
 def maker_of(obj: object) -> str | None:
     """How to make a generator like this one, if it is a generator with a state."""
-    names = objects.lineage(type(obj))
+    names = kinds.lineage(type(obj))
     return None if ("random", "SystemRandom") in names else next((_MAKERS[n] for n in names if n in _MAKERS), None)
 
 

@@ -43,9 +43,9 @@ from collections.abc import Iterator
 from nbsafe import introspect, origins
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
+from nbsafe.graph.walk import Node
 from nbsafe.transport import handles
-from nbsafe.transport.basics import Refusal
-from nbsafe.transport.walk import Node
+from nbsafe.transport.reductions import Refusal
 
 NAME = "open-handle"
 FIX = "To run without nbsafe, keep only the path, and open it inside __getitem__."

@@ -38,8 +38,8 @@ from collections.abc import Iterator
 from nbsafe import introspect, origins
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
+from nbsafe.graph import kinds
 from nbsafe.introspect import class_attribute, code_names, is_a
-from nbsafe.transport import objects
 
 NAME = "repeated-stream"
 _KNOWS_ITS_WORKER = frozenset(
@@ -89,7 +89,7 @@ def _may_split(subject: Subject) -> bool:
         ):
             return True
     return any(
-        objects.belongs_to_multiprocessing(type(node.obj))
+        kinds.belongs_to_multiprocessing(type(node.obj))
         or (type(node.obj) is types.FunctionType and node.obj.__name__ in _KNOWS_ITS_WORKER)
         for node in subject.live_nodes()
     )

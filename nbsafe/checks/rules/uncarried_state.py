@@ -35,7 +35,7 @@ from nbsafe.checks import syntax
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.sidecar.statements import last_name
-from nbsafe.transport.basics import Refusal
+from nbsafe.transport.reductions import Refusal
 from nbsafe.transport.state import libraries
 
 NAME = "uncarried-state"

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafe import introspect
-from nbsafe.transport.basics import Reduction
+from nbsafe.graph.kinds import lineage
 from nbsafe.transport.handles import archives, files, hdf5, lmdb, maps, netcdf, pillow, raster, sqlite
-from nbsafe.transport.handles.terms import Reopener, Reopening
-from nbsafe.transport.objects import lineage
+from nbsafe.transport.handles.reopening import Reopener, Reopening
+from nbsafe.transport.reductions import Reduction
 
 __all__ = ["Reopening", "register_reopener", "reopener_for"]
 

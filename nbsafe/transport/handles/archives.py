@@ -7,7 +7,7 @@ from typing import Any
 
 from nbsafe.introspect import instance_dict, short_name
 from nbsafe.transport.handles.files import describe
-from nbsafe.transport.handles.terms import Reopener, Reopening, closed, refuse, writable
+from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, refuse, writable
 
 
 def _compressed(module: str, inner: str) -> Reopener:

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbsafe.origins import notebook
-from nbsafe.transport.basics import Refusal
-from nbsafe.transport.handles.terms import refuse
+from nbsafe.transport.handles.reopening import refuse
+from nbsafe.transport.reductions import Refusal
 
 _MOST_WINDOWS_DESCRIPTORS = 512
 _look = threading.local()

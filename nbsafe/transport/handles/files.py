@@ -10,10 +10,10 @@ import threading
 from typing import Any
 
 from nbsafe.introspect import instance_dict, is_a
-from nbsafe.transport.basics import set_attributes
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.terms import Reopener, Reopening, closed, refuse, reopen_with, writable
+from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
+from nbsafe.transport.reductions import set_attributes
 
 _BUFFERS = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 # Where the standard library's wrappers keep the file that they read from.

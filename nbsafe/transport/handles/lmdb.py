@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafe.introspect import words_of
-from nbsafe.transport import arrival
+from nbsafe.transport import receiver
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.terms import Reopener, Reopening, closed, refuse
+from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, refuse
 
 _READ_ONLY = "Reopened read-only in each worker."
 _LOW_HALF = 0xFFFFFFFF
@@ -99,12 +99,12 @@ def _open(located: Located, options: dict[str, Any]) -> Any:
     path = os.path.dirname(located.verified()) if options["subdir"] else located.verified()
     # lmdb opens a path once in a process, and a pool's tasks or the user's own module may have opened this one.
     others = [value for module in list(sys.modules.values()) for value in getattr(module, "__dict__", {}).values()]
-    for other in arrival.current.kept_alive + others:
+    for other in receiver.current.kept_alive + others:
         if type(other) is lmdb.Environment and not _is_closed(other.flags) and _source(other, "")[1] == located:
             return other
     environment = lmdb.open(path, readonly=True, create=False, max_dbs=_MOST_DATABASES, **options)
-    arrival.current.kept_alive.append(environment)
-    arrival.current.patches.on_undo(environment.close)
+    receiver.current.kept_alive.append(environment)
+    receiver.current.patches.on_undo(environment.close)
     return environment
 
 

@@ -12,11 +12,11 @@ import weakref
 from typing import Any
 
 from nbsafe.introspect import instance_dict, is_a
-from nbsafe.transport import arrays, arrival
-from nbsafe.transport.basics import Call, Reduction
+from nbsafe.transport import arrays, receiver
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.terms import Reopener, Reopening, closed, reopen_with, writable
+from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, reopen_with, writable
+from nbsafe.transport.reductions import Call, Reduction
 
 _DESCRIPTION = re.compile(r"access=ACCESS_(\w+), .*offset=(\d+)")
 # A mapping never changes its file, and asking the system takes milliseconds.
@@ -117,7 +117,7 @@ def plan_array(array: Any) -> Reopening | None:
             base = base.obj if type(base) is memoryview else instance_dict(base).get("base")
         if base is None:
             return None
-    if base is arrival.current.memory:
+    if base is receiver.current.memory:
         return None
     if base.closed:
         return closed()

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.introspect import instance_dict
-from nbsafe.transport.basics import blank, set_attributes
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.terms import Reopener, Reopening, closed, refuse, reopen_with, writable
+from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
+from nbsafe.transport.reductions import blank, set_attributes
 
 _SETTERS = {
     "mask": "set_auto_mask",

@@ -8,7 +8,7 @@ from typing import Any
 from nbsafe import origins
 from nbsafe.introspect import instance_dict, short_name
 from nbsafe.transport.handles.files import describe, raw_file
-from nbsafe.transport.handles.terms import Reopener, Reopening, reopen_with
+from nbsafe.transport.handles.reopening import Reopener, Reopening, reopen_with
 
 
 def _plan_image(image: Any) -> Reopening | None:

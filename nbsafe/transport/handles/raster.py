@@ -6,7 +6,7 @@ from typing import Any
 
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.terms import Reopener, Reopening, closed, refuse, reopen_with, writable
+from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
 
 
 def _plan(reader: Any) -> Reopening:

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from nbsafe import introspect, modules, origins
+from nbsafe.graph import edges
 from nbsafe.introspect import MISSING, attribute, class_dict, instance_dict, is_a, is_scalar
-from nbsafe.transport import arrival, walk
+from nbsafe.transport import receiver
 from nbsafe.transport.state.sites import CALLED, Chain, Item
 
 CONTAINERS = (dict, list, set)
@@ -90,7 +91,7 @@ def holds(value: object, is_wanted: Callable[[object], bool], depth: int = 3) ->
         return True
     if not depth or is_a(value, type):
         return False
-    inner = [child for _, _, child in (*walk.contents(value, 32)[0], *walk.attributes(value))][:96]
+    inner = [child for _, _, child in (*edges.contents(value, 32)[0], *edges.attributes(value))][:96]
     if type(value) is types.FunctionType:
         inner += [child for _, child in introspect.closure(value)]
     return any(holds(child, is_wanted, depth - 1) for child in inner)
@@ -103,8 +104,8 @@ def holds_users_code(value: object) -> bool:
 def is_plain(value: object, depth: int = 6) -> bool:
     """Whether a value is small builtin data, which loads without importing anything."""
     if introspect.is_exactly(value, *CONTAINERS, tuple, frozenset):
-        edges, size = walk.contents(value, None)
-        return depth > 0 and size < 5000 and all(is_plain(child, depth - 1) for _, _, child in edges)
+        held, size = edges.contents(value, None)
+        return depth > 0 and size < 5000 and all(is_plain(child, depth - 1) for _, _, child in held)
     return is_scalar(value)
 
 
@@ -144,7 +145,7 @@ def apply_when_imported(module: str, edits: bytes) -> None:
         for arguments in pickle.loads(edits):
             apply(*arguments)
 
-    arrival.current.patches.when_imported(module, apply_all)
+    receiver.current.patches.when_imported(module, apply_all)
 
 
 def apply(action: str, place: Place, key: Any, value: Any) -> None:
@@ -155,13 +156,13 @@ def apply(action: str, place: Place, key: Any, value: Any) -> None:
             owner = owner[step.key] if type(step) is Item else getattr(owner, step)
     except (AttributeError, LookupError):
         return  # it comes with a value that another edit puts further up
-    undo = arrival.current.patches.on_undo
+    undo = receiver.current.patches.on_undo
     if action in ("put", "drop"):
         before = read(owner, key)
         if origins.is_own_module(place.module):
             _refresh_in_place(before, value)
         if not (is_scalar(value) and type(before) is type(value) and before == value and action == "put"):
-            arrival.current.originals.setdefault((id(owner), str(key)), before)
+            receiver.current.originals.setdefault((id(owner), str(key)), before)
             _write(owner, key, value if action == "put" else MISSING)
             undo(_write, owner, key, before)
     elif action in ("refill", "extend") and is_a(owner, CONTAINERS):
@@ -181,7 +182,7 @@ def original(module: str, qualified_name: str) -> Any:
     """What a name of a library meant before an edit replaced it."""
     *parents, name = qualified_name.split(".")
     owner = functools.reduce(getattr, parents, importlib.import_module(module))
-    found = arrival.current.originals.get((id(owner), name), MISSING)
+    found = receiver.current.originals.get((id(owner), name), MISSING)
     return getattr(owner, name) if found is MISSING else found
 
 

@@ -1,0 +1,33 @@
+"""Patch each library once it is imported, so that loading nbsafe imports none of them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+import warnings
+
+from nbsafe import compat
+from nbsafe.patching import Patches
+from nbsafe.processes import patches as process_patches
+from nbsafe.sidecar import other_picklers
+
+
+def install(patches: Patches) -> None:
+    for package in ("multiprocessing", "multiprocess"):
+        patches.when_imported(package, functools.partial(process_patches.install, patches, install))
+    patches.when_imported("torch", functools.partial(_patch_torch, patches))
+    other_picklers.install(patches)
+
+
+def _patch_torch(patches: Patches, torch: types.ModuleType) -> None:
+    if missing := compat.missing_from_torch():
+        warnings.warn(
+            f"nbsafe does not know torch {getattr(torch, '__version__', '')}, which lacks {missing[0]}. Loaders "
+            "behave as they do without nbsafe; %%worker_safe still works. Upgrade nbsafe.",
+            stacklevel=2,
+        )
+        return
+    from nbsafe.loader import patches as loader_patches
+
+    loader_patches.install(patches, sys.modules["torch.utils.data.dataloader"])

@@ -1,0 +1,59 @@
+"""Run every rule on a subject, and put their findings in order."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from nbsafe.checks.rules import RULES
+from nbsafe.checks.subject import Subject, refused
+from nbsafe.findings import Finding, Report
+from nbsafe.settings import settings
+from nbsafe.transport import packing
+from nbsafe.transport.handles import descriptors
+from nbsafe.transport.pickler import Options
+
+_ITEM = re.compile(r"\[[^\]]*\]")
+_MOST_ALIKE = 4
+_ORDER = {"error": 0, "warning": 1, "repair": 2}
+
+
+def with_hidden_causes(subject: Subject, errors: list[Finding]) -> Report:
+    """For an epoch that is sure to fail: add what only pickling finds, so that one error lists every cause."""
+    try:
+        packing.pack(subject.roots, Options(), subject.reach, with_state=False)
+    except packing.Blocked as blocked:
+        known = {finding.path for finding in errors}
+        hidden = report_of_blocked(subject, blocked)
+        errors = errors + [f for f in hidden if f.path not in known and f.rule != "gpu-tensor"]
+    return report_of(subject.name, errors)
+
+
+def report_of_blocked(subject: Subject, blocked: packing.Blocked) -> Report:
+    return report_of(subject.name, (refused(*cause) for cause in blocked.causes))
+
+
+@descriptors.one_look()
+def examine(subject: Subject) -> Report:
+    """Every rule's findings, less those that the user has turned off."""
+    rules = (rule for name, rule in RULES.items() if name not in settings.ignore)
+    return report_of(subject.name, (finding for rule in rules for finding in getattr(rule, "check", _none)(subject)))
+
+
+def _none(subject: Subject) -> Iterable[Finding]:
+    """For a rule that is only seen as workers run."""
+    return ()
+
+
+def report_of(name: str, findings: Iterable[Finding]) -> Report:
+    """The gravest first, and one entry for the many items of a list that have the same cause."""
+    groups: dict[tuple[str, ...], list[Finding]] = {}
+    for finding in dict.fromkeys(findings):
+        groups.setdefault((finding.rule, _ITEM.sub("[]", finding.path), finding.outcome), []).append(finding)
+    kept = []
+    for group in groups.values():
+        if len(group) > _MOST_ALIKE:
+            group = [dataclasses.replace(group[0], what=f"{group[0].what}, and others like it beside it".lstrip(", "))]
+        kept += group
+    return Report(name, sorted(kept, key=lambda finding: _ORDER[finding.severity]))

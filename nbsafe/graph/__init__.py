@@ -1,0 +1,1 @@
+"""The one walk over live objects, which runs none of the user's code."""

@@ -1,0 +1,74 @@
+"""What one object holds: the items of a container, and attributes. Every traversal in nbsafe steps through these."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from nbsafe import introspect
+from nbsafe.introspect import SCALAR_IDS, class_attribute, instance_dict, is_a
+
+Step = Literal["root", "attribute", "item", "key", "class", "member", "global", "closure", "part"]
+Edge = tuple[Step, Any, Any]
+
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+
+
+def is_flat(obj: object) -> bool:
+    """Whether there is nothing in `obj` to look at: the common case in a long list of samples."""
+    cls = type(obj)
+    return id(cls) in SCALAR_IDS or (cls is tuple and len(obj) < 16 and SCALAR_IDS.issuperset(map(id, map(type, obj))))  # type: ignore[arg-type,call-overload]
+
+
+def is_object_array(obj: object) -> bool:
+    np = sys.modules.get("numpy")
+    return np is not None and is_a(obj, np.ndarray) and np.ndarray.dtype.__get__(obj) == np.dtype(object)
+
+
+def contents(obj: Any, most: int | None) -> tuple[Iterable[Edge], int]:
+    """The items of a container, or a sample of `most` of them, and how many it has."""
+    if is_a(obj, dict):
+        pairs = itertools.islice(dict.items(obj), most)
+        return (edge for k, v in pairs for edge in (("item", k, v), ("key", None, k))), dict.__len__(obj)
+    if is_object_array(obj):
+        flat = sys.modules["numpy"].ndarray.flat.__get__(obj)
+        return (("item", at, flat[at]) for at in _positions(len(flat), most)), len(flat)
+    for cls in _SEQUENCES:
+        if is_a(obj, cls):
+            size = cls.__len__(obj)
+            if cls in (list, tuple):
+                return (("item", at, cls.__getitem__(obj, at)) for at in _positions(size, most)), size
+            return (("item", at, item) for at, item in enumerate(itertools.islice(cls.__iter__(obj), most))), size
+    return (), 0
+
+
+def _positions(size: int, most: int | None) -> Iterable[int]:
+    if most is None or size <= most:
+        return range(size)
+    third = max(most // 3, 1)
+    return [*range(third), *range(third, size - third, -(-size // third)), *range(size - third, size)]
+
+
+def attributes(obj: Any) -> Iterator[Edge]:
+    for name, value in (*instance_dict(obj).items(), *introspect.slots(obj)):
+        yield "attribute", name, value
+    if introspect.is_exactly(obj, types.MethodType, types.BuiltinMethodType):
+        yield "part", None, obj.__self__
+    for function in introspect.functions_in(obj):
+        if function is not obj:
+            yield "part", None, function
+    if introspect.package_name(obj) == "pandas":
+        # A frame's data lies behind fields of classes that are written in C.
+        for name in ("blocks", "axes", "values", "_ndarray"):
+            if type(member := class_attribute(type(obj), name)) is types.GetSetDescriptorType:
+                yield "attribute", name, member.__get__(obj)
+    elif is_a(obj, functools.partial):
+        for name in ("func", "args", "keywords"):
+            yield "attribute", name, vars(functools.partial)[name].__get__(obj)
+    elif is_a(obj, collections.defaultdict):
+        yield "attribute", "default_factory", vars(collections.defaultdict)["default_factory"].__get__(obj)

@@ -1,0 +1,194 @@
+"""The patches of torch in the process that iterates a loader.
+
+They sit on what torch's and torchdata's iterators share, so that subclasses and libraries' loaders get them too.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing.process
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbsafe import compat, interrupts, introspect
+from nbsafe.checks import examination
+from nbsafe.checks.rules import rebound_sampler, stale_workers
+from nbsafe.checks.subject import Subject, is_trial, workers_of
+from nbsafe.findings import NbSafeError
+from nbsafe.loader import warming
+from nbsafe.loader.supervisor import Supervisor
+from nbsafe.patching import Patches
+from nbsafe.reporting import reporter
+from nbsafe.settings import settings
+from nbsafe.workers.pool import pool
+
+_SUPERVISOR = "_nbsafe_supervisor"
+Method = Callable[..., Any]
+# Its `supervisor` is a weak reference to the one whose iterator this thread is building.
+_being_built = threading.local()
+
+
+def install(patches: Patches, dataloader: Any) -> None:
+    wrapped: set[tuple[type, str]] = set()
+
+    def wrap(cls: type, name: str, around: Method) -> None:
+        owner = next((base for base in introspect.mro(cls) if name in introspect.class_dict(base)), None)
+        if owner is not None and (owner, name) not in wrapped:
+            wrapped.add((owner, name))
+            patches.set(owner, name, _wrapper(vars(owner)[name], around))
+
+    def supervise(cls: type) -> None:
+        wrap(cls, "_try_get_data", _try_get_data)
+        wrap(cls, "_shutdown_workers", _shut_down)
+        wrap(cls, "_reset", _resume)
+        wrap(cls, "__del__", _collect)
+
+    def begin(stock: Method, iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
+        if workers_of(loader) and hasattr(iterator, "_shutdown_workers"):
+            supervise(type(iterator))
+            _begin(iterator, loader)
+        stock(iterator, loader, *args, **options)
+
+    base, with_workers = dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+    wrap(dataloader.DataLoader, "__init__", _build)
+    wrap(base, "__init__", begin)
+    wrap(base, "_reset", _reset)
+    wrap(with_workers, "__init__", _start_all)
+    wrap(multiprocessing.process.BaseProcess, "start", _start_worker)
+    supervise(with_workers)
+    patches.set(base, "__next__", _next_of(base.__next__))
+    signals = compat.private("torch.utils.data._utils:signal_handling")
+    patches.set(signals, "_set_worker_pids", _wrapper(signals._set_worker_pids, _watch_other_pids))
+    pool.is_open = True
+    patches.on_undo(pool.close)
+
+
+def _wrapper(stock: Method, around: Method) -> Method:
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
+        return around(stock, *args, **options)
+
+    return wrapper
+
+
+def _build(stock: Method, loader: Any, /, *args: Any, **options: Any) -> None:
+    stock(loader, *args, **options)
+    rebound_sampler.watch(loader)
+    warming.prepare_for(loader)
+
+
+def _begin(iterator: Any, loader: Any) -> None:
+    # If this raises, the iterator's `__del__` must find nothing to do.
+    iterator._shutdown = True
+    subject = Subject.of(loader)
+    report = examination.examine(subject)
+    if settings.repair and (errors := [finding for finding in report if finding.severity == "error"]):
+        # Pickling finds the causes that looking cannot, so that one error lists them all.
+        raise NbSafeError.of(examination.with_hidden_causes(subject, errors))
+    if not is_trial(loader):
+        reporter.tell(report, loader)
+    if loader.persistent_workers and stale_workers.NAME not in settings.ignore:
+        stale_workers.remember(iterator, subject)
+    if settings.repair:
+        supervisor = vars(iterator)[_SUPERVISOR] = Supervisor(iterator, subject)
+        _being_built.supervisor = weakref.ref(supervisor)
+
+
+def _start_all(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None:
+    try:
+        stock(iterator, *args, **options)
+    except BaseException as error:
+        if supervisor := vars(iterator).get(_SUPERVISOR):
+            supervisor.abort(iterator, "its start failed")
+        if isinstance(error, NbSafeError):
+            raise error.with_traceback(None) from None
+        raise
+
+
+def _start_worker(stock: Method, process: Any) -> None:
+    supervisor = getattr(_being_built, "supervisor", type(None))()
+    if supervisor and compat.is_worker_loop(getattr(process, "_target", None)) and supervisor.expects(process):
+        method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
+        # Other contexts, such as loky's, have their own way of sending code.
+        if method in ("fork", "spawn", "forkserver"):
+            supervisor.start(process, stock, is_forked=method == "fork")
+            return
+    stock(process)
+
+
+def _watch_other_pids(stock: Method, key: int, pids: tuple[int, ...]) -> None:
+    """torch's SIGCHLD handler raises in whatever line of the notebook is running, and tells less than nbsafe can."""
+    supervisor = getattr(_being_built, "supervisor", type(None))()
+    stock(key, tuple(pid for pid in pids if supervisor is None or pid not in supervisor.pids))
+
+
+def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    supervisor = vars(iterator).get(_SUPERVISOR)
+    if first_iter and supervisor:
+        supervisor.has_started()
+    elif not first_iter and workers_of(loader):
+        reporter.tell(examination.examine(Subject.of(loader)), loader)
+    stock(iterator, loader, first_iter)
+
+
+def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None:
+    try:
+        stock(iterator, *args, **options)
+    except KeyboardInterrupt:
+        # Persistent workers' answers to this epoch's start would be taken for the next one's batches.
+        if supervisor := vars(iterator).get(_SUPERVISOR):
+            supervisor.abort(iterator, "it was interrupted")
+        raise
+
+
+def _try_get_data(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> Any:
+    supervisor = vars(iterator).get(_SUPERVISOR)
+    if supervisor is None or not supervisor.pids:
+        return stock(iterator, *args, **options)
+    return supervisor.wait_for_data(iterator, stock, *args, **options)
+
+
+def _shut_down(stock: Method, iterator: Any) -> None:
+    # A forked child inherits the kernel's iterators, and collects them in time.
+    if any(worker._parent_pid != os.getpid() for worker in getattr(iterator, "_workers", ())):
+        return
+    if supervisor := vars(iterator).get(_SUPERVISOR):
+        supervisor.shut_down(functools.partial(stock, iterator))
+    else:
+        stock(iterator)
+
+
+def _collect(stock: Method, iterator: Any) -> None:
+    try:
+        stock(iterator)
+    except KeyboardInterrupt:
+        interrupts.press_again()
+
+
+def _next_of(stock: Method) -> Method:
+    @functools.wraps(stock)
+    def next_batch(self: Any) -> Any:
+        supervisor = self.__dict__.get(_SUPERVISOR)
+        if supervisor is None:
+            return stock(self)
+        try:
+            supervisor.raise_if_aborted()
+            return stock(self)
+        except StopIteration:
+            supervisor.end_epoch()
+            raise
+        except KeyboardInterrupt:
+            supervisor.abort(self, "it was interrupted")
+            raise
+        except Exception as error:
+            if not vars(error).pop("_nbsafe_from_worker", False):
+                raise
+            # The notebook keeps its last traceback. Through these frames that would keep the workers busy.
+            self = supervisor = None
+            raise error.with_traceback(None) from error.__cause__
+
+    return next_batch

@@ -1,0 +1,210 @@
+"""The workers of one iterator, as the kernel sees them: their start, their output, their failures and their end."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import pickle
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing import connection
+from typing import Any
+
+from nbsafe import compat, interrupts
+from nbsafe.checks import examination
+from nbsafe.checks.subject import Subject, is_trial
+from nbsafe.findings import NbSafeError
+from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
+from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, free_lock, release_reader
+from nbsafe.reporting import reporter
+from nbsafe.settings import settings
+from nbsafe.workers import crashes
+from nbsafe.workers.relay import Relay
+
+# Looking after every batch would slow a loader whose batches take microseconds.
+_JOURNAL_SECONDS = 0.005
+# How long all the workers together get to finish the batch in hand: at an epoch's end, and after a failure.
+_GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 1.5
+
+
+class Supervisor:
+    """It holds its iterator and loader weakly, since dropping an iterator is what ends an abandoned epoch."""
+
+    def __init__(self, iterator: Any, subject: Subject) -> None:
+        self.pids: list[int] = []
+        self._iterator, self._loader = weakref.ref(iterator), weakref.ref(subject.loader)
+        self._subject: Subject | None = subject
+        self._name, self._is_trial = subject.name, is_trial(subject.loader)
+        self._launch: WarmLaunch | ForkedLaunch | None = None
+        self._results: Results | None = None
+        self._members: list[WorkerHandle] = []
+        # A batch may bring these home after their cell has been run again.
+        self._definitions: list[object] = []
+        self._relay = Relay(settings.max_output_lines)
+        self._failures: list[bytes] = []
+        self._deadline: float | None = None
+        self._journals_due = 0.0
+        self._aborted = ""
+        self._is_shutting_down = False
+        self._lock, self._owner = threading.RLock(), os.getpid()
+        # For an iterator that outlives `%unload_ext`, or lives until the kernel's exit.
+        weakref.finalize(iterator, self._finish)
+
+    def expects(self, process: Any) -> bool:
+        results = getattr(self._iterator(), "_worker_result_queue", None)
+        return self._subject is not None and results is process._args[compat.DATA_QUEUE]
+
+    def start(self, process: Any, stock_start: Callable[[Any], None], *, is_forked: bool) -> None:
+        iterator: Any = self._iterator()
+        assert self._subject is not None
+        try:
+            if self._launch is None:
+                self._launch = (ForkedLaunch if is_forked else WarmLaunch)(self._subject, process._args)
+                self._definitions = self._launch.definitions
+                self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
+                iterator._workers_done_event = DoneFlag(iterator._workers_done_event, self._subject.num_workers)
+            arguments = list(process._args)
+            arguments[compat.DONE_EVENT] = iterator._workers_done_event
+            with interrupts.deferred():
+                member = self._launch.start(process, stock_start, arguments)
+                member.waiter = self._wait_for_end
+                self._members.append(member)
+                self.pids.append(member.pid)
+                release_reader(arguments[compat.INDEX_QUEUE])
+        except BaseException as error:
+            self.abort(iterator, "its start failed")
+            if isinstance(error, OSError):
+                advice = crashes.DESCRIPTOR_ADVICE if error.errno == errno.EMFILE else "Fix: lower num_workers."
+                raise NbSafeError(f"A worker for {self._name} could not be started: {error}.\n{advice}") from None
+            raise
+
+    def has_started(self) -> None:
+        if self._launch is not None:
+            self._launch.close()
+        self._subject = self._launch = None
+
+    def wait_for_data(self, iterator: Any, stock: Callable[..., Any], timeout: float = _GRACE_SECONDS) -> Any:
+        """torch's `_try_get_data`, with a look at the workers' journals between short waits."""
+        deadline = time.monotonic() + timeout
+        while True:
+            were_working = list(iterator._workers_status)
+            try:
+                outcome = stock(iterator, min(timeout, SLICE_SECONDS))
+            except Exception as error:
+                self._raise_cause(iterator, were_working, error)
+                raise
+            if (now := time.monotonic()) > self._journals_due:
+                self._journals_due = now + _JOURNAL_SECONDS
+                self._read_journals()
+            if self._failures:
+                self._raise_cause(iterator, were_working, None)
+            if outcome[0] or (timeout := deadline - now) <= 0:
+                return outcome
+
+    def end_epoch(self) -> None:
+        self._read_journals()
+        self._relay.end_epoch()
+
+    def raise_if_aborted(self) -> None:
+        if self._aborted:
+            raise NbSafeError(
+                f"This pass over {self._name} has ended, because {self._aborted}.\n"
+                "Fix: start a new one, with iter(loader) or a for loop."
+            )
+
+    def abort(self, iterator: Any, reason: str) -> None:
+        """End the workers now. The loader's next epoch starts new ones, persistent or not."""
+        self._aborted = self._aborted or reason
+        for index_queue in getattr(iterator, "_index_queues", ()):
+            free_lock(index_queue)
+        self._hurry()
+        if (loader := self._loader()) is not None and vars(loader).get("_iterator") is iterator:
+            loader._iterator = None
+        if self._results is not None:
+            self._results.is_damaged = True
+        if hasattr(iterator, "_workers_status"):
+            iterator._shutdown_workers()
+        else:
+            iterator._shutdown = True
+        self._finish()
+
+    def shut_down(self, stock: Callable[[], None]) -> None:
+        if self._is_shutting_down:
+            return stock()
+        self._is_shutting_down = True
+        with interrupts.deferred(self._hurry):
+            try:
+                return stock()
+            finally:
+                self._finish()
+
+    def _hurry(self) -> None:
+        self._deadline = time.monotonic() + _SHORT_GRACE_SECONDS
+
+    def _wait_for_end(self, member: WorkerHandle) -> None:
+        self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
+        assert self._results is not None
+        while member.poll() is None and (left := self._deadline - time.monotonic()) > 0:
+            with contextlib.suppress(OSError, ValueError):
+                connection.wait([member.waitable, self._results.reader], min(left, SLICE_SECONDS))
+            self._results.discard_pending()
+
+    def _finish(self) -> None:
+        if os.getpid() != self._owner:  # a forked child has collected its copy of the iterator
+            return
+        with interrupts.deferred(), self._lock:
+            self.has_started()
+            for member in self._members:
+                member.terminate()
+            self.end_epoch()
+            for member in self._members:
+                member.let_go()
+            if self._results is not None:
+                self._results.close()
+            self._members, self._results = [], None
+
+    def _has_lost_a_worker(self) -> bool:
+        return any(member.poll() not in (None, 0) for member in self._members) or bool(self._aborted)
+
+    def _read_journals(self) -> None:
+        for number, member in enumerate(self._members):
+            if not (events := member.events()):
+                continue
+            for kind, content in self._relay.show(number, events):
+                if kind == "failure":
+                    self._failures.append(content)
+                elif not self._is_trial:
+                    reporter.tell(examination.report_of(self._name, [content]), self._loader())
+
+    def _raise_cause(self, iterator: Any, were_working: list[bool], error: Exception | None) -> None:
+        """If a worker has failed or died, end the epoch and say why."""
+        members = [(number, m) for number, m in enumerate(self._members) if were_working[number]]
+        if isinstance(error, (OSError, EOFError)) and members:
+            # The connection for a batch's memory broke, which comes a moment before the death shows.
+            with contextlib.suppress(OSError, ValueError):
+                connection.wait([member.waitable for _, member in members], 1)
+            time.sleep(SLICE_SECONDS)
+        ended = [(number, code) for number, member in members if (code := member.poll()) is not None]
+        self._read_journals()
+        if self._failures:
+            cause: Callable[[], BaseException] = pickle.loads(self._failures[0]).exception
+        elif ended:
+            number, code = ended[0]
+            cause = functools.partial(
+                NbSafeError, crashes.explain(number, code, self._relay.last_words.get(number, ()))
+            )
+        elif "Too many open files" in str(error) or "ancdata" in str(error):
+            cause = functools.partial(NbSafeError, f"A batch could not be received.\n{crashes.DESCRIPTOR_ADVICE}")
+        else:
+            # The batch that failed to load is lost, and torch would wait for it.
+            self.abort(iterator, "a batch could not be loaded in the notebook")
+            return
+        self._failures.clear()
+        self.abort(iterator, "a worker failed")
+        failure = cause()
+        vars(failure)["_nbsafe_from_worker"] = True
+        raise failure from failure.__cause__

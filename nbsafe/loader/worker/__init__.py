@@ -1,0 +1,1 @@
+"""What runs inside a loader's worker, around torch's own loop."""

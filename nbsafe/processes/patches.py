@@ -1,0 +1,102 @@
+"""The patches of multiprocessing, and of its twin `multiprocess`: how a process starts, and how messages pickle."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbsafe import compat, introspect, origins
+from nbsafe.origins import notebook
+from nbsafe.patching import Patches
+from nbsafe.settings import settings
+
+# The children that messages may go to, with whether each was forked.
+_children: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def install(patches: Patches, in_child: Callable[[Patches], None], package: types.ModuleType) -> None:
+    """Each spawned child calls `in_child`, so that it can have workers and children of its own."""
+    process, spawn, reduction = (
+        importlib.import_module(f"{package.__name__}.{name}") for name in ("process", "spawn", "reduction")
+    )
+    patches.set(process.BaseProcess, "start", _starter(package, in_child, process.BaseProcess.start))
+    patches.set(spawn, "get_preparation_data", _without_main(spawn.get_preparation_data))
+    earlier = getattr(reduction.ForkingPickler, "reducer_override", None)
+
+    def reducer_override(pickler: Any, obj: object) -> Any:
+        reduced = _reduce_notebook_code(package, obj) if callable(obj) and settings.repair else NotImplemented
+        if reduced is NotImplemented and settings.repair and origins.is_notebook_code(type(obj)):
+            from nbsafe.transport import messages
+
+            reduced = messages.reduce_instance(pickler, obj)
+        return earlier(pickler, obj) if earlier and reduced is NotImplemented else reduced
+
+    patches.set(reduction.ForkingPickler, "reducer_override", reducer_override)
+
+
+def _starter(package: Any, in_child: Callable[[Patches], None], stock: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(stock)
+    def start(process: Any) -> None:
+        method = getattr(process, "_start_method", None) or package.get_start_method()
+        # Other contexts, such as loky's, have their own way of sending code.
+        if not settings.repair or method not in ("fork", "spawn", "forkserver") or process._popen is not None:
+            return stock(process)
+        if compat.is_worker_loop(getattr(process, "_target", None)):
+            return stock(process)
+        _children[process] = method == "fork"
+        if method == "fork":
+            return stock(process)
+        from nbsafe.processes import spawning
+
+        return spawning.start(package, process, stock, in_child)
+
+    return start
+
+
+def _without_main(stock: Callable[[str], dict[str, Any]]) -> Callable[[str], dict[str, Any]]:
+    """`%reset -f` deletes `__main__.__spec__`, and some editors set a `__file__` that spawn would run."""
+
+    @functools.wraps(stock)
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        main = vars(sys.modules["__main__"])
+        main.setdefault("__spec__", None)
+        data = stock(name)
+        if main is notebook.namespace:
+            data.pop("init_main_from_path", None)
+            data.pop("init_main_from_name", None)
+        return data
+
+    return get_preparation_data
+
+
+def _reduce_notebook_code(package: Any, obj: object) -> Any:
+    if introspect.module_name(obj) == "builtins" and introspect.is_definition(obj):
+        return NotImplemented
+    from nbsafe.processes import spawning
+    from nbsafe.transport import messages
+
+    if not messages.needs_help(obj) or package.context.get_spawning_popen() is not None:
+        return NotImplemented
+    forked = {is_forked for child, is_forked in list(_children.items()) if _is_running(child)}
+    if False in forked:
+        return spawning.reduce_for_them(obj, or_by_name=True in forked)
+    if not notebook.is_kernel:
+        return messages.reduce_from_child(obj, only_to_parent=False)
+    # A queue may be filled before its readers are started. A forked one has the code, and finds it by name.
+    method = package.get_start_method(allow_none=True) or package.get_all_start_methods()[0]
+    if forked or method == "fork" or package.parent_process() is not None:
+        return NotImplemented
+    return spawning.reduce_for_them(obj, or_by_name=True)
+
+
+def _is_running(child: Any) -> bool:
+    """Without polling, which from another thread would race with the child's owner."""
+    if child._parent_pid != os.getpid() or child._closed:
+        return False
+    return child._popen is None or child._popen.returncode is None

@@ -1,0 +1,1 @@
+"""How this interpreter differs from a fresh one: see it, apply it, undo it."""

@@ -1,0 +1,1 @@
+"""What users call: `check`, `compare`, `tune`, `update` and `per_worker`."""

@@ -1,0 +1,19 @@
+"""`nbsafe.check`: what would go wrong with workers."""
+
+from __future__ import annotations
+
+from nbsafe import origins
+from nbsafe.checks.examination import examine
+from nbsafe.checks.subject import Subject, is_loader, workers_of
+from nbsafe.findings import Report
+
+
+def check(target: object) -> Report:
+    """The findings for a DataLoader or a dataset, as a list. It starts no worker and changes nothing."""
+    if not is_loader(target):
+        if isinstance(target, type) or not any(hasattr(type(target), name) for name in ("__getitem__", "__iter__")):
+            given = f"the class {target.__name__} itself" if isinstance(target, type) else type(target).__name__
+            raise TypeError(f"nbsafe.check needs a DataLoader or a dataset, not {given}")
+    elif not workers_of(target):
+        return Report(origins.name_of(target, "the DataLoader"), has_workers=False)
+    return examine(Subject.of(target, exhaustive=True))

@@ -1,0 +1,24 @@
+"""Everything that a worker could reach from some objects, stopping at those that the transport takes whole."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from nbsafe import introspect
+from nbsafe.graph import kinds, walk
+from nbsafe.graph.walk import Reach
+from nbsafe.transport import handles, obstacles
+
+
+def reach_of(roots: Mapping[str, object], *, exhaustive: bool = False, follow_code: bool = True) -> Reach:
+    return walk.walk(roots, _is_opaque, exhaustive=exhaustive, follow_code=follow_code)
+
+
+def _is_opaque(cls: type) -> bool:
+    return (
+        handles.reopener_for(cls) is not None
+        or kinds.belongs_to_multiprocessing(cls)
+        or obstacles.known_obstacle(cls) is not None
+        or ("torch.jit._script", "ScriptModule") in kinds.lineage(cls)
+        or introspect.package_name(cls) in ("logging", "IPython", "ipykernel", "nbsafe", "numba")
+    )

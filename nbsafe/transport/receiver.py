@@ -1,0 +1,46 @@
+"""What the loading side of the transport knows: the payload being loaded, and what to undo after the job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafe.patching import Patches
+
+
+@dataclass
+class Receiver:
+    # The private mapping of the payload's segment, and where in it each array's memory starts.
+    memory: Any = None
+    offsets: list[int] = field(default_factory=list)
+    memory_span: range = range(0)
+    # Locks, queues and shared tensors, which multiprocessing pickled for this child alone.
+    inherited: list[Any] = field(default_factory=list)
+    # Work that needs every global in place, such as compiling a numba function.
+    afterwards: list[Callable[[], object]] = field(default_factory=list)
+    # Objects that only weak references lead to.
+    kept_alive: list[object] = field(default_factory=list)
+    # What the sender's globals and classes were when they were last applied here.
+    stamps: dict[object, int] = field(default_factory=dict)
+    patches: Patches = field(default_factory=Patches)
+    originals: dict[tuple[int, str], Any] = field(default_factory=dict)
+
+
+current = Receiver()
+
+
+def inherited(position: int) -> Any:
+    return current.inherited[position]
+
+
+def finish_loading() -> None:
+    while current.afterwards:
+        current.afterwards.pop(0)()
+
+
+def end() -> None:
+    """Undo what the payload did to this process, and let go of its objects."""
+    global current
+    ended, current = current, Receiver()
+    ended.patches.undo()

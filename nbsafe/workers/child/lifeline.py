@@ -1,0 +1,77 @@
+"""In a worker: end when the kernel does, even if the kernel is killed and the worker is busy."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+
+_CHECK_SECONDS = 0.25
+
+
+def use_folder(folder: str) -> None:
+    """For the socket through which tensors' descriptors go to the kernel."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    # If it cannot be made, multiprocessing looks for a place of its own.
+    with contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            os.mkdir(folder, 0o700)
+            config["tempdir"] = folder
+
+
+def watch_parent(parent: int, folder: str) -> None:
+    """Leave, and take the worker's temporary folder along, once the parent is gone."""
+
+    def watch() -> None:
+        if sys.platform == "win32":
+            import _winapi
+
+            with contextlib.suppress(OSError):  # it is gone already
+                _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
+        else:
+            while os.getppid() == parent:
+                time.sleep(_CHECK_SECONDS)
+        leave(folder)
+
+    threading.Thread(target=watch, name="nbsafe-lifeline", daemon=True).start()
+
+
+def tidy_when_terminated(folder: str) -> None:
+    """For a forked worker. A kernel that is restarted terminates its children, and may then be killed itself."""
+
+    def tidy(number: int, frame: object) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+    signal.signal(signal.SIGTERM, tidy)
+
+
+def leave(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if sys.platform != "win32" and os.getpgid(0) == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # along with any process that a job started
+    os._exit(1)
+
+
+def arm_last_resort(descriptor: int) -> None:
+    """For a worker that is stuck in C and holds the GIL, so that no thread of it can run.
+
+    When the kernel's end of this pipe closes, Linux sends SIGHUP. Its handler is libc's `alarm`, which so
+    gets called with SIGHUP's number, 1. That leaves the watching thread a second to end the worker tidily,
+    and then SIGALRM ends it anyway.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGHUP, libc.alarm)
+        fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGHUP)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)

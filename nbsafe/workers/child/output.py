@@ -1,0 +1,130 @@
+"""In a child: turn prints, warnings and log records into events of its journal."""
+
+from __future__ import annotations
+
+import io
+import logging
+import marshal
+import sys
+import threading
+import warnings
+from typing import Any
+
+from nbsafe import introspect
+from nbsafe.patching import Patches
+from nbsafe.state.process_settings import loggers
+from nbsafe.workers.journal import write_event
+
+_LONGEST_LINE = 1 << 16
+
+
+class Output:
+    def __init__(self, descriptor: int, most_lines: int | None, patches: Patches) -> None:
+        """With `most_lines`, only whole lines are sent, and those beyond it are counted."""
+        self._descriptor, self._most_lines = descriptor, most_lines
+        self._sent = self._dropped = 0
+        self._streams = [_Stream(self, name, whole_lines=most_lines is not None) for name in ("stdout", "stderr")]
+        self._inherited_handlers: set[logging.Handler] | None = None
+        for stream in self._streams:
+            patches.set(sys, stream.name, stream)
+        patches.set(warnings, "showwarning", self._send_warning)
+        patches.set(logging.Logger, "callHandlers", lambda logger, record: self._send_record(logger, record))
+        patches.on_undo(self.flush)
+
+    def event(self, *event: object) -> None:
+        write_event(self._descriptor, *event)
+
+    def text(self, stream: str, text: str) -> None:
+        if self._most_lines is not None and self._sent >= self._most_lines:
+            self._dropped += 1
+        else:
+            self._sent += 1
+            self.event("text", stream, text)
+
+    def flush(self) -> None:
+        for stream in self._streams:
+            stream.finish_line()
+        if self._dropped:
+            self.event("dropped", self._dropped)
+            self._dropped = 0
+
+    def start_counting_again(self) -> None:
+        self._sent = 0
+
+    def note_handlers(self) -> None:
+        """The handlers that exist by now have twins in the kernel. Only later ones, a worker's own, run here."""
+        self._inherited_handlers = {handler for _, logger in loggers() for handler in logger.handlers}
+
+    def _send_warning(self, message: object, category: type, filename: str, lineno: int, *unused: object) -> None:
+        names = [(introspect.module_name(base), base.__qualname__) for base in category.__mro__]
+        self.event("warning", str(message), [(str(module), name) for module, name in names], filename, lineno)
+
+    def _send_record(self, logger: logging.Logger, record: logging.LogRecord) -> None:
+        was_handled = False
+        current: logging.Logger | None = logger
+        while current:
+            for handler in current.handlers:
+                if self._inherited_handlers is not None and handler not in self._inherited_handlers:
+                    was_handled = True
+                    if record.levelno >= handler.level:
+                        handler.handle(record)
+            current = current.parent if current.propagate else None
+        fields = {name: _portable(value) for name, value in vars(record).items() if name not in ("args", "exc_info")}
+        try:
+            fields["msg"] = record.getMessage()
+        except Exception as error:  # logging never lets a bad format stop the program
+            fields["msg"] = f"{record.msg!r} could not be formatted: {error}"
+        if record.exc_info and not record.exc_text:
+            fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+        self.event("record", fields, was_handled)
+
+
+def _portable(value: object) -> object:
+    """A record's `extra` values, in a form that loads without the worker's code."""
+    if introspect.is_scalar(value):
+        return value
+    try:
+        return marshal.loads(marshal.dumps(value)) if type(value) in (list, tuple, dict, set) else str(value)  # type: ignore[arg-type]
+    except ValueError:
+        return str(value)
+
+
+class _Stream(io.TextIOBase):
+    encoding = "utf-8"
+    errors = "backslashreplace"
+
+    def __init__(self, output: Output, name: str, *, whole_lines: bool) -> None:
+        self._output, self.name, self._whole_lines = output, name, whole_lines
+        self._line = ""
+        self._lock = threading.RLock()
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        with self._lock:
+            *lines, self._line = (self._line + text).split("\n")
+            for line in lines:
+                self._output.text(self.name, line + "\n")
+            if len(self._line) > _LONGEST_LINE:
+                self.finish_line()
+        return len(text)
+
+    def flush(self) -> None:
+        if not self._whole_lines:
+            self.finish_line()
+
+    def finish_line(self) -> None:
+        with self._lock:
+            line, self._line = self._line, ""
+            if line:
+                self._output.text(self.name, line + "\n" * self._whole_lines)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 1 if self.name == "stdout" else 2
+
+    @property
+    def buffer(self) -> Any:
+        return open(self.fileno(), "wb", buffering=0, closefd=False)
