@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nbsafe.tools.update import update
     from nbsafe.transport.handles import register_reopener
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Finding", "NbSafeError", "Report", "check", "compare", "register_reopener", "tune", "update"]
 
 # Imported on first use: workers import this package and must not import IPython, and the checker not torch.

@@ -104,6 +104,9 @@ INSTANCE_ATTRIBUTES = {
 OTHER_NAMES = (
     "numpy.random.mtrand:_rand",
     "dill._dill:_locate_function",
+    "dill._dill:_import_module",
+    "torch._weights_only_unpickler:_get_user_allowed_globals",
+    "torch:Tensor._version",
     "numba.core.dispatcher:Dispatcher._reduce_states",
     "netCDF4._netCDF4:_Variable",
     "tqdm._monitor:TMonitor",

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -32,6 +34,22 @@ def _progress_line() -> Iterator[Callable[[str, float], None]]:
             print("\r" + " " * len(drawn), end="\r", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def own_faults_skipped(what: str) -> Iterator[None]:
+    """For a step that the user's work can do without. A fault of nbsafe's in it costs one line, once."""
+    try:
+        yield
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+        if reporter.is_first_time((what, where)):
+            text = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+            print(
+                f"nbsafe: skipped {what}, after a fault of its own ({text}, at {where}). Please report this line to nbsafe's issue tracker.",
+                file=sys.stderr,
+            )
+
+
 class _Reporter:
     def __init__(self) -> None:
         # A notebook replaces these two by forms for its front end.
@@ -51,6 +69,11 @@ class _Reporter:
         # A child process has only the kernel's repairs to tell again.
         is_for_here = notebook.is_kernel or finding.severity != "repair"
         return is_for_here and self._key(finding, loader) not in self._told
+
+    def is_first_time(self, key: tuple[object, ...]) -> bool:
+        is_new = key not in self._told
+        self._told.add(key)
+        return is_new
 
     def start_over(self, loader: object) -> None:
         self._first_seen[id(loader)] = len(notebook.cells)

@@ -2,5 +2,5 @@ import pytest
 
 
 def pytest_itemcollected(item):
-    if item.path.name == "imagefolder-lambda.ipynb":
+    if item.path.name in ("imagefolder-lambda.ipynb", "to-torchrun.ipynb"):
         item.add_marker(pytest.mark.ecosystem)

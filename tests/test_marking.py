@@ -140,7 +140,11 @@ def test_instances_of_earlier_runs_still_work_and_pickle(nb):
     cell = "%%worker_safe\nclass Version:\n    def __call__(self, i): return {}"
     nb.run(cell.format(1), "first = Version()", cell.format(2), "second = Version()", cell.format(2))
     assert nb.value("agree(lambda i: [first, second, Version(), first][i](i))") == [1, 2, 2, 1]
-    nb.run("import pickle\nassert [pickle.loads(pickle.dumps(v))(0) for v in (first, second)] == [1, 2]")
+    nb.run("import pathlib, pickle\npathlib.Path('both').write_bytes(pickle.dumps((first, second)))")
+    assert (
+        python("-c", "import pickle; print([v(0) for v in pickle.load(open('both', 'rb'))])", folder=nb.folder)
+        == "[1, 2]\n"
+    )
 
 
 def test_introspection_of_a_marked_class(spawn):
@@ -190,14 +194,17 @@ def test_a_bad_first_line_gets_one_line_and_changes_nothing(spawn, snapshot, lin
 
 def test_a_cell_with_nothing_to_write(spawn, snapshot):
     assert spawn.fails("%%worker_safe") == spawn.fails("%%worker_safe\n# later") == snapshot(name="empty")
-    assert spawn.run("%%worker_safe\nx = 1") == snapshot(name="no definition")
+    assert spawn.run("%%worker_safe\nprint(1)") == snapshot(name="no definition")
     assert list(spawn.folder.iterdir()) == []
 
 
 def test_a_named_sidecar_is_replaced_and_says_what_it_lacks(spawn, snapshot):
     spawn.run("%%worker_safe tools\ndef f(): return 1", "%%worker_safe tools\ndef f(): return 2")
     assert python("-c", "import tools; print(tools.f())", folder=spawn.folder).strip() == "2"
-    assert spawn.run("table = np.arange(3)", "%%worker_safe tools\ndef f(): return table[0]") == snapshot
+    assert (
+        spawn.run("table = np.random.default_rng().random(3)", "%%worker_safe tools\ndef f(): return table[0]")
+        == snapshot
+    )
 
 
 def test_an_edited_sidecar_is_not_overwritten(spawn):

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+import mmap
+import pickle
 import sys
+from typing import Any
 
-from nbsafe import introspect
-from nbsafe.introspect import instance_dict
+from nbsafe import introspect, origins
+from nbsafe.introspect import instance_dict, is_a
 
+# Their objects stand for a value that their `repr` spells out.
+_VALUE_PACKAGES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})
+GENERATORS = {
+    ("numpy.random._generator", "Generator"): "np.random.default_rng(seed)",
+    ("numpy.random.mtrand", "RandomState"): "np.random.RandomState(seed % 2**32)",
+    ("random", "Random"): "random.Random(seed)",
+    ("torch._C", "Generator"): "torch.Generator().manual_seed(seed)",
+}
 # Copying one of these would cut it off from the process that it belongs to. A copy of the generator
 # behind `from random import random`, for one, is not seeded for each worker.
 _OF_THE_PROCESS = (
@@ -41,3 +53,57 @@ def belongs_to_multiprocessing(cls: type) -> bool:
         )
         or introspect.short_name(cls) == "AuthenticationString"
     )
+
+
+def is_a_value(obj: object) -> bool:
+    if introspect.is_definition(obj):
+        return False
+    package = introspect.package_name(obj)
+    if package == "numpy":
+        np = sys.modules["numpy"]
+        return is_a(obj, (np.number, np.bool_, np.character, np.datetime64, np.dtype, np.ufunc))
+    is_torchs = package == "torch" and introspect.short_name(obj) in ("dtype", "device")
+    return is_torchs or package in _VALUE_PACKAGES or type(obj) is slice
+
+
+def is_private_cache(owner: object, name: object) -> bool:
+    """Libraries fill these as the notebook merely reads their objects."""
+    return str(name).startswith("_") and "cache" in str(name) and not origins.is_users_code(type(owner))
+
+
+def views_a_mapping(array: Any) -> bool:
+    """Whether an array's memory is that of an `mmap`."""
+    plain = sys.modules["numpy"].ndarray
+    while is_a(array, plain) or type(array) is memoryview:
+        array = array.obj if type(array) is memoryview else plain.base.__get__(array)
+    return is_a(array, mmap.mmap)
+
+
+def generator_maker(obj: object) -> str | None:
+    """The code that makes a generator like this one from `seed`, if it is a random generator with a state."""
+    if not any(introspect.package_name(base) in ("numpy", "random", "torch") for base in introspect.mro(type(obj))):
+        return None
+    names = lineage(type(obj))
+    return None if ("random", "SystemRandom") in names else next(filter(None, map(GENERATORS.get, names)), None)
+
+
+def is_generator(obj: object) -> bool:
+    return generator_maker(obj) is not None
+
+
+def generator_state(generator: Any) -> int:
+    """A number that changes with every draw."""
+    if ("random", "Random") in (names := lineage(type(generator))):
+        return hash(sys.modules["random"].Random.getstate(generator))
+    if ("torch._C", "Generator") in names:
+        return hash(generator.get_state().numpy().tobytes())
+    is_legacy = ("numpy.random.mtrand", "RandomState") in names
+    return hash(pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state))
+
+
+def starts_with_text(value: Any) -> bool:
+    """Whether a value is a string, or a builtin container with one among its first items."""
+    if not introspect.is_exactly(value, list, tuple, set, frozenset, dict):
+        return type(value) is str
+    first = list(itertools.islice(value.items() if type(value) is dict else value, 2))
+    return any(type(part) is str for item in first for part in (item if type(item) is tuple else (item,)))

@@ -6,10 +6,10 @@ import os
 from typing import Any
 
 from nbsafe.activation import install
-from nbsafe.notebook import cells, commands, display, hook, marking, options
+from nbsafe.notebook import cells, commands, display, hook, marking, options, statements
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
-from nbsafe.sidecar import store
+from nbsafe.sidecar import checkpoints, store
 
 # One object for good, since `%reload_ext` runs the package's `__init__` again but not this module.
 _patches = Patches()
@@ -21,8 +21,9 @@ def load_ipython_extension(shell: Any) -> None:
     for root in store.roots_in_use():
         store.make_importable(root)
     try:
-        for part in (options, cells, marking, commands, display, hook):
+        for part in (options, cells, statements, marking, commands, display, hook):
             part.install(_patches, shell)
+        checkpoints.install(_patches)
         install(_patches)
     except BaseException:
         _patches.undo()

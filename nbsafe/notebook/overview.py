@@ -13,6 +13,7 @@ from nbsafe.notebook.display import Page, Table
 from nbsafe.origins import notebook
 from nbsafe.settings import settings
 from nbsafe.sidecar import registry, store
+from nbsafe.sidecar.history import history
 from nbsafe.tools.check import check
 from nbsafe.transport import segments
 from nbsafe.workers import memory
@@ -45,7 +46,11 @@ def status() -> Page:
         for name, loader in named_loaders().items()
     ]
     sidecars = [
-        [_shown(sidecar.path), ", ".join(sidecar.definitions), sidecar.difference() or "as in the notebook"]
+        [
+            _shown(sidecar.path),
+            ", ".join(name for name in sidecar.plan.wanted if name in sidecar.plan.held),
+            sidecar.difference() or "as in the notebook",
+        ]
         for sidecar in registry.sidecars.values()
         if _is_current(sidecar)
     ]
@@ -95,7 +100,9 @@ def clean(*, is_confirmed: bool) -> Page:
 
 
 def _is_current(sidecar: registry.Sidecar) -> bool:
-    return any(notebook.namespace.get(name) is made for name, made in sidecar.definitions.items())
+    return sidecar.is_written and any(
+        history.made_by.get(n, [None])[0] is sidecar.plan.held.get(n, [0])[0] for n in sidecar.plan.wanted
+    )
 
 
 def _shown(path: Path) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.introspect import class_dict, functions_in, is_a, is_scalar
-from nbsafe.sidecar.statements import FUNCTIONS, bound_names, first_line, is_literal, last_name, same_literal
+from nbsafe.sidecar.planning import Plan
+from nbsafe.sidecar.statements import FUNCTIONS, is_literal, last_name, same_literal
 
 _PURE_CALLS = frozenset(
     {"dataclass", "field", "property", "setter", "deleter", "staticmethod", "classmethod", "cached_property"}
@@ -30,7 +31,8 @@ def is_repeatable(node: ast.AST) -> bool:
         hooks = any(getattr(part, "name", "") == "__init_subclass__" for part in node.body)
         return _pure_decorators(node) and keywords and bases and not hooks and all(map(is_repeatable, node.body))
     if isinstance(node, (ast.Assign, ast.AnnAssign, ast.Expr)):
-        return node.value is None or _is_fixed(node.value)
+        is_edit = any(isinstance(t, (ast.Attribute, ast.Subscript)) for t in getattr(node, "targets", ()))
+        return not is_edit and (node.value is None or _is_fixed(node.value))
     return isinstance(node, ast.Pass)
 
 
@@ -48,35 +50,41 @@ def _is_fixed(value: ast.expr) -> bool:
     return is_literal(value) or isinstance(value, ast.Name)
 
 
-def is_as_written(node: ast.AST, made: Any) -> bool:
-    """Whether a definition that was made some time ago is still what its statement says, and not patched."""
-    if isinstance(node, ast.ClassDef):
-        return is_a(made, type) and _class_is_as_written(node, made)
-    if isinstance(node, (*FUNCTIONS, ast.Lambda)):
-        lines = range(first_line(node), (node.end_lineno or 0) + 1)  # type: ignore[arg-type]
-        return any(
-            function.__code__.co_firstlineno in lines
-            and function.__code__.co_name == getattr(node, "name", "<lambda>")
-            and not vars(function).keys() - {"__isabstractmethod__"}
-            and len(node.args.defaults) == len(defaults := function.__defaults__ or ())
-            and all(map(is_as_written, node.args.defaults, defaults))
-            for function in functions_in(made)
+class Likeness:
+    """What the names in a plan are now, to tell later whether they are still that."""
+
+    def __init__(self, plan: Plan) -> None:
+        steps = [step for step in plan.on_import.steps if step.statement.kind != "constant"]
+        later = {name for step in plan.on_import.steps for name in step.later}
+        self._builtins = later - plan.held.keys()
+        # These read the notebook's namespace by a computed name, or differ from one process to the next.
+        is_dynamic = bool(later & {"globals", "eval", "exec", "hash"})
+        is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
+        is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
+        is_plain = all(step.is_observed and (step.imported or is_repeatable(step.statement.node)) for step in steps)
+        self.is_repeatable = (
+            is_whole and is_plain and not is_dynamic and not any(name.startswith("<") for name in plan.held)
         )
-    if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value is not None:
-        return is_as_written(node.value, made)
-    if isinstance(node, ast.expr) and is_literal(node):
-        return same_literal(eval(compile(ast.Expression(node), "<literal>", "eval"), {}), made)
-    return isinstance(node, ast.Name) and origins.notebook.namespace.get(node.id, introspect.MISSING) is made
+        namespace = origins.notebook.namespace
+        values = {name: namespace[name] for name in (*plan.on_import.names, *plan.borrowed) if name in namespace}
+        are_constants = [
+            name
+            for name in values
+            if all(step.statement.kind == "constant" for step in plan.held.get(name, ())) and name not in plan.borrowed
+        ]
+        self.constants = {
+            name: copy.deepcopy(values.pop(name)) for name in are_constants if _is_literal_value(values[name])
+        }
+        self._objects = {name: (value, Snapshot(value)) for name, value in values.items()} if self.is_repeatable else {}
 
-
-def _class_is_as_written(node: ast.ClassDef, cls: type) -> bool:
-    members = class_dict(cls)
-    written = {name: part for part in node.body if getattr(part, "value", True) for name in bound_names(part)}
-    for name in members.keys() - written.keys() - {"_abc_impl", "__annotate_func__"}:
-        from_a_cell = any(f.__code__.co_filename in origins.notebook.cell_numbers for f in functions_in(members[name]))
-        if from_a_cell or not name.startswith("__"):
-            return False
-    return all(is_as_written(part, members.get(name)) for name, part in written.items())
+    def changed_names(self) -> list[str]:
+        """The history knows only of finished statements, and a loop may change a name between two epochs."""
+        namespace = origins.notebook.namespace
+        changed = [name for name, value in self.constants.items() if not same_literal(namespace.get(name), value)]
+        changed += [
+            n for n, (made, then) in self._objects.items() if namespace.get(n) is not made or not then.matches(made)
+        ]
+        return changed + list(filter(origins.hides_builtin, self._builtins))
 
 
 class Snapshot:
@@ -95,11 +103,11 @@ class Snapshot:
 
 
 def _parts(definition: Any) -> list[Any]:
+    if not origins.is_notebook_code(definition):
+        return []
     if type(definition) is types.FunctionType:
         defaults = [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
         return [definition.__code__, *defaults, *vars(definition).values()]
-    if not is_a(definition, type):
-        return []
     parts: list[Any] = list(introspect.mro(definition)[1:])
     for name, member in class_dict(definition).items():
         if name in _CACHES or (name.startswith("_") and name.endswith("_") and _is_container(member)):

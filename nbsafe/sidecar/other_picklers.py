@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import types
 from typing import Any
 
@@ -53,4 +54,10 @@ def _tell_dill(patches: Patches, dill: Any) -> None:
     def locate_unless_marked(obj: object, *args: Any, **options: Any) -> Any:
         return str(introspect.module_name(obj)) not in notebook.sidecar_modules and locate(obj, *args, **options)
 
+    def import_main_if_marked(name: str, safe: bool = False) -> Any:
+        # dill looks a function's module up to see whether its globals are that module's, and else copies them all.
+        return sys.modules["__main__"] if safe and str(name) in notebook.sidecar_modules else find(name, safe)
+
+    find = dill._import_module
     patches.set(dill, "_locate_function", locate_unless_marked)
+    patches.set(dill, "_import_module", functools.wraps(find)(import_main_if_marked))

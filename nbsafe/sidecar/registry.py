@@ -1,24 +1,29 @@
-"""The sidecars of this kernel, and the stand-in modules through which pickle finds the kernel's own objects."""
+"""The sidecars of this kernel, and the stand-in modules through which pickle finds the kernel's own objects.
+
+The kernel never runs a sidecar that it wrote. A marked class claims the sidecar as its module, and
+`sys.modules` holds a stand-in of that name whose attributes are the notebook's own objects.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import ast
 import importlib
 import importlib.machinery
 import importlib.util
+import re
 import sys
 import types
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbsafe import introspect, origins
-from nbsafe.introspect import MISSING, class_dict, instance_dict, is_a
+from nbsafe.introspect import class_dict, instance_dict, is_a
 from nbsafe.modules import SIDECAR_PACKAGE, stamp_of
-from nbsafe.origins import notebook
+from nbsafe.origins import Cell, notebook
 from nbsafe.sidecar import fidelity, store
+from nbsafe.sidecar.history import flaw_of, history, signature_of
 from nbsafe.sidecar.planning import Plan
-from nbsafe.sidecar.statements import Statement, leaves, same_literal
+from nbsafe.sidecar.statements import first_line
 from nbsafe.sidecar.text import Text
 
 sidecars: dict[str, Sidecar] = {}
@@ -28,24 +33,19 @@ _owners: dict[int, tuple[Sidecar, str]] = {}
 
 
 class Sidecar:
-    def __init__(self, name: str, path: Path, plan: Plan, text: Text) -> None:
-        self.name, self.path, self.plan, self.text = name, path, plan, text
+    def __init__(self, name: str, plan: Plan, text: Text) -> None:
+        self.name, self.plan, self.text = name, plan, text
+        self.path = store.path_for(name)
+        self.is_written = self.is_known_to_differ = False
+        # The functions and classes that claim this module, by their names in it.
         self.definitions: dict[str, Any] = {}
-        self._snapshots: dict[str, fidelity.Snapshot] = {}
         self._borrowed = {what: sidecars[module] for what, module in plan.borrowed.items()}
-        # These read the notebook's namespace by a computed name, or differ from one process to the next.
-        is_dynamic = plan.writes_globals or bool(plan.builtins & {"globals", "eval", "exec", "hash"})
-        self._is_repeatable = not is_dynamic and all(
-            fidelity.is_repeatable(s.node) for s in plan.statements if s.kind != "constant"
-        )
-        self._file_status = stamp_of(self.path)
+        self._likeness = fidelity.Likeness(plan)
+        self._file_status: tuple[int, int] | None = None
+        self._earlier = sidecars.get(name)
         self.stand_in = self._make_stand_in()
-        if earlier := sidecars.get(name):
-            earlier._give_way(self)
-        sidecars[name] = self
-        sys.modules[name] = self.stand_in
+        sidecars[name], sys.modules[name] = self, self.stand_in
         notebook.sidecar_modules.add(name)
-        notebook.sidecar_lines[str(path)] = text.origins
         for observe in observers:
             observe(self.stand_in)
 
@@ -53,43 +53,79 @@ class Sidecar:
     def is_named(self) -> bool:
         return not self.name.startswith(SIDECAR_PACKAGE + ".")
 
-    def adopt(self, statement: Statement, *, is_new: bool) -> None:
-        """Make what a statement defined belong to this module."""
-        for name in statement.names:
-            made = notebook.namespace.get(name, MISSING)
-            if made is not MISSING:
-                setattr(self.stand_in, name, made)
-            if not is_new and not fidelity.is_as_written(statement.node, made):
-                self._is_repeatable = False
-            # A named file copies its helpers, which stay with the sidecar that others import them from.
-            stays = self.is_named and not is_new and id(made) in _owners
-            if stays or not _claims_notebook(made):
+    def adopt(self, marked: Cell | None) -> None:
+        """Make the functions and classes in the file claim it. Those of other cells stay with a sidecar that has them."""
+        steps = self.plan.held
+        candidates = {name: notebook.namespace.get(name) for name in steps if steps[name][0].is_definition}
+        for name, made in (candidates | self.plan.functions).items():
+            is_from_elsewhere = marked is not None and (
+                name not in steps or steps[name][0].statement.cell is not marked
+            )
+            if name in self.plan.borrowed or not _claims_notebook(made) or (is_from_elsewhere and id(made) in _owners):
                 continue
-            if type(made) is types.FunctionType and made.__name__ == "<lambda>":
-                made.__qualname__ = name
+            if name in self.plan.functions:
+                made.__qualname__ = name  # type: ignore[union-attr]
             if instance_dict(made).get("__qualname__", getattr(made, "__qualname__", name)) != name:
-                continue  # a decorator's wrapper or a second name, which pickle would not find under this one
+                continue  # It is a decorator's wrapper or a second name, which pickle would not find under this one.
             _set_module(made, self.name)
-            self._point_at_file(made, statement)
-            self.definitions[name] = made
-            self._snapshots[name] = fidelity.Snapshot(made)
+            self._point_at_file(made)
+            self.definitions[name] = vars(self.stand_in)[name] = made
             _owners[id(made)] = self, name
+
+    def write(self) -> None:
+        """Also writes an unnamed file again if it was deleted under the live kernel."""
+        if self.is_written and (self.is_named or self.path.exists()):
+            return
+        self.path = (
+            store.write_named(self.name, self.text.source) if self.is_named else store.write_unnamed(self.text.source)
+        )
+        self.is_written, self._file_status = True, stamp_of(self.path)
+        self.stand_in.__file__ = str(self.path)
+        notebook.sidecar_lines[str(self.path)] = self.text.origins
+        if earlier := self._earlier:
+            self._earlier = None
+            earlier.release(earlier.definitions, is_in_the_file=earlier.text.source == self.text.source)
+
+    def withdraw(self) -> None:
+        """For a draft. Its definitions are free for the next one."""
+        self.release(self.definitions, is_in_the_file=False)
+        if not self.is_written:
+            del sidecars[self.name], sys.modules[self.name]
+            if self._earlier:
+                sidecars[self.name], sys.modules[self.name] = self._earlier, self._earlier.stand_in
+
+    def release(self, names: Iterable[str], *, is_in_the_file: bool) -> None:
+        """Leave definitions that the notebook has replaced a module name under which their instances still pickle."""
+        leaving = {name: made for name in list(names) if owner_of(made := self.definitions[name]) is self}
+        module = "__main__"
+        if is_in_the_file and leaving:
+            module = PrivateName(self.name)
+            sys.modules[module] = earlier = types.ModuleType(module)
+            vars(earlier).update(vars(self.stand_in), __name__=module, **leaving)
+            for observe in observers:
+                observe(earlier)
+        for made in leaving.values():
+            _set_module(made, module)
+            del _owners[id(made)]
+
+    def outdated_names(self) -> list[str]:
+        """The names that the file holds, or lacks, and that the notebook has since made in another way."""
+        changed = [
+            n
+            for n, steps in self.plan.held.items()
+            if signature_of(history.made_by.get(n, steps)) != signature_of(steps)
+        ]
+        found = [n for n in self.plan.missing if n in history.made_by and not flaw_of(history.made_by[n])]
+        return sorted(name for name in changed + found if not name.startswith("<"))
 
     def difference(self) -> str | None:
         """Why importing the file would not give what the kernel has, or None if it would."""
-        namespace, plan = notebook.namespace, self.plan
-        if plan.lacks:
-            return f"it lacks {', '.join(sorted(plan.lacks))}"
-        if not self._file_is_intact():
+        if lacks := self.plan.missing.keys() & self.plan.read_later:
+            return f"it lacks {', '.join(sorted(lacks))}"
+        status = stamp_of(self.path) if self.is_written else None
+        if status is None or (status != self._file_status and store.read(self.path) != self.text.source):
             return "its file was changed or deleted"
-        expected = {entry.name: entry.value() for entry in plan.imports if entry.module != "__future__"}
-        expected |= {name: self.definitions.get(name) for statement in plan.definitions for name in statement.names}
-        expected |= {name: lender.definitions.get(name) for name, lender in self._borrowed.items()}
-        changed = [name for name, value in expected.items() if namespace.get(name, MISSING) is not value]
-        changed += filter(origins.hides_builtin, plan.builtins)
-        changed += [name for name, value in plan.constants.items() if not same_literal(namespace.get(name), value)]
-        changed += [name for name, then in self._snapshots.items() if not then.matches(self.definitions[name])]
-        if changed:
+        if changed := self.outdated_names() or self._likeness.changed_names():
             return f"{min(changed)} has changed since it was written"
         return next(filter(None, (lender.difference() for lender in self._borrowed.values())), None)
 
@@ -97,72 +133,72 @@ class Sidecar:
         """Whether workers may import this sidecar in place of getting its code by value."""
         return (
             sidecars.get(self.name) is self
-            and self._is_repeatable
+            and self._likeness.is_repeatable
             and all(lender.is_faithful() for lender in self._borrowed.values())
             and self.difference() is None
         )
 
+    @property
+    def constants(self) -> list[str]:
+        return list(self._likeness.constants)
+
     def with_lenders(self) -> list[Sidecar]:
         return [*(sidecar for lender in self._borrowed.values() for sidecar in lender.with_lenders()), self]
 
-    def restore_file(self) -> None:
-        """Write the file again if it was deleted under the live kernel."""
-        if not self.is_named and not self.path.exists():
-            with contextlib.suppress(store.SidecarError):
-                store.write_unnamed(self.text.source)
-
-    def _file_is_intact(self) -> bool:
-        status = stamp_of(self.path)
-        return status is not None and (status == self._file_status or store.read(self.path) == self.text.source)
-
     def _make_stand_in(self) -> types.ModuleType:
+        module = _StandIn(self.name)
         spec = importlib.util.spec_from_file_location(self.name, self.path)
-        assert spec is not None
-        module = importlib.util.module_from_spec(spec)
+        vars(module).update(__spec__=spec, __file__=str(self.path), __loader__=spec and spec.loader)
         if not self.is_named:
-            setattr(importlib.import_module(SIDECAR_PACKAGE), self.name.partition(".")[2], module)
+            importlib.import_module(SIDECAR_PACKAGE)
         # typing.get_type_hints and dataclasses look names up in the module's own dict.
-        names = {entry.name for entry in self.plan.imports} | self.plan.constants.keys() | self.plan.borrowed.keys()
-        vars(module).update({name: notebook.namespace[name] for name in names if name in notebook.namespace})
+        words = {word for step in self.plan.steps for word in re.findall(r"\w+", step.statement.cell.source)}
+        for name in words & notebook.namespace.keys():
+            value = notebook.namespace[name]
+            if is_a(value, (type, types.ModuleType)) or introspect.package_name(value) in ("typing", "types"):
+                vars(module)[name] = value
         return module
 
-    def share_names(self, names: set[str]) -> None:
-        """Add the notebook's code and modules of these names to the stand-in, for annotations that use them."""
-        for name in names - self.definitions.keys():
-            value = notebook.namespace.get(name, MISSING)
-            if is_a(value, (type, types.ModuleType)) or introspect.package_name(value) in ("typing", "types"):
-                setattr(self.stand_in, name, value)
-
-    def _point_at_file(self, made: Any, statement: Statement) -> None:
+    def _point_at_file(self, made: Any) -> None:
         """From Python 3.13, `inspect.getsource` finds a class by this line of its module's file."""
         if sys.version_info >= (3, 13) and is_a(made, type):
-            lines = [leaf for leaf in leaves(statement.node) if getattr(leaf, "name", None) == made.__name__]
-            wanted = [(statement.cell.number, Statement(statement.cell, n, "other", ()).first_line) for n in lines]
-            for line, origin in self.text.origins.items():
-                if origin in wanted:
-                    type.__setattr__(made, "__firstlineno__", line)
-                    break
-
-    def _give_way(self, successor: Sidecar) -> None:
-        """Hand the module's name over, and leave this run's objects a name under which they still pickle."""
-        name: str = "__main__"
-        if successor.text.source == self.text.source:
-            name = _EarlierRun(self.name)
-            sys.modules[name] = self.stand_in
-            for observe in observers:
-                observe(types.ModuleType(name))
-        for made in self.definitions.values():
-            if owner_of(made) is self:
-                _set_module(made, name)
-                del _owners[id(made)]
+            found = [
+                node for node in ast.walk(ast.parse(self.text.source)) if getattr(node, "name", "") == made.__name__
+            ]
+            for node in [node for node in found if isinstance(node, ast.ClassDef)][-1:]:
+                type.__setattr__(made, "__firstlineno__", first_line(node))
 
 
-class _EarlierRun(str):
+class _StandIn(types.ModuleType):
+    def __getattribute__(self, name: str) -> Any:
+        sidecar = None if name.startswith("__") else sidecars.get(super().__getattribute__("__name__"))
+        if sidecar is None:
+            return super().__getattribute__(name)
+        if (made := sidecar.definitions.get(name)) is not None and owner_of(made) is sidecar:
+            sidecar.write()
+            return made
+        if name in notebook.namespace and (
+            name in sidecar.plan.held or name in sidecar.plan.missing or made is not None
+        ):
+            return notebook.namespace[name]
+        return super().__getattribute__(name) if made is None else made
+
+
+def release_replaced(names: set[str]) -> None:
+    """After a statement that bound these names. A checkpoint then loads with the new definition, as if nothing were marked."""
+    for sidecar in sidecars.values():
+        held = names & sidecar.definitions.keys()
+        sidecar.release(
+            [name for name in held if notebook.namespace.get(name) is not sidecar.definitions[name]],
+            is_in_the_file=sidecar.is_written,
+        )
+
+
+class PrivateName(str):
     """A module's name that leads to another entry of `sys.modules` than the equal plain string does.
 
-    A cell that is run again unchanged makes a second class with the same module and name, and pickle refuses
-    a class that its name does not lead back to. Under this name it finds the first run's stand-in, and it
-    writes the plain name, which is right for both.
+    A cell that is run again makes a second class with the same module and name, and pickle refuses a class
+    that its name does not lead back to. Under this name it finds the first class, and it writes the plain name.
     """
 
     __slots__ = ()
@@ -205,10 +241,10 @@ def _set_module(made: Any, module: str) -> None:
     if not is_a(made, type):
         made.__module__ = module
         return
-    first_line = class_dict(made).get("__firstlineno__")
+    line = class_dict(made).get("__firstlineno__")
     type.__setattr__(made, "__module__", module)
-    if first_line is not None:  # assigning the module deletes it
-        type.__setattr__(made, "__firstlineno__", first_line)
+    if line is not None:  # assigning the module deletes it
+        type.__setattr__(made, "__firstlineno__", line)
     prefix = made.__qualname__ + "."
     for member in list(class_dict(made).values()):
         for inner in [member] if is_a(member, type) else introspect.functions_in(member):

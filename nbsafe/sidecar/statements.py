@@ -6,12 +6,14 @@ import ast
 import builtins
 import copy
 import functools
+import inspect
 import types
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nbsafe.introspect import MISSING, code_names
+from nbsafe.introspect import code_names
 from nbsafe.origins import Cell
 
 Kind = Literal["definition", "import", "constant", "other"]
@@ -23,6 +25,8 @@ _TYPE_FACTORIES = frozenset(
 _LITERAL_NODES = (ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.UnaryOp, ast.BinOp)
 _LITERAL_PARTS = (*_LITERAL_NODES, ast.operator, ast.unaryop, ast.expr_context)
 _LONGEST_REPEAT = 10_000
+_SIMPLE = (*FUNCTIONS, ast.ClassDef, ast.Assign, ast.AnnAssign, ast.Import, ast.ImportFrom)
+_OF_EVERY_MODULE = frozenset({"__name__", "__annotations__", "__module__", "__qualname__", "__doc__", "__builtins__"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,18 @@ class Statement:
     @property
     def first_line(self) -> int:
         return first_line(self.node)
+
+    def __str__(self) -> str:
+        """As a message quotes it."""
+        text, _, rest = ast.unparse(self.node).partition("\n")
+        match self.node:
+            case (
+                ast.Expr(ast.Call(_, [ast.Constant(str(name)), *_]))
+                | ast.Assign(value=ast.Call(_, [ast.Constant(str(name)), *_]))
+            ) if "get_ipython()" in text:
+                text = f"!{name}" if ".system(" in text or ".getoutput(" in text else f"%{name}"
+        shown = text[:57] + "..." if len(text) > 60 else text + " ..." * bool(rest)
+        return f"`{shown}` (cell {self.cell.number}, line {self.first_line})"
 
 
 def first_line(node: ast.stmt) -> int:
@@ -107,18 +123,9 @@ def is_literal(node: ast.expr) -> bool:
     return not (is_sequence and ast.Mult in operators and grows)
 
 
-def constant_value(statement: Statement, name: str) -> Any:
-    """The value that a constant's statement gives to `name`, or MISSING if the statement raises."""
-    node = statement.node
-    if isinstance(node, ast.AnnAssign):
-        assert node.value is not None
-        node = ast.copy_location(ast.Assign([node.target], node.value), node)
-    values: dict[str, Any] = {}
-    try:
-        exec(compile(ast.Module([node], []), "<constant>", "exec"), {"__builtins__": {}}, values)
-    except (ArithmeticError, TypeError, ValueError):
-        return MISSING
-    return values[name]
+def is_simple(node: ast.stmt) -> bool:
+    """Whether it binds all of its names whenever it runs to its end."""
+    return isinstance(node, (*_SIMPLE, ast.AugAssign)) and getattr(node, "value", True) is not None
 
 
 def same_literal(left: Any, right: Any) -> bool:
@@ -146,24 +153,27 @@ def bound_names(node: ast.AST) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Uses:
-    at_import: frozenset[str]
-    anywhere: frozenset[str]
-    writes_globals: bool
+    """The global names that a statement reads as it runs, that its functions read later, and that it only annotates with."""
+
+    at_once: frozenset[str]
+    later: frozenset[str]
+    annotated: frozenset[str]
 
 
-def uses_of(node: ast.stmt, *, lazy_annotations: bool) -> Uses:
-    """The global names that a statement reads: as it runs, and when its functions are called later."""
-    kept = without_side_effects(node)
-    try:
-        code = compile(ast.Module([kept], []), "<definition>", "exec", dont_inherit=True)
-    except SyntaxError:  # such as a top-level await
-        return Uses(frozenset({"await"}), frozenset({"await"}), False)
-    at_import = set(_read_at_once(kept, frozenset(), lazy_annotations))
-    later = {name for function in _functions(code) for name in code_names(function).global_reads}
-    annotated = set(_read_at_once(kept, frozenset(), False))
-    writes = any(isinstance(part, ast.Global) for part in ast.walk(kept))
-    own = {"__name__", "__annotations__", "__module__", "__qualname__"}
-    return Uses(frozenset(at_import - own), frozenset((at_import | later | annotated) - own), writes)
+def compiled(node: ast.stmt) -> types.CodeType:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        code: types.CodeType = compile(
+            ast.Module([node], []), "<statement>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
+        )
+    return code
+
+
+def uses_of(node: ast.stmt, code: types.CodeType, *, lazy_annotations: bool) -> Uses:
+    at_once = set(_read_at_once(node, frozenset(), lazy_annotations)) - _OF_EVERY_MODULE
+    later = {name for function in _functions(code) for name in code_names(function).global_reads} - _OF_EVERY_MODULE
+    annotated = set(_read_at_once(node, frozenset(), False)) - at_once - _OF_EVERY_MODULE if lazy_annotations else ()
+    return Uses(frozenset(at_once), frozenset(later), frozenset(annotated))
 
 
 def is_builtin(name: str) -> bool:
@@ -171,46 +181,86 @@ def is_builtin(name: str) -> bool:
     return hasattr(builtins, name) and name not in ("get_ipython", "display")
 
 
+def running_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts of a statement that run with it, which the bodies of its functions do not."""
+    yield node
+    for field, value in ast.iter_fields(node):
+        if field != "body" or not isinstance(node, (*FUNCTIONS, ast.Lambda)):
+            for child in value if isinstance(value, list) else [value]:
+                yield from running_nodes(child) if isinstance(child, ast.AST) else ()
+
+
+def root_name(node: ast.AST) -> str:
+    """`cfg` for `cfg.sizes[0].append`."""
+    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def _functions(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
-            if constant.co_flags & 1 and constant.co_name != "__annotate__":  # CO_OPTIMIZED: no class body
-                yield constant
-            else:
-                yield from _functions(constant)
+            # A class body is not optimized, and a comprehension runs at once.
+            is_function = constant.co_flags & inspect.CO_OPTIMIZED and not constant.co_name.endswith(
+                ("comp>", "__annotate__")
+            )
+            yield from [constant] if is_function else _functions(constant)
 
 
 def _read_at_once(node: ast.AST, local: frozenset[str], lazy_annotations: bool) -> Iterator[str]:
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in local:
-        yield node.id
+    read = node.target if isinstance(node, ast.AugAssign) else node
+    if (
+        isinstance(read, ast.Name)
+        and (read is not node or not isinstance(read.ctx, ast.Store))
+        and read.id not in local
+    ):
+        yield read.id
     local |= {parameter.name for parameter in getattr(node, "type_params", ())}
     if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
+        yield from _read_at_once(node.generators[0].iter, local, lazy_annotations)
         local |= {name for part in node.generators for name in bound_names(part.target)}
     for field, value in ast.iter_fields(node):
-        if field == "body" and isinstance(node, (*FUNCTIONS, ast.Lambda)):
+        is_deferred = field == "body" and isinstance(node, (*FUNCTIONS, ast.Lambda))
+        is_alias = field == "value" and type(node).__name__ == "TypeAlias"
+        if is_deferred or (lazy_annotations and field in ("annotation", "returns")) or (is_alias and lazy_annotations):
             continue
-        if field in ("annotation", "returns") and lazy_annotations:
-            continue
-        seen = local
+        seen = local | _bound_for_the_body(node) if field == "body" else local
         for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
                 yield from _read_at_once(child, seen, lazy_annotations)
-                if field == "body" and getattr(child, "value", True) is not None:
-                    seen |= set(bound_names(child))
+                # What a branch or a loop binds may never be bound, and the earlier value would then be read.
+                is_sure = isinstance(child, (*_SIMPLE, ast.withitem)) and getattr(child, "value", True) is not None
+                seen |= set(bound_names(child)) if is_sure else set()
 
 
-def without_side_effects(node: ast.stmt) -> ast.stmt:
-    """An `if` or `try` with only its definitions, imports and constants; `node` itself if it has no others."""
-    if not blocks(node) or not any(map(is_side_effect, leaves(node))):
-        return node
-    kept = copy.deepcopy(node)
-    for block in blocks(kept):
-        was_filled = bool(block)
-        block[:] = [without_side_effects(inner) for inner in block if blocks(inner) or not is_side_effect(inner)]
-        if was_filled and not block:
-            block.append(ast.copy_location(ast.Pass(), node))
-    return kept
+def _bound_for_the_body(node: ast.AST) -> set[str]:
+    targets = [node.target] if isinstance(node, ast.For) else getattr(node, "items", [])
+    names = {name for target in targets for name in bound_names(target)}
+    return names | {node.name} if isinstance(node, ast.ExceptHandler) and node.name else names
+
+
+def only_shows(leaf: ast.stmt) -> bool:
+    """Whether it is a call of `print` or `display` with nothing in it that could change a value."""
+    if not (
+        isinstance(leaf, ast.Expr) and getattr(getattr(leaf.value, "func", None), "id", "") in ("print", "display")
+    ):
+        return False
+    calls = [part for part in ast.walk(leaf) if isinstance(part, (ast.Call, ast.NamedExpr)) and part is not leaf.value]
+    return all(
+        getattr(getattr(call, "func", None), "id", "") in ("len", "str", "repr", "round", "type") for call in calls
+    )
 
 
 def is_side_effect(leaf: ast.stmt) -> bool:
     return kind_of(leaf) == "other" and not isinstance(leaf, (ast.Pass, ast.Raise))
+
+
+def inner_statements(node: ast.stmt) -> list[ast.stmt]:
+    """Those inside a compound statement that run with it."""
+    return [part for part in running_nodes(node) if isinstance(part, ast.stmt) and part is not node]
+
+
+def without(node: ast.stmt, omitted: Collection[ast.stmt]) -> ast.stmt:
+    """A copy with `pass` in place of these statements."""
+    passes = {id(leaf): ast.copy_location(ast.Pass(), leaf) for leaf in omitted}
+    return copy.deepcopy(node, passes) if omitted else node

@@ -6,11 +6,13 @@ import contextlib
 import hashlib
 import importlib
 import importlib.machinery
+import importlib.util
 import keyword
 import os
 import re
 import secrets
 import sys
+import tempfile
 from pathlib import Path
 
 from nbsafe.modules import SIDECAR_PACKAGE
@@ -56,7 +58,7 @@ def unnamed_files() -> list[Path]:
 
 
 def names_defined_in(path: Path) -> list[str]:
-    return re.findall(r"^(?:class|def|async def) (\w+)", read(path) or "", re.MULTILINE)
+    return re.findall(r"^(?:class|def|async def) (?!_)(\w+)", read(path) or "", re.MULTILINE)
 
 
 def delete(path: Path) -> str:
@@ -76,6 +78,28 @@ def make_importable(root: Path) -> None:
     if str(root) not in sys.path:
         sys.path.append(str(root))
     importlib.invalidate_caches()
+
+
+def path_for(module: str) -> Path:
+    """Where the module's file is, or is likely to go."""
+    paths = [root.joinpath(*module.split(".")).with_suffix(".py") for root in roots()]
+    return next((path for path in paths if "." in module and os.path.exists(path)), paths[0])
+
+
+def check_writable(name: str | None) -> None:
+    folder = check_name(name).parent if name else Path(notebook.folder)
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"#")
+    except OSError as error:
+        if name:
+            raise SidecarError(f"{folder / name}.py cannot be written ({error.strerror}).") from None
+        try:
+            _make_folder(private_root())
+        except OSError as second:
+            raise SidecarError(
+                f"The sidecar cannot be written to {folder} ({error.strerror}) or {private_root()} ({second.strerror})."
+            ) from None
 
 
 def write_unnamed(text: str) -> Path:

@@ -102,6 +102,15 @@ _SWITCHES = {
 }
 
 
+def switches() -> dict[str, Any]:
+    values = {}
+    for name, switch in _SWITCHES.items():
+        # A switch that this version of a library or this platform lacks has nothing to carry.
+        with contextlib.suppress(KeyError, AttributeError, RuntimeError):
+            values[name] = switch.read(sys.modules[switch.module])
+    return values
+
+
 @dataclass
 class Surroundings:
     environment: dict[str, str]
@@ -138,11 +147,6 @@ class ProcessState:
 
     @classmethod
     def capture(cls) -> ProcessState:
-        switches = {}
-        for name, switch in _SWITCHES.items():
-            # A switch that this version of a library or this platform lacks has nothing to carry.
-            with contextlib.suppress(KeyError, AttributeError, RuntimeError):
-                switches[name] = switch.read(sys.modules[switch.module])
         filters = [
             (action, message, (introspect.module_name(category), introspect.qualified_name(category)), module, line)
             for action, message, category, module, line in warnings.filters
@@ -151,7 +155,7 @@ class ProcessState:
         levels = {
             name: (logger.level, logger.disabled) for name, logger in loggers() if logger.level or logger.disabled
         }
-        return cls(Surroundings.capture(), switches, filters, levels, logging.root.manager.disable)
+        return cls(Surroundings.capture(), switches(), filters, levels, logging.root.manager.disable)
 
     def apply(self, patches: Patches) -> None:
         self.surroundings.apply()

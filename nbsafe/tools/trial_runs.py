@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from nbsafe.checks import examination
-from nbsafe.checks.rules.copied_generator import maker_of
 from nbsafe.checks.subject import TRIAL, Subject
 from nbsafe.findings import NbSafeError
+from nbsafe.graph import kinds
 from nbsafe.reporting import reporter
 from nbsafe.transport.reach import reach_of
 
@@ -49,7 +49,7 @@ def trial_of(loader: Any, workers: int, **options: Any) -> Any:
 def generators_in(*roots: object) -> list[Any]:
     """Those of the process, and those that these objects hold."""
     reach = reach_of({str(number): root for number, root in enumerate(roots)})
-    own = [node.obj for node in reach.nodes if maker_of(node.obj)]
+    own = [node.obj for node in reach.nodes if kinds.is_generator(node.obj)]
     return [random, np.random, torch.default_generator, *own]
 
 

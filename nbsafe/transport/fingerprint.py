@@ -19,8 +19,6 @@ from nbsafe.transport import arrays, handles, obstacles
 from nbsafe.transport.reach import reach_of
 
 _EXACT_UP_TO = 1 << 22
-# Their objects stand for a value that their `repr` spells out.
-_VALUE_PACKAGES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})
 _ROW = 4099  # a prime, so that rows of usual sizes which trade places change the column sums
 
 
@@ -51,22 +49,7 @@ def fingerprints(reach: Reach) -> dict[str, int]:
 def _is_library_business(node: Node) -> bool:
     """Libraries fill private caches as the notebook merely reads their objects."""
     links = [(link, link.parent.obj) for link in node.lineage() if link.step == "attribute" and link.parent]
-    return any(_is_cache(owner, link.label) or _is_a_value(owner) for link, owner in links)
-
-
-def _is_a_value(obj: object) -> bool:
-    if introspect.is_definition(obj):
-        return False
-    package = introspect.package_name(obj)
-    if package == "numpy":
-        np = sys.modules["numpy"]
-        return is_a(obj, (np.number, np.bool_, np.character, np.datetime64, np.dtype, np.ufunc))
-    is_torchs = package == "torch" and introspect.short_name(obj) in ("dtype", "device")
-    return is_torchs or package in _VALUE_PACKAGES or type(obj) is slice
-
-
-def _is_cache(owner: object, name: object) -> bool:
-    return str(name).startswith("_") and "cache" in str(name) and not origins.is_users_code(type(owner))
+    return any(kinds.is_private_cache(owner, link.label) or kinds.is_a_value(owner) for link, owner in links)
 
 
 def _summary(value: object) -> int:
@@ -77,7 +60,7 @@ def _summary(value: object) -> int:
         return hash(introspect.code_signature(value.__code__))
     if type(value) is types.BuiltinFunctionType:
         return hash(value.__qualname__)
-    return hash(repr(value) if _is_a_value(value) else introspect.qualified_name(value))
+    return hash(repr(value) if kinds.is_a_value(value) else introspect.qualified_name(value))
 
 
 def _marks(node: Node) -> Iterator[tuple[str, int]]:
@@ -88,7 +71,7 @@ def _marks(node: Node) -> Iterator[tuple[str, int]]:
             (f".{name}", _summary(member)) for name, member in members if not name.startswith("__") or callable(member)
         )
         return
-    if is_a(obj, types.ModuleType) or kinds.belongs_to_multiprocessing(type(obj)) or _is_a_value(obj):
+    if is_a(obj, types.ModuleType) or kinds.belongs_to_multiprocessing(type(obj)) or kinds.is_a_value(obj):
         return
     if (checksum := _memory_checksum(obj)) is not None:
         yield "", checksum
@@ -103,7 +86,7 @@ def _marks(node: Node) -> Iterator[tuple[str, int]]:
     if size:
         yield "", _contents_checksum(obj, held)
     for step, label, value in edges.attributes(obj):
-        if not _is_cache(obj, label):
+        if not kinds.is_private_cache(obj, label):
             yield walk.step_text(step, label), _value_checksum(value)
 
 

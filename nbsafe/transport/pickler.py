@@ -175,7 +175,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         shared = [
             Call(references.set_in_module, each.name, constant, notebook.namespace[constant])
             for each in new
-            for constant in each.plan.constants
+            for constant in each.constants
             if not introspect.is_scalar(notebook.namespace[constant])
         ]
         return references.from_sidecar, (sidecar.name, name, tokens.token_for(definition), shared)

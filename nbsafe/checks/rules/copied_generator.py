@@ -54,22 +54,10 @@ from nbsafe.graph.walk import Node
 from nbsafe.introspect import code_names, instance_dict
 
 NAME = "copied-generator"
-_MAKERS = {
-    ("numpy.random._generator", "Generator"): "np.random.default_rng(seed)",
-    ("numpy.random.mtrand", "RandomState"): "np.random.RandomState(seed % 2**32)",
-    ("random", "Random"): "random.Random(seed)",
-    ("torch._C", "Generator"): "torch.Generator().manual_seed(seed)",
-}
 _MOST_HOLDERS = 32
 # Those of albumentations and of MONAI.
 _SEEDERS = ("set_random_seed", "set_random_state")
 _RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "bit_generator", "spawn", *_SEEDERS})
-
-
-def maker_of(obj: object) -> str | None:
-    """How to make a generator like this one, if it is a generator with a state."""
-    names = kinds.lineage(type(obj))
-    return None if ("random", "SystemRandom") in names else next((_MAKERS[n] for n in names if n in _MAKERS), None)
 
 
 def check(subject: Subject) -> Iterator[Finding]:
@@ -80,7 +68,7 @@ def check(subject: Subject) -> Iterator[Finding]:
     outcome = f"It is copied with its state, so it draws the same numbers in {' and '.join(repeats)}."
     running_for = functools.cache(functools.partial(_running_for_holders, subject))
     for node in subject.live_nodes():
-        if not (maker := maker_of(node.obj)) or _is_harmless(node, subject, running_for):
+        if not (maker := kinds.generator_maker(node.obj)) or _is_harmless(node, subject, running_for):
             continue
         what = "random generator"
         fix = f"replace it by {maker}. Or draw from torch.rand or np.random.rand, which torch seeds for each worker."

@@ -1,0 +1,110 @@
+"""The statements that really ran, and for each name the ones that made it what it is.
+
+Cells are edited, run again and run out of order, so their text does not say where a value came from. A step
+is one run of one statement. It links to the steps whose results it read, so the source of a value is found by
+following links, and a step that cannot be run again passes its flaw on to everything that was made from it.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nbsafe.sidecar.imports import Import
+from nbsafe.sidecar.statements import Statement
+
+_indices = itertools.count()
+
+
+class Flaw(NamedTuple):
+    """Why running a statement again would not give what it gave in the notebook."""
+
+    cause: str
+    # It may hold `{name}`.
+    fix: str
+
+    def message(self, names: list[str]) -> str:
+        subject = f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} not in the sidecar"
+        return f"{subject}, because {self.cause}. Fix: {self.fix.replace('{name}', names[0])}."
+
+
+@dataclass(eq=False)
+class Step:
+    statement: Statement
+    binds: frozenset[str] = frozenset()
+    # The names whose values it changed in place. One in angle brackets stands for the state of a library.
+    edits: frozenset[str] = frozenset()
+    # Those among them that its text stores into, or calls a method of.
+    stored: frozenset[str] = frozenset()
+    # For each name that it read as it ran, the steps that had made that name what it then was.
+    reads: dict[str, list[Step]] = field(default_factory=dict)
+    # The globals that its functions read when they are called, and those that only its annotations name.
+    later: frozenset[str] = frozenset()
+    annotated: frozenset[str] = frozenset()
+    flaw: Flaw | None = None
+    # Whether it read files or the environment, which may be absent where the sidecar is imported.
+    reads_input: bool = False
+    # The environment variables that a cell had set, and that it names.
+    variables: frozenset[str] = frozenset()
+    # An import statement gives one step to each of its names.
+    imported: Import | None = None
+    # The statements inside it that the file does without.
+    omitted: tuple[ast.stmt, ...] = ()
+    # Its lambdas, by their nodes.
+    lambdas: dict[ast.Lambda, weakref.ref[Any]] = field(default_factory=dict)
+    is_observed: bool = True
+    index: int = field(default_factory=_indices.__next__)
+    # Equal for two runs of the same text on the same inputs.
+    signature: int = 0
+
+    @property
+    def needs(self) -> list[Step]:
+        return [step for steps in self.reads.values() for step in steps]
+
+    @property
+    def is_definition(self) -> bool:
+        return self.statement.kind == "definition"
+
+
+class History:
+    def __init__(self) -> None:
+        # For each name, the step that last bound it and those that have changed its value since.
+        self.made_by: dict[str, list[Step]] = {}
+        self.futures: set[Import] = set()
+
+    def clear(self) -> None:
+        self.made_by.clear()
+        self.futures.clear()
+
+    def add(self, step: Step) -> None:
+        step.flaw = step.flaw or flaw_of(step.needs)
+        text = step.imported or ast.dump(step.statement.node)
+        step.signature = hash((text, step.flaw, *(need.signature for need in step.needs)))
+        for name in step.binds:
+            # A cell of imports or constants that is run again changes nothing, and would only clutter the file.
+            if not (_is_the_same_each_time(step) and signature_of(self.made_by.get(name, [])) == signature_of([step])):
+                self.made_by[name] = [step]
+        for name in step.edits - step.binds:
+            earlier = self.made_by.get(name, [])
+            if not (step.imported and step.signature in (other.signature for other in earlier)):
+                self.made_by[name] = [*earlier, step]
+
+
+def _is_the_same_each_time(step: Step) -> bool:
+    is_mutable = any(isinstance(part, (ast.List, ast.Dict, ast.Set)) for part in ast.walk(step.statement.node))
+    return bool(step.imported) or (step.statement.kind == "constant" and not is_mutable)
+
+
+def flaw_of(steps: Iterable[Step]) -> Flaw | None:
+    return next((step.flaw for step in steps if step.flaw), None)
+
+
+def signature_of(steps: list[Step]) -> tuple[int, ...]:
+    return tuple(step.signature for step in steps)
+
+
+history = History()
