@@ -10,14 +10,22 @@ import warnings
 from nbsafe import compat
 from nbsafe.patching import Patches
 from nbsafe.processes import patches as process_patches
+from nbsafe.settings import settings
 from nbsafe.sidecar import other_picklers
+from nbsafe.state.witness import witness
 
 
 def install(patches: Patches) -> None:
+    witness.install(patches, _may_spawn)
     for package in ("multiprocessing", "multiprocess"):
         patches.when_imported(package, functools.partial(process_patches.install, patches, install))
     patches.when_imported("torch", functools.partial(_patch_torch, patches))
     other_picklers.install(patches)
+
+
+def _may_spawn() -> bool:
+    """If this turns out wrong, a new interpreter shows what has changed in the libraries, which takes a few seconds once."""
+    return settings.repair and compat.default_start_method() != "fork"
 
 
 def _patch_torch(patches: Patches, torch: types.ModuleType) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import multiprocessing
 from typing import Any
 
 _LOADER = "torch.utils.data.dataloader"
@@ -61,6 +62,7 @@ PYTHON_NAMES = (
     "abc:_abc_init",
     "abc:_get_dump",
     "functools:_lru_cache_wrapper",
+    "importlib._bootstrap:_exec",
     "importlib._bootstrap:_load_unlocked",
     "multiprocessing.connection:Connection._recv",
     "multiprocessing.process:_current_process._config",
@@ -74,6 +76,7 @@ PYTHON_NAMES = (
     "os:environ._data",
     "random:_inst",
     "sys:_base_executable",
+    "sys:_current_frames",
     "tarfile:_Stream",
     "threading:_DummyThread",
     "typing:_cleanups",
@@ -109,7 +112,6 @@ OTHER_NAMES = (
     "torch:Tensor._version",
     "numba.core.dispatcher:Dispatcher._reduce_states",
     "netCDF4._netCDF4:_Variable",
-    "tqdm._monitor:TMonitor",
     "pandas._config.config:_deprecated_options",
     "pandas._config.config:_registered_options",
 )
@@ -119,6 +121,11 @@ def private(name: str) -> Any:
     """The object that `module:dotted.name` stands for."""
     module, _, path = name.partition(":")
     return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
+def default_start_method() -> str:
+    """The method that will be used, found without fixing it as `get_start_method()` would."""
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
 def is_worker_loop(function: object) -> bool:

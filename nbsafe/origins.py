@@ -108,13 +108,13 @@ def is_own_module(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _own_names(module_count: int) -> list[str]:
-    return [name for name, module in list(sys.modules.items()) if _is_own_for_good(name, id(module))]
+def _editable_names(module_count: int) -> list[str]:
+    return [name for name, module in list(sys.modules.items()) if _is_editable_for_good(name, id(module))]
 
 
 @functools.lru_cache(maxsize=65536, typed=True)
-def _is_own_for_good(name: str, module_id: int) -> bool:
-    return is_own_module(name)
+def _is_editable_for_good(name: str, module_id: int) -> bool:
+    return str(name) not in notebook.sidecar_modules and modules.is_editable(name)
 
 
 def module_text(name: str) -> ModuleText | None:
@@ -130,8 +130,15 @@ def module_text(name: str) -> ModuleText | None:
     return _texts[name]
 
 
-def own_module_texts() -> dict[str, ModuleText]:
-    return {name: known for name in filter(is_own_module, _own_names(len(sys.modules))) if (known := module_text(name))}
+def editable_module_texts() -> dict[str, ModuleText]:
+    """It also notes the large packages that have been reloaded, and so are the user's own after all."""
+    found = {}
+    for name in _editable_names(len(sys.modules)):
+        earlier = _texts.get(name)
+        if str(name) not in notebook.sidecar_modules and (known := module_text(name)):
+            found[name] = known
+            modules.edited.update([name.partition(".")[0]] * (earlier is not None and earlier is not known))
+    return found
 
 
 def is_users_code(obj: object) -> bool:

@@ -17,6 +17,18 @@ LIBRARY = """
     def set_mode(mode):
         global _mode
         _mode = mode
+    _table = None
+    def table(path):
+        global _table
+        if _table is None: _table = open(path).read()
+        return _table
+    def _counter():
+        n = 0
+        def tick():
+            nonlocal n
+            return (n := n + 1)
+        return tick
+    tick = _counter()
     def count():
         global calls
         calls += 1
@@ -28,6 +40,8 @@ LIBRARY = """
 # Each returns the same in a new process every time, and something else if the job before it shows.
 LEAKS = {
     "a helper's cache": "return lib.CACHE.setdefault('key', time.time()) > START",
+    "a global that is filled on first use": "return lib.table('now.txt') == str(START)",
+    "a closure": "return lib.tick()",
     "a counter": "return lib.count()",
     "a patch that wraps": "label = lib.Reader.label; lib.Reader.label = lambda self: label(self) + 1; return lib.Reader().label()",
     "a setter": "mode = lib._mode; lib.set_mode('exact'); return mode",
@@ -50,7 +64,7 @@ def test_a_job_leaves_nothing_for_the_next(spawn, module, leak, installed):
     if not installed and "lib." not in LEAKS[leak]:
         pytest.skip("the module plays no part")
     module(spawn, LIBRARY, installed=installed)
-    spawn.run(f"SEEN = []\ndef job(i): {LEAKS[leak]}", """
+    spawn.run(f"SEEN = []\ndef leak(): {LEAKS[leak]}\ndef job(i): return leak(), os.getpid()", """
         results = []
         for _ in range(3):
             START = time.time()
@@ -58,6 +72,7 @@ def test_a_job_leaves_nothing_for_the_next(spawn, module, leak, installed):
             results += load(Each(job, 1), 1)
     """)  # fmt: skip
     first, *later = spawn.value("results")
+    # The pid is a part of each result, since a new process would pass with no undoing at all.
     assert later == [first, first]
 
 

@@ -32,6 +32,20 @@ LIBRARY = """
         return keep
     def build(name): return _REGISTRY.get(name, abs)
     def helper(): return "stock"
+    def calibrate(by): SETTINGS["nested"]["by"] = by
+    def _remembering():
+        value = 0
+        def swap(new=None):
+            nonlocal value
+            value = value if new is None else new
+            return value
+        return swap
+    swap = _remembering()
+    class Slotted:
+        __slots__ = ("size",)
+    slotted = Slotted()
+    slotted.size = 1
+    MEAN = __import__("numpy").zeros(2)
     @functools.singledispatch
     def describe(value): return "other"
     class Plugin:
@@ -40,7 +54,7 @@ LIBRARY = """
 
     def state(i):
         return (LIMIT, repr(SETTINGS), list(STEPS), _mode, Reader.channels, Reader().label(i), options.size,
-                build("flip")(i), helper(), describe(i), sorted(Plugin.known), hasattr(Reader, "extra"))
+                build("flip")(i), helper(), describe(i), sorted(Plugin.known), hasattr(Reader, "extra"), swap(), slotted.size, MEAN[0])
 """
 EDITS = {
     "module attribute": "lib.LIMIT = 9",
@@ -58,6 +72,13 @@ EDITS = {
     "mock.patch": "from unittest import mock\nmock.patch.object(lib, 'LIMIT', 7).start()",
     "registry decorator": "@lib.register('flip')\ndef flip(i): return -i",
     "dispatch": "@lib.describe.register(int)\ndef _(value): return 'int'",
+    "a function of any name": "lib.calibrate(3)",
+    "exec": "exec('lib.' + 'LIMIT = 5')",
+    "%run": "open('setup.py', 'w').write(f'import {lib.__name__} as it; it.calibrate(4)')\n%run setup.py",
+    "a value of another type": "lib.LIMIT = 1.0",
+    "a closure": "lib.swap(7)",
+    "a slot": "lib.slotted.size = 2",
+    "an array": "lib.MEAN[0] = 1",
     "subclass hook": "class Mine(lib.Plugin): pass",
 }
 
@@ -66,7 +87,7 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 def test_what_a_cell_did_to_imported_code(nb, module, edit, installed):
     module(nb, LIBRARY, installed=installed)
-    nb.run("before = agree(lib.state)", EDITS[edit], "assert agree(lib.state) != before")
+    nb.run("before = repr(agree(lib.state))", EDITS[edit], "assert repr(agree(lib.state)) != before")
 
 
 def test_an_edit_that_is_taken_back_is_gone_from_warm_workers(spawn, module):
@@ -177,7 +198,8 @@ def test_running_a_helper_again_deletes_and_replaces_nothing(spawn, module):
         import os, pathlib, shutil, tempfile, torch, zipfile
         shutil.rmtree("run", ignore_errors=True)
         os.makedirs("run")
-        torch.save(torch.zeros(1), "run/stats.pt")
+        torch.save(obj=torch.zeros(1), f="run/stats.pt")
+        open(file="keyword", mode="w").close(), os.close(os.open("bare", os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
         pathlib.Path("lines").unlink(missing_ok=True)
         for name in ("lines", "lines", "draft", "draft"):
             with open(name, "a") as file: file.write("x")
@@ -189,7 +211,9 @@ def test_running_a_helper_again_deletes_and_replaces_nothing(spawn, module):
         def files(i): return {p.as_posix(): p.read_bytes() for p in pathlib.Path().rglob("*") if p.is_file() and p.suffix != ".pyc"}
     """
     module(spawn, source, installed=False)
-    spawn.run("torch.save(torch.ones(1), 'run/stats.pt'); lib.pathlib.Path('final').write_text('edited')")
+    spawn.run(
+        "torch.save(torch.ones(1), 'run/stats.pt'); [lib.pathlib.Path(name).write_text('edited') for name in ('final', 'keyword', 'bare')]"
+    )
     spawn.run("before = lib.files(0)", "assert load(Each(lib.files, 1), 1) == [before] == [lib.files(0)]")
 
 
@@ -214,7 +238,83 @@ def test_autoreload(new_kernel, module):
 
 
 def test_state_that_cannot_be_carried_is_told(spawn, module, snapshot):
-    path = module(spawn, "source = None\ndef value(i): return i", installed=True)
-    shown = spawn.run("lib.source = (i for i in range(3))", "assert load(lib.value)")
+    path = module(spawn, "source = None\ndef value(i): return source and i\ndef other(i): return i", installed=True)
+    assert spawn.run("lib.source = (i for i in range(3))", "assert load(lib.other)") == ""
+    shown = spawn.run("assert load(lib.value)")
     spawn.run("lib.source = None")
     assert shown.replace(path.stem, "lib") == snapshot
+
+
+def test_a_library_that_was_set_up_before_nbsafe_was_loaded(new_kernel, module):
+    kernel = new_kernel(extension=False).prepare()
+    module(kernel, LIBRARY, installed=True)
+    kernel.run("import random; random.mine = lambda: 3; np.mine = 4", *EDITS.values(), "%load_ext nbsafe")
+    assert kernel.run("def sample(i): return lib.state(i), random.mine(), np.mine\nagree(sample);") == ""
+    kernel.run("lib.calibrate(9)", "agree(sample)")
+
+
+def test_a_change_between_two_epochs_of_one_statement(spawn, module):
+    module(spawn, LIBRARY, installed=True)
+    spawn.run("for by in range(3): lib.calibrate(by), agree(lib.state)")
+
+
+def test_a_call_that_never_ran_is_not_made(spawn, module):
+    module(spawn, "found = []\ndef register_fast(): found.append(1)\ndef count(i): return len(found)", installed=True)
+    assert spawn.run("if False: lib.register_fast()", "assert load(lib.count) == [0] * 4") == ""
+
+
+SETS_ITSELF_UP = """
+    import ctypes, os, threading
+    _is_ready, _is_open, _handle, _is_started, _thread = False, False, None, False, None
+    def _prepare():
+        global _is_ready
+        if not _is_ready: os.environ.__dict__["prepared"], _is_ready = os.getpid(), True
+    def _open():
+        global _is_open, _handle
+        if not _is_open: _handle, _is_open = ctypes.c_void_p(1), True
+    def _start(name):
+        global _is_started, _thread
+        if not _is_started:
+            _thread, _is_started = threading.Thread(target=threading.Event().wait, daemon=True), True
+            _thread.start()
+    def sample(i):
+        _prepare(), _open(), _start("idle")
+        return os.environ.prepared == os.getpid(), _handle.value, _thread.is_alive()
+    def process(i): return sample(i) and os.getpid()
+"""
+
+
+def test_a_library_that_sets_itself_up_does_so_in_each_worker_and_keeps_them_warm(spawn, module):
+    module(spawn, SETS_ITSELF_UP, installed=True)
+    assert spawn.run("lib.sample(0)", "assert load(lib.sample) == [(True, 1, True)] * 4").count("nbsafe") == 0
+    assert spawn.value("len({pid for _ in range(3) for pid in load(lib.process)})") == 2
+
+
+def test_a_plugin_that_registers_itself_as_it_is_imported(spawn, module):
+    core = module(spawn, "READERS = []\ndef count(i): return len(READERS)", installed=True).stem
+    module(spawn, f"import {core} as core\ncore.READERS.append(object())", installed=True)
+    spawn.run("count = lib.core.count; del lib", "assert agree(count) == [1] * 4")
+
+
+@pytest.mark.parametrize("kind", ["recorded", "large"])
+def test_a_library_outside_site_packages_is_imported_once(spawn, kind):
+    name = f"far_{kind}"
+    (package := spawn.folder / "deps" / name).mkdir(parents=True)
+    (package / "__init__.py").write_text(
+        "import random\nDRAWN = random.random()\ndef marks(i): return DRAWN, id(marks)\nopen('imports', 'a+').write('x')"
+    )
+    if kind == "recorded":
+        (record := package.with_name("far-1.dist-info")).mkdir()
+        (record / "RECORD").write_text(f"{name}/__init__.py,,")
+    for number in range(60 * (kind == "large")):
+        (package / f"part{number}.py").touch()
+    spawn.run(f"sys.path.append(os.path.abspath('deps')); import {name} as lib", "load(lib.marks, 1)")
+    count = len((spawn.folder / "imports").read_text())
+    drawn = spawn.value("[load(lib.marks, 1)[0][0] == lib.DRAWN for _ in range(3)]")
+    assert len((spawn.folder / "imports").read_text()) == count
+    assert kind == "recorded" or all(drawn)
+
+
+def test_a_helper_that_hands_a_function_to_torch(spawn, module):
+    module(spawn, "import os, torch.fx\n@torch.fx.wrap\ndef pid(i): return os.getpid()", installed=False)
+    assert spawn.value("len({pid for _ in range(3) for pid in load(lib.pid)})") == 2

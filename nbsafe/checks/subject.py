@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing
 import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import compat, introspect, origins
 from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import instance_dict, is_a
@@ -115,11 +114,10 @@ def workers_of(loader: object) -> int:
 
 
 def start_method(loader: object = None) -> str:
-    """The method that will be used, found without fixing it as `get_start_method()` would."""
     context = instance_dict(loader).get("_DataLoader__multiprocessing_context")
     if context is not None and type(name := introspect.attribute(context, "_name")) is str:
         return name
-    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return compat.default_start_method()
 
 
 def place_of(node: Node) -> str:

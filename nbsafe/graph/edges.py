@@ -7,7 +7,7 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from nbsafe import introspect
@@ -72,3 +72,25 @@ def attributes(obj: Any) -> Iterator[Edge]:
             yield "attribute", name, vars(functools.partial)[name].__get__(obj)
     elif is_a(obj, collections.defaultdict):
         yield "attribute", "default_factory", vars(collections.defaultdict)["default_factory"].__get__(obj)
+
+
+def holds(value: object, is_wanted: Callable[[object], bool], depth: int = 3) -> bool:
+    """Whether a value or its class is wanted, or a sample of what it holds in items, attributes and closures."""
+    if introspect.is_scalar(value) or is_a(value, types.ModuleType):
+        return False
+    if is_wanted(value) or is_wanted(type(value)):
+        return True
+    if not depth or is_a(value, type):
+        return False
+    inner = [child for _, _, child in itertools.islice(itertools.chain(contents(value, 32)[0], attributes(value)), 96)]
+    if type(value) is types.FunctionType:
+        inner += [child for _, child in introspect.closure(value)]
+    return any(holds(child, is_wanted, depth - 1) for child in inner)
+
+
+def is_plain(value: object, is_leaf: Callable[[object], bool] = introspect.is_scalar, depth: int = 6) -> bool:
+    """Whether a value is small builtin containers around scalars, and so loads without importing anything."""
+    if introspect.is_exactly(value, dict, list, set, tuple, frozenset):
+        held, size = contents(value, None)
+        return depth > 0 and size < 5000 and all(is_plain(child, is_leaf, depth - 1) for _, _, child in held)
+    return is_leaf(value)

@@ -18,10 +18,10 @@ from nbsafe.loader import warming
 from nbsafe.loader.worker import job
 from nbsafe.reporting import reporter
 from nbsafe.settings import settings
+from nbsafe.state import own_modules
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
-from nbsafe.transport.state import own_modules
 from nbsafe.workers import file_offsets, folders
 from nbsafe.workers.journal import Event, Journal
 from nbsafe.workers.lease import Lease
@@ -95,7 +95,7 @@ class WarmLaunch:
         self._uses_hash = "hash" in subject.reach.live_globals and not os.environ.get("PYTHONHASHSEED", "").isdigit()
 
     def _tell_what_pickling_met(self, subject: Subject) -> None:
-        findings = list(uncarried_state.after_packing(self._payload.uncarried, self._payload.modules))
+        findings = list(uncarried_state.after_packing(self._payload.uncarried))
         met = set(map(id, self._payload.repaired))
         if any(node.is_guarded and id(node.obj) in met for node in subject.reach.nodes):
             subject.met = met

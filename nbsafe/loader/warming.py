@@ -11,8 +11,8 @@ from typing import Any
 from nbsafe import interrupts
 from nbsafe.checks.subject import Subject, start_method, workers_of
 from nbsafe.settings import settings
+from nbsafe.state import own_modules
 from nbsafe.transport import arrays, packing, tables
-from nbsafe.transport.state import libraries, own_modules
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
 
@@ -33,7 +33,6 @@ def prepare_for(loader: Any) -> None:
     for name in ("multiprocessing.queues", "multiprocessing.synchronize", "multiprocessing.resource_tracker", "hmac"):
         importlib.import_module(name)
     own_modules.files()
-    libraries.watched([])
     pool.need_modules([*MODULES_OF_EVERY_JOB, *own_modules.with_their_imports(packing.modules_in(reach))])
     # If processes cannot be started now, the epoch tries again, and can report.
     with contextlib.suppress(OSError), interrupts.deferred():

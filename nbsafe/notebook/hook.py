@@ -53,7 +53,7 @@ def _tell_about(loader: object) -> None:
 
 def _after_cell() -> None:
     with contextlib.suppress(Exception):
-        origins.own_module_texts()
+        origins.editable_module_texts()
     if (children := sys.modules.get("nbsafe.processes.spawning")) is not None:
         children.show_output()
 

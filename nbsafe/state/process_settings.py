@@ -86,6 +86,7 @@ _SWITCHES = {
         "sklearn", lambda sklearn: sklearn.get_config(), lambda sklearn, value: sklearn.set_config(**value)
     ),
     "opencv": _Switch("cv2", lambda cv2: cv2.getNumThreads(), lambda cv2, value: cv2.setNumThreads(value)),
+    "opencv code": _Switch("cv2", lambda cv2: cv2.useOptimized(), lambda cv2, value: cv2.setUseOptimized(value)),
     "recursion": _Switch("sys", lambda s: s.getrecursionlimit(), lambda s, value: s.setrecursionlimit(value)),
     "digits": _Switch("sys", lambda s: s.get_int_max_str_digits(), lambda s, value: s.set_int_max_str_digits(value)),
     "csv": _Switch("csv", lambda csv: csv.field_size_limit(), lambda csv, value: csv.field_size_limit(value)),

@@ -9,11 +9,11 @@ import types
 from collections.abc import Iterable
 
 from nbsafe import introspect, origins
+from nbsafe.graph import edges
 from nbsafe.introspect import CodeNames, is_a
 from nbsafe.origins import notebook
 from nbsafe.transport import definitions, fingerprint, objects
 from nbsafe.transport.reductions import Call
-from nbsafe.transport.state import places
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _QUERIED = re.compile(r"@(\w+)")
@@ -73,7 +73,7 @@ def _is_a_type(value: object) -> bool:
 def _load_order(value: object) -> int:
     if introspect.is_definition(value):
         return 0
-    return 2 if places.holds(value, origins.is_notebook_code, 1) else 1
+    return 2 if edges.holds(value, origins.is_notebook_code, 1) else 1
 
 
 def _names_in_reach() -> list[str]:

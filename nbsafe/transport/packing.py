@@ -7,19 +7,19 @@ import pickle
 import sys
 import types
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from nbsafe import introspect, origins
+from nbsafe import introspect, modules, origins
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import is_a
 from nbsafe.sidecar import registry
-from nbsafe.transport import nans, obstacles, references, tables
+from nbsafe.state import own_modules, scope
+from nbsafe.transport import module_state, nans, obstacles, tables
 from nbsafe.transport.handles import descriptors
+from nbsafe.transport.module_state import ModuleState
 from nbsafe.transport.pickler import NanKeepingPickler, NeedsByValue, Options, Pickler
 from nbsafe.transport.reach import reach_of
 from nbsafe.transport.reductions import Call, Refusal
-from nbsafe.transport.state import libraries, own_modules, places
-from nbsafe.transport.state.places import Edit
 
 _DEEP_SEARCH_LIMIT = 200_000
 
@@ -35,9 +35,7 @@ class Blocked(Exception):
 @dataclass
 class Packed:
     pickler: Pickler
-    # Plain edits by module, for the worker to apply if it imports that module.
-    waiting_edits: dict[str, bytes] = field(default_factory=dict)
-    uncarried: list[tuple[str, Refusal]] = field(default_factory=list)
+    state: ModuleState | None
 
 
 @descriptors.one_look()
@@ -46,17 +44,10 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
     reach = reach or reach_of(roots)
     options.use_sidecars &= bool(registry.sidecars)
     options.absent_globals |= _idle_globals([n for n in reach.nodes if n.is_dormant and _must_stay(n)], reach)
-    own = own_modules.needed_with(modules_in(reach)) if with_state else []
-    dropped: dict[str, Refusal] = {}
+    state = ModuleState(modules_in(reach), reach) if with_state else None
     while True:
-        edits = [edit for edit in _edits(own) if edit.label not in dropped] if with_state else []
-        options.edited = {(id(edit.place.value()), str(edit.key)) for edit in edits if edit.action in ("put", "drop")}
-        waiting = [edit for edit in edits if edit.can_wait and edit.place.module not in own]
-        at_once = [edit for edit in edits if edit not in waiting] if len(waiting) < len(edits) else []
-        effects = libraries.watched(own).imports_for_effect if with_state else []
-        preamble = [Call(references.import_for_effect, name) for name in effects if name not in own]
-        preamble += [Call(references.import_again, own)] if own else []
-        preamble += [Call(places.apply, *edit.arguments()) for edit in at_once]
+        options.edited = state.edited if state else set()
+        preamble = [Call(module_state.apply, edit) for edit in state.in_the_payload] if state else []
         pickler = (NanKeepingPickler if options.keeps_nans else Pickler)(options)
         if options.keeps_tables:
             pickler.substitute(tables.stand_ins(tables.in_reach(reach), pickler.regions))
@@ -66,16 +57,21 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
             options.use_sidecars = False
             continue
         if pickler.refused:
-            _make_way(pickler, roots, at_once, dropped)
-        elif with_state and set(more := own_modules.needed_with({*own, *pickler.modules})) != set(own):
-            own = more
+            _make_way(pickler, roots, state)
+        elif state and _has_unforeseen(pickler.modules, state):
+            state = ModuleState(state.used | pickler.modules, reach)
         elif not options.keeps_nans and nans.may_be_in(pickler.output.getbuffer()):
             options.keeps_nans = True
         else:
-            explicit = {edit.label for edit in _edits(own) if edit.is_explicit} if dropped else set()
-            return Packed(
-                pickler, _by_module(waiting), [(label, why) for label, why in dropped.items() if label in explicit]
-            )
+            return Packed(pickler, state)
+
+
+def _has_unforeseen(met: set[str], state: ModuleState) -> bool:
+    """Whether the pickler met one of the user's modules, or a library, that the walk did not."""
+    known = {name.partition(".")[0] for name in state.used}
+    packages = {name.partition(".")[0] for name in met} - known
+    is_new_library = any(scope.is_watched(package) and not scope.is_foundation(package) for package in packages)
+    return is_new_library or not set(own_modules.needed_with(met)) <= set(state.own)
 
 
 def _dump(pickler: Pickler, preamble: list[Call], roots: Mapping[str, object]) -> None:
@@ -97,32 +93,19 @@ def _last(preamble: object, roots: list[object]) -> list[object]:
     return roots
 
 
-def _edits(own: list[str]) -> list[Edit]:
-    watched = libraries.watched(own)
-    in_own = [edit for name in own for edit in own_modules.state_of(name, watched.in_own_modules)]
-    # Settings first, since loading an object may read them.
-    in_own.sort(key=lambda edit: not edit.can_wait)
-    return [*watched.edits(), *in_own]
-
-
-def _by_module(edits: list[Edit]) -> dict[str, bytes]:
-    grouped: dict[str, list[object]] = {}
-    for edit in edits:
-        grouped.setdefault(edit.place.module, []).append(edit.arguments())
-    return {module: pickle.dumps(group) for module, group in grouped.items()}
-
-
 def modules_in(reach: Reach) -> set[str]:
     found = own_modules.imported_by(reach.live_functions)
     for node in reach.nodes:
         if is_a(node.obj, types.ModuleType):
             name = str(introspect.instance_dict(node.obj).get("__name__"))
-            found.add(name)
+            found.update([name, *modules.submodules_named(name, frozenset(reach.live_words))])
             if origins.is_own_module(name):
                 found.update(other for other in own_modules.files() if other.startswith(name + "."))
-        elif introspect.is_definition(node.obj):
+        elif type(node.obj) is types.BuiltinFunctionType:
+            found.add(str(node.obj.__module__))
+        else:
             found.add(introspect.module_name(node.obj))
-    return found
+    return {name for name in found if name in sys.modules}
 
 
 def _must_stay(node: Node) -> bool:
@@ -138,7 +121,7 @@ def _idle_globals(nodes: list[Node], reach: Reach) -> set[str]:
     return {name for name in names if name is not None and name not in reach.live_globals}
 
 
-def _make_way(pickler: Pickler, roots: Mapping[str, object], edits: list[Edit], dropped: dict[str, Refusal]) -> None:
+def _make_way(pickler: Pickler, roots: Mapping[str, object], state: ModuleState | None) -> None:
     """Leave out the refused objects that workers can do without, or raise for those that they cannot."""
     refused = {id(obj): refusal for obj, refusal in pickler.refused}
     reach = reach_of(roots, exhaustive=True)
@@ -152,16 +135,15 @@ def _make_way(pickler: Pickler, roots: Mapping[str, object], edits: list[Edit], 
             name,
         )
     needed = {key: node for key, node in located.items() if not node.is_dormant and not _is_module_state(node)}
-    before = len(dropped) + len(pickler.options.absent_globals)
-    pickler.options.absent_globals |= {name for key, name in spare.items() if key not in needed}
-    for edit in edits:
-        if not edit.can_wait:
-            found = _locate(
-                reach_of({"": [edit.key, edit.value]}, exhaustive=True), refused.keys() - needed.keys() - spare.keys()
-            )
-            if found:
-                dropped[edit.label] = refused[next(iter(found))]
-    if needed or before == len(dropped) + len(pickler.options.absent_globals):
+    absent = {name for key, name in spare.items() if key not in needed}
+    pickler.options.absent_globals |= absent
+    has_lost = False
+    for edit in list(state.in_the_payload) if state else ():
+        inside = reach_of({"": edit.value}, exhaustive=True)
+        if state and (found := _locate(inside, refused.keys() - needed.keys() - spare.keys())):
+            state.lose(edit, refused[next(iter(found))])
+            has_lost = True
+    if needed or not (absent or has_lost):
         # What a `__getstate__` made on the spot is on no path, so it goes under the first root.
         unplaced = Node(None, None, "root", f"inside {next(iter(roots))}")
         order = {id(node): position for position, node in enumerate(reach.nodes)}

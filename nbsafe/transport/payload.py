@@ -12,13 +12,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafe import modules
 from nbsafe.graph.walk import Reach
 from nbsafe.origins import Cell, notebook
+from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
-from nbsafe.transport import arrays, nans, packing, receiver, segments
+from nbsafe.transport import arrays, module_state, nans, packing, receiver, segments
 from nbsafe.transport.pickler import Options
 from nbsafe.transport.reductions import Call
-from nbsafe.transport.state import own_modules, places
 
 
 @dataclass
@@ -27,7 +28,9 @@ class _Header:
 
     state: ProcessState
     own_files: dict[str, own_modules.Found]
-    waiting_edits: dict[str, bytes]
+    edited_packages: set[str]
+    # The modules to import for their effects, the user's own, and the edits that wait for each library.
+    module_state: tuple[list[str], list[str], dict[str, bytes]]
     sources: dict[str, list[str]]
     cells: list[tuple[int, str, str]]
     cell_numbers: dict[str, int]
@@ -49,8 +52,9 @@ class Payload:
             else Options(use_sidecars=True, keeps_tables=True)
         )
         packed = packing.pack(roots, options, reach, with_state=True)
-        pickler = packed.pickler
-        self.repaired, self.uncarried, self.modules = pickler.repaired, packed.uncarried, pickler.modules
+        pickler, state = packed.pickler, packed.state
+        assert state is not None
+        self.repaired, self.uncarried, self.modules = pickler.repaired, state.missed, {*pickler.modules, *state.imports}
         # A batch may bring these home after their cell has been run again.
         self.definitions = pickler.definitions
         self._inherited = pickler.inherited
@@ -59,7 +63,8 @@ class Payload:
         header = _Header(
             ProcessState.capture(),
             own_modules.files(),
-            packed.waiting_edits,
+            modules.edited,
+            (state.imports, state.own, state.waiting),
             {file: linecache.getlines(file) for file in pickler.files if file in notebook.cell_numbers},
             [(cell.number, cell.filename, cell.source) for cell in notebook.cells] if for_tasks else [],
             {file: notebook.cell_numbers[file] for file in pickler.files if file in notebook.cell_numbers},
@@ -106,8 +111,8 @@ class Parcel:
         header.state.apply(here.patches)
         _begin_notebook(header)
         here.patches.add_to(sys.meta_path, own_modules.Finder(header.own_files), first=True)
-        for module, edits in header.waiting_edits.items():
-            places.apply_when_imported(module, edits)
+        modules.edited.update(header.edited_packages)
+        module_state.take_on(*header.module_state)
         # Collecting while a million new objects arrive would double the time, and find nothing.
         gc.disable()
         try:

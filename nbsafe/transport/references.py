@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import sys
@@ -11,11 +10,11 @@ import typing
 from typing import Any
 
 from nbsafe import introspect, modules, origins
+from nbsafe.graph import edges
 from nbsafe.introspect import MISSING, attribute, instance_dict
 from nbsafe.origins import notebook
 from nbsafe.transport import receiver, tokens
 from nbsafe.transport.reductions import Reduction, Refusal, blank
-from nbsafe.transport.state import places, rerunning
 
 Edited = set[tuple[int, str]]
 
@@ -67,7 +66,7 @@ def must_go_by_value(cls: type, edited: Edited) -> bool:
 
 def reduce_imported_class(cls: type, edited: Edited) -> Reduction | None:
     """A library's class whose name a cell has given to another, usually a subclass of it."""
-    return (places.original, _name(cls)) if is_edited(cls, edited) else None
+    return (original, _name(cls)) if is_edited(cls, edited) else None
 
 
 def reduce_named(obj: Any, name: str, edited: Edited) -> Any:
@@ -75,8 +74,8 @@ def reduce_named(obj: Any, name: str, edited: Edited) -> Any:
     module = getattr(obj, "__module__", None)
     if not isinstance(module, str):
         return MISSING
-    if (id(modules.loaded(module)), name) in edited and not places.holds_users_code(obj):
-        return places.original, (module, name)
+    if (id(modules.loaded(module)), name) in edited and not edges.holds(obj, origins.is_users_code):
+        return original, (module, name)
     if module != "__main__" and module not in notebook.sidecar_modules:
         return MISSING
     if type(obj) is typing.NewType:
@@ -110,17 +109,12 @@ def imported(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def import_for_effect(module: str) -> None:
-    """The notebook imported it and never named it again, as people do with a plugin. It may as well be unused."""
-    with contextlib.suppress(Exception):
-        importlib.import_module(module)
-
-
-def import_again(own_modules: list[str]) -> None:
-    """They come now even if a function imports them later, since one may set a seed as it runs."""
-    with rerunning.files_spared():
-        for module in own_modules:
-            import_for_effect(module)
+def original(module: str, qualified_name: str) -> Any:
+    """What a name of a library meant before an edit replaced it."""
+    *parents, name = qualified_name.split(".")
+    owner = functools.reduce(getattr, parents, importlib.import_module(module))
+    found = receiver.current.originals.get((id(owner), name), MISSING)
+    return getattr(owner, name) if found is MISSING else found
 
 
 def from_sidecar(module: str, qualified_name: str, token: tokens.Token, shared: object) -> Any:

@@ -91,7 +91,8 @@ class Pool:
 
     def lend(self) -> Worker:
         with self._lock:
-            self.idle.sort(key=lambda worker: worker.is_warming_up)
+            # The one that has served most has most of its imports done.
+            self.idle.sort(key=lambda worker: (worker.is_warming_up, -worker.jobs_done))
             worker = self.idle.pop(0) if self.idle else self._launch()
             self.lent.append(worker)
             self.lent_count += 1
@@ -204,7 +205,14 @@ class Pool:
         for name in (*changed, *(set(sys.modules) - known.keys())):
             held = introspect.instance_dict(sys.modules.get(name))
             known[name] = held, held.get("__spec__")
-        return next((name for name in changed if name in sys.modules and not origins.is_own_module(name)), None)
+        return next(
+            (
+                name
+                for name in changed
+                if name in sys.modules and (name in self._modules or not origins.is_own_module(name))
+            ),
+            None,
+        )
 
     def _keep(self) -> None:
         while True:

@@ -1,7 +1,7 @@
 """Something that a forked worker would inherit, and that nbsafe cannot give to a spawned one.
 
-That is a value that a cell put into a module and that cannot cross, a setting that a library keeps in C, or
-`hash()` of a string, which Python makes differ from one process to the next. The order of a set of strings
+That is a value in a module that has changed since its import, cannot cross, and is read by code that workers
+run. Or it is `hash()` of a string, which Python makes differ from one process to the next. The order of a set of strings
 follows from their hashes, so a set whose items get positions in a worker is reported too.
 
 Bad:
@@ -28,7 +28,7 @@ list(DataLoader(["cat", "dog"], num_workers=2, collate_fn=bucket))
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from nbsafe import introspect, origins
 from nbsafe.checks import syntax
@@ -36,7 +36,6 @@ from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.sidecar.statements import last_name
 from nbsafe.transport.reductions import Refusal
-from nbsafe.transport.state import libraries
 
 NAME = "uncarried-state"
 _IGNORE_ORDER = frozenset(
@@ -108,15 +107,10 @@ def _gone_through(node: ast.AST) -> list[ast.expr]:
     return []
 
 
-def after_packing(uncarried: Iterable[tuple[str, Refusal]], modules_used: set[str]) -> Iterator[Finding]:
-    for label, refusal in uncarried:
+def after_packing(uncarried: dict[str, Refusal]) -> Iterator[Finding]:
+    for label, refusal in uncarried.items():
         outcome = f"{refusal.reason} Workers keep the value that a fresh import gives."
         yield Finding(NAME, "warning", label, refusal.what, outcome, "If workers need it, set it in a worker_init_fn.")
-    packages = {name.partition(".")[0] for name in modules_used}
-    for place in libraries.native_setters():
-        if place.module.partition(".")[0] in packages:
-            outcome = "What this call set is kept outside Python, and does not reach workers."
-            yield Finding(NAME, "warning", f"{place}(...)", "", outcome, "Make the same call in a worker_init_fn.")
 
 
 def string_hash(place: str) -> Finding:

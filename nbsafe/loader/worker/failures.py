@@ -13,8 +13,8 @@ from torch._utils import ExceptionWrapper, KeyErrorMessage
 
 from nbsafe import introspect, origins
 from nbsafe.findings import NbSafeError
+from nbsafe.graph.edges import is_plain
 from nbsafe.loader.worker import current_samples
-from nbsafe.transport.state.places import is_plain
 from nbsafe.workers import crashes
 
 _PLUMBING = (

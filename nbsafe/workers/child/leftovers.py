@@ -1,4 +1,9 @@
-"""In a warm worker: clear away a job, and find what would make the next one differ from a new process's."""
+"""In a warm worker: clear away a job, and find what would make the next one differ from a new process's.
+
+What a job did in Python is undone (`state/undoing.py`). What cannot be undone, such as a running thread of the
+user's or an open file, retires the process. A library's idle thread or event loop may stay, as long as the library
+still holds it and so will use it again.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +14,23 @@ import signal
 import stat
 import sys
 import threading
+import traceback
 import typing
 import weakref
-from collections.abc import Callable, Iterator
-from importlib import _bootstrap
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafe import introspect, modules
+from nbsafe.graph import edges
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
+from nbsafe.state import importlib_bootstrap, undoing
 from nbsafe.state.process_settings import loggers
+from nbsafe.state.witness import witness
 from nbsafe.transport import receiver, tokens
 from nbsafe.transport.handles import descriptors
-from nbsafe.workers.child.libraries import Libraries
 
-_MOST_EVENT_DESCRIPTORS = 8
+_MOST_EVENT_DESCRIPTORS, _MOST_THREADS = 8, 128
 _SIGNALS = [
     n for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGCHLD") if (n := getattr(signal, name, 0))
 ]
@@ -31,10 +38,9 @@ _SIGNALS = [
 
 class Inspector:
     def __init__(self) -> None:
-        self._libraries = Libraries()
+        self._resources: list[object] = []
+        self._libraries: set[str] = set()
         self._variables: set[str] = set()
-        self._import_depth = 0
-        self._is_working_ahead = False
         self._has_new_objects = True
         self._descriptors: dict[int, tuple[int, int]] = {}
         self._event_descriptors = 0
@@ -53,14 +59,12 @@ class Inspector:
     @contextlib.contextmanager
     def working_ahead(self) -> Iterator[None]:
         """Whatever the block leaves is there for every job."""
-        self._is_working_ahead = True
         gc.disable()
         try:
             yield
         finally:
-            self._is_working_ahead = False
             self._drop_own_modules()
-            self._libraries.accept_everything()
+            witness.accept_everything()
             self._has_new_objects = True
             self.prepare_for_next_job()
             gc.enable()
@@ -81,15 +85,13 @@ class Inspector:
     def after_job(self) -> str:
         """Why this process must not serve again; empty if it may."""
         memory = [weakref.ref(receiver.current.memory)] if receiver.current.memory is not None else []
-        with self._libraries.taking_back_settings():
-            receiver.end()
-        reason = self._libraries.restore()
+        receiver.end()
+        self._resources += undoing.undo_job()
         own = self._drop_own_modules()
         self._let_go()
         gc.collect()
         return (
-            reason
-            or next((f"a library still holds {name} from its job" for name, alive in own if alive()), "")
+            next((f"a library still holds {name} from its job" for name, alive in own if alive()), "")
             or ("a library still holds an array of its job" if any(alive() is not None for alive in memory) else "")
             or self._left_running()
             or self._left_open()
@@ -101,26 +103,15 @@ class Inspector:
         )
 
     def _watch(self, patches: Patches) -> None:
-        load: Callable[[Any], Any] = _bootstrap._load_unlocked  # type: ignore[attr-defined]
         read_variable = type(os.environ).__getitem__
 
-        def load_and_note(spec: Any) -> Any:
-            is_library = not spec.has_location or modules.is_installed_file(spec.origin or "")
-            self._import_depth += is_library
-            try:
-                return load(spec)
-            finally:
-                self._import_depth -= is_library
-                if is_library and not self._import_depth and not self._is_working_ahead:
-                    self._libraries.add_new_modules()
-                    self._has_new_objects = True
-
         def read_and_note(environment: Any, name: str) -> Any:
-            if self._import_depth and type(name) is str:
+            if importlib_bootstrap.this_thread.is_importing and type(name) is str:
                 self._variables.add(name.upper() if sys.platform == "win32" else name)
             return read_variable(environment, name)
 
-        patches.set(_bootstrap, "_load_unlocked", load_and_note)
+        witness.install(patches, lambda: True)
+        witness.after_import.append(lambda: setattr(self, "_has_new_objects", True))
         patches.set(type(os.environ), "__getitem__", read_and_note)
         if sys.platform == "win32":
             import _winapi
@@ -138,9 +129,11 @@ class Inspector:
         """Forget the user's modules, and return their definitions, which nothing should hold any longer."""
         dropped = [
             name
-            for name in self._libraries.unknown_modules()
+            for name in sys.modules.keys() - self._libraries
             if modules.is_own(name) or name in notebook.sidecar_modules
         ]
+        self._libraries = sys.modules.keys() - dropped
+        witness.forget(dropped)
         definitions = []
         for name in dropped:
             for value in introspect.instance_dict(sys.modules.pop(name)).values():
@@ -169,8 +162,8 @@ class Inspector:
         for thread in set(threading.enumerate()) - self._threads:
             if isinstance(thread, threading._DummyThread):
                 continue
-            if introspect.module_name(thread) == "tqdm._monitor":  # the next progress bar starts another
-                thread.was_killed.set()  # type: ignore[attr-defined]
+            if self._is_a_librarys(thread) and threading.active_count() < _MOST_THREADS:
+                continue
             thread.join(0.05)
             if thread.is_alive():
                 return f"its job left the thread {thread.name} running"
@@ -190,6 +183,17 @@ class Inspector:
                         return f"its job left the process {child.pid} running"
         return ""
 
+    def _is_a_librarys(self, thread: threading.Thread) -> bool:
+        """Whether a library keeps the thread, itself or in a pool or an event loop, and it runs nothing of the job's."""
+        frame = sys._current_frames().get(thread.ident or 0)
+        names = (
+            [str(each.f_globals.get("__name__", "__main__")) for each, _ in traceback.walk_stack(frame)]
+            if frame
+            else []
+        )
+        is_idle = all(name != "__main__" and name in sys.modules for name in names)
+        return is_idle and any(edges.holds(kept, lambda held: held is thread, 4) for kept in self._resources)
+
     def _left_open(self) -> str:
         for descriptor, identity in _open_now().items():
             if self._descriptors.get(descriptor) == identity:
@@ -201,11 +205,21 @@ class Inspector:
             is_libraries = stat.S_ISCHR(mode) or (os.path.isabs(path) and modules.is_installed_file(path))
             if is_libraries or (stat.S_ISSOCK(mode) and _is_managers(descriptor)):
                 continue
-            # A compiled library's event loop, as in polars, is made once and holds no data.
+            # A library's event loop, as in polars or zarr, is made once and holds no data.
             self._event_descriptors += 1
-            if not path.startswith("anon_inode:[event") or self._event_descriptors > _MOST_EVENT_DESCRIPTORS:
+            is_for_events = path.startswith("anon_inode:[event") or descriptor in self._descriptors_of_loops()
+            if not is_for_events or self._event_descriptors > _MOST_EVENT_DESCRIPTORS:
                 return f"its job left {path} open"
         return ""
+
+    def _descriptors_of_loops(self) -> set[int]:
+        loops = [
+            loop for kept in self._resources for loop in (kept, *(item for _, _, item in edges.contents(kept, 16)[0]))
+        ]
+        parts = [
+            introspect.instance_dict(loop).get(name) for loop in loops for name in ("_ssock", "_csock", "_selector")
+        ]
+        return {part.fileno() for part in parts if part is not None and hasattr(part, "fileno")}
 
 
 def _is_managers(descriptor: int) -> bool:

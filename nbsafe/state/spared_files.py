@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import inspect
 import io
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nbsafe import origins
+from nbsafe import modules
 from nbsafe.patching import Patches
-from nbsafe.transport.segments import anonymous_file
 
 Stock = Callable[..., Any]
 _GO_BETWEENS = (__name__, "os", "pathlib", "shutil")
@@ -34,7 +35,7 @@ def files_spared() -> Iterator[None]:
         (io, ["open"], guard.open),
         (os, ["open"], guard.create),
         (os, ["mkdir"], guard.make_folder),
-        (os, ["remove", "unlink", "rmdir"], guard.remove),
+        (os, ["remove", "unlink", "rmdir", "truncate"], guard.remove),
         (shutil, ["rmtree"], guard.remove),
         (os, ["rename", "replace"], guard.move),
         (sys.modules.get("torch"), ["save"], guard.save),
@@ -54,9 +55,17 @@ class _Detour:
         self._stock, self._around, self._guard = stock, around, guard
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        if self._guard.has_ended or not args or any(options.get(name) for name in options if "dir_fd" in name):
+        if self._guard.has_ended or any(options.get(name) for name in options if "dir_fd" in name):
             return self._stock(*args, **options)
-        return self._around(self._stock, *args, **options)
+        try:
+            call = inspect.signature(self._stock).bind(*args, **options)
+        except (TypeError, ValueError):
+            return self._stock(*args, **options)
+        # However the caller spelled them, the paths now come first and by position.
+        return self._around(self._stock, *call.args, **call.kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
 
 
 class _Guard:
@@ -70,14 +79,14 @@ class _Guard:
         if not is_spared or {"a", "+"} <= set(mode) or "opener" in options:
             return stock(file, mode, *args, **options)
         if "+" in mode:  # its writer may read back what it wrote, as zipfile does
-            return stock(file, mode, *args, opener=lambda *_: anonymous_file(), **options)
+            return stock(file, mode, *args, opener=_scratch_file, **options)
         stream = stock(file, mode, *args, opener=lambda *_: os.open(os.devnull, os.O_WRONLY), **options)
         self._diverted.append((stream, os.path.abspath(file)))
         return stream
 
-    def create(self, stock: Stock, path: Any, *args: Any, **options: Any) -> Any:
-        self._is_old(path)
-        return stock(path, *args, **options)
+    def create(self, stock: Stock, path: Any, flags: int, *args: Any, **options: Any) -> Any:
+        is_emptied = self._is_old(path) and flags & os.O_TRUNC and os.path.isfile(path) and _is_users_call()
+        return _scratch_file() if is_emptied else stock(path, flags, *args, **options)
 
     def make_folder(self, stock: Stock, path: Any, *args: Any, **options: Any) -> Any:
         return None if self._is_old(path) and _is_users_call() else stock(path, *args, **options)
@@ -114,9 +123,14 @@ class _Guard:
         return self._made.isdisjoint((path, *path.parents))
 
 
+def _scratch_file(*_: object) -> int:
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 def _is_users_call() -> bool:
     """A library must be able to remove its own lock files."""
     frame: Any = sys._getframe()
     while str(name := frame.f_globals.get("__name__")).partition("._")[0] in _GO_BETWEENS:
         frame = frame.f_back
-    return origins.is_own_module(str(name))
+    return modules.is_editable(str(name))

@@ -1,0 +1,234 @@
+"""In the kernel: which of the changes to libraries a worker is given, as edits.
+
+A forked worker has them all, but sending them all would be slow and would break things. Much of what changes is
+of no use to a dataset, such as a plotting library's open figures, and some belongs to one process. So:
+
+- A package that the dataset's code uses, directly or through another, gives all of its changes.
+- Any other package gives its plain values, which wait until a worker imports it, and the user's own code.
+- torch, numpy and the standard library give those only from public names, unless the dataset names that module.
+
+Values are sent, and no call is ever made again, so a branch that the kernel did not take is not taken.
+"""
+
+from __future__ import annotations
+
+import enum
+import subprocess
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.graph import edges, kinds
+from nbsafe.introspect import MISSING, instance_dict, is_a
+from nbsafe.origins import notebook
+from nbsafe.state import fresh_import, library_code, places, scope
+from nbsafe.state.places import Edit
+from nbsafe.state.snapshot import WHOLE, Change, Holder, Snapshot
+from nbsafe.state.witness import witness
+
+_MOST_MODULES_OF_A_PLUGIN = 12
+
+
+@dataclass
+class Carried:
+    # Each with the change behind it, unless it is many plain values at once.
+    edits: dict[Edit, Change | None] = field(default_factory=dict)
+    # The modules to import for what their import does to the libraries in use.
+    imports: list[str] = field(default_factory=list)
+    # The packages whose fresh state could not be learnt, with the reason.
+    unknown: dict[str, str] = field(default_factory=dict)
+
+
+def needed_by(used_modules: set[str]) -> Carried:
+    carried = Carried()
+    with witness.lock:
+        witness.look()
+        packages = _with_dependencies({name.partition(".")[0] for name in used_modules})
+        _learn_fresh_state(packages, carried)
+        for snapshot in list(witness.snapshots.values()):
+            is_whole = snapshot.package in packages and snapshot.package not in ("torch", "numpy", "builtins")
+            _add_edits(carried, _chosen(snapshot, is_whole=is_whole))
+        libraries = {package for package in packages if not scope.is_foundation(package)}
+        effects = witness.import_effects.items()
+        carried.imports = [name for name, changed in effects if any(m.partition(".")[0] in libraries for m in changed)]
+        carried.imports += _plugins_of(libraries, packages)
+    return carried
+
+
+def _with_dependencies(packages: set[str]) -> set[str]:
+    found, waiting = set(packages), list(packages)
+    while waiting:
+        witness.take(waiting)
+        snapshots = [witness.snapshots[p] for p in waiting if p in witness.snapshots and not scope.is_foundation(p)]
+        waiting = list({p for s in snapshots for p in s.dependencies if p not in sys.stdlib_module_names} - found)
+        found.update(waiting)
+    return found
+
+
+def _learn_fresh_state(packages: set[str], carried: Carried) -> None:
+    """For packages that were imported unseen. One that the notebook has a name for may have been set up, though it is not in use here."""
+    named = {_package_of(value) for name, value in list(notebook.namespace.items()) if not str(name).startswith("_")}
+    standard = witness.unseen & sys.stdlib_module_names
+    late = (witness.unseen - standard) & (packages | named)
+    witness.take(standard | late)
+    witness.unseen -= standard | late
+    for package in standard:
+        fresh_import.find_users_code(witness.snapshots[package])
+    try:
+        fresh_import.compare([witness.snapshots[package] for package in sorted(late)]) if late else None
+    except (OSError, subprocess.SubprocessError) as error:
+        carried.unknown = dict.fromkeys(sorted(late & packages), type(error).__name__)
+
+
+def _package_of(value: object) -> str:
+    if is_a(value, types.ModuleType):
+        return str(instance_dict(value).get("__name__")).partition(".")[0]
+    return introspect.package_name(value) if introspect.is_definition(value) else ""
+
+
+def _plugins_of(libraries: set[str], in_use: set[str]) -> list[str]:
+    """Small packages that the notebook imported and that build on a library in use, as hdf5plugin does. They may have changed it in C."""
+    named = {_package_of(value) for value in list(notebook.namespace.values()) if is_a(value, types.ModuleType)}
+    snapshots = [witness.snapshots[package] for package in sorted(named - in_use) if package in witness.snapshots]
+    return [
+        snapshot.package
+        for snapshot in snapshots
+        if snapshot.dependencies & libraries and not scope.is_foundation(snapshot.package)
+        if sum(not holder.place.steps for holder in snapshot.holders) <= _MOST_MODULES_OF_A_PLUGIN
+    ]
+
+
+def _chosen(snapshot: Snapshot, *, is_whole: bool) -> Iterator[Change]:
+    by_holder: dict[Holder, list[Change]] = {}
+    for change in snapshot.changes():
+        by_holder.setdefault(change.holder, []).append(change)
+    changed_names = {holder.place.steps[0] for holder in by_holder if holder.place.steps}
+    for holder, changes in by_holder.items():
+        if holder.place.value() is not holder.obj:
+            continue  # Something else stands there now, and is carried as a whole.
+        local = {change.name for change in changes if not holder.has_items and is_of_the_process(change)}
+        names = changed_names | {
+            change.key for change in changes if type(change.key) is str and not library_code.is_flag(change)
+        }
+        for change in changes:
+            if change.is_bookkeeping or is_of_the_process(change) or _is_lazy_import(change):
+                continue
+            if not (is_whole or is_users_code(change) or is_plain_setting(change)):
+                continue
+            if library_code.is_flag(change) and is_whole:
+                companions = library_code.names_set_with(change)
+                # Without the flag a worker sets itself up. With it, it would take the missing part for done.
+                if companions & local or (library_code.is_set_on_first_use(change) and not companions & names):
+                    continue
+            yield change
+
+
+def is_of_the_process(change: Change) -> bool:
+    if introspect.is_scalar(change.new):
+        return False
+    added = [item for item in change.added if not introspect.is_scalar(item)]
+    return any(scope.is_resource(item) or edges.holds(item, scope.is_the_kernels, 0) for item in added[:8])
+
+
+def is_users_code(change: Change) -> bool:
+    """Whether it puts the user's function or class there, perhaps in a wrapper. A cache of theirs does not count."""
+    if "cache" in change.name.lower() or any(type(item) is dict and "__builtins__" in item for item in change.added):
+        return False
+    return any(_may_wrap_code(item) and edges.holds(item, origins.is_users_code, 2) for item in change.added[:64])
+
+
+def _may_wrap_code(item: object) -> bool:
+    """Any other object, such as a trainer or a figure, may hold the user's code without being meant to run it."""
+    return (
+        callable(item)
+        or is_a(item, (tuple, list, dict))
+        or introspect.class_attribute(type(item), "__get__") is not MISSING
+    )
+
+
+def is_plain_setting(change: Change) -> bool:
+    steps = [step for step in change.place.steps if type(step) is str]
+    if scope.is_foundation(change.place.package) and any(step.startswith("_") for step in steps):
+        # Replacing one private function by another is a well-known way to switch off the check of certificates.
+        return type(change.old) is type(change.new) is types.FunctionType and _is_importable_leaf(change.new)
+    if library_code.is_flag(change) and library_code.is_set_on_first_use(change):
+        return False
+    # A library adds its own types to these on first use, and will do so in a worker that needs it.
+    if scope.is_foundation(change.place.package) and any(
+        edges.holds(item, _is_from_a_library, 1) for item in change.added
+    ):
+        return False
+    return change.new is MISSING or all(edges.is_plain(item, _is_importable_leaf) for item in change.added)
+
+
+def _is_from_a_library(value: object) -> bool:
+    return not scope.is_foundation(introspect.package_name(value))
+
+
+def _is_importable_leaf(value: object) -> bool:
+    if introspect.is_definition(value) or type(value) is types.BuiltinFunctionType:
+        return "<" not in (
+            value.__code__.co_qualname if type(value) is types.FunctionType else introspect.qualified_name(value)
+        )
+    return introspect.is_scalar(value) or kinds.is_a_value(value) or is_a(value, enum.Enum)
+
+
+def _is_lazy_import(change: Change) -> bool:
+    """A module with a `__getattr__` keeps what it was asked for, and a worker's will do the same."""
+    module = change.holder.obj
+    if change.old is not MISSING or not is_a(module, types.ModuleType) or not callable(change.new):
+        return False
+    is_lazy = (
+        "__getattr__" in change.holder.seen or introspect.class_attribute(type(module), "__getattr__") is not MISSING
+    )
+    return (
+        is_lazy
+        and introspect.package_name(change.new) == change.place.package
+        and introspect.short_name(change.new) == change.key
+    )
+
+
+def _add_edits(carried: Carried, changes: Iterator[Change]) -> None:
+    plain: dict[tuple[str, Holder], dict[Any, Any]] = {}
+    for change in changes:
+        place = change.holder.place
+        if change.key is WHOLE:
+            carried.edits[_edit_of_a_sequence(change)] = change
+        elif change.new is MISSING or (
+            introspect.is_scalar(change.new) and edges.is_plain(change.added) and not library_code.is_flag(change)
+        ):
+            plain.setdefault(("drop" if change.new is MISSING else "put", change.holder), {})[change.key] = change.new
+        else:
+            carried.edits[Edit("put", place, {change.key: change.new})] = change
+    for (action, holder), values in plain.items():
+        carried.edits[Edit(action, holder.place, values if action == "put" else list(values))] = None
+
+
+def _edit_of_a_sequence(change: Change) -> Edit:
+    """Additions go one by one, since the rest may be the entries of plug-ins that a worker has not imported."""
+    place, items = change.holder.place, change.new
+    if type(items) is list and len(items) < 2000 and len(added := set(map(id, change.added))):
+        kept = [id(item) for item in items if id(item) not in added]
+        if kept == list(map(id, change.old)) or (is_a(change.holder.obj, set) and len(kept) == len(change.old)):
+            return Edit(
+                "insert",
+                place,
+                [(at, item, places.count_of(item, items)) for at, item in enumerate(items) if id(item) in added],
+            )
+    return Edit("refill", place, items)
+
+
+def flags_that_go_with(lost: Change, edits: dict[Edit, Change | None]) -> list[Edit]:
+    """Those that would tell a worker that the lost value is there."""
+    flags = {edit: c for edit, c in edits.items() if c and c.holder is lost.holder and library_code.is_flag(c)}
+    return [edit for edit, flag in flags.items() if lost.name in library_code.names_set_with(flag)]
+
+
+def is_missed(lost: Change, used_modules: set[str], words: set[str]) -> bool:
+    """Whether the dataset's code, which has these words in it, would read a value that cannot be carried."""
+    snapshot = witness.snapshots.get(lost.place.package)
+    is_used = any(name.partition(".")[0] == lost.place.package for name in used_modules)
+    return snapshot is not None and is_used and library_code.is_needed(lost, snapshot, words)

@@ -1,0 +1,142 @@
+"""The fresh state of packages that were imported before nbsafe could see it, learnt from a new interpreter.
+
+Objects of two processes cannot be compared by identity, so each side outlines what it has: a scalar by its
+value, code by its name and line, anything else by its type. Where the outlines differ, the snapshot's copy is
+spoilt on purpose, so that from then on the entry counts as changed, as if nbsafe had seen it happen.
+"""
+
+from __future__ import annotations
+
+import ast
+import collections
+import contextlib
+import enum
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import types
+import zlib
+from pathlib import Path
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.graph import edges, kinds
+from nbsafe.introspect import MISSING
+from nbsafe.state import places, spared_files
+from nbsafe.state.places import Place
+from nbsafe.state.snapshot import Holder, Snapshot
+
+_SECONDS = 180
+_SMALLEST_ADDRESS = 1 << 32
+_UNKNOWN = object()
+_BOOT = (
+    "import pickle, sys; sys.path[:], question = pickle.load(sys.stdin.buffer); "
+    "from nbsafe.state.fresh_import import answer; answer(sys.argv[1], *pickle.loads(question))"
+)
+
+
+def find_users_code(snapshot: Snapshot) -> None:
+    """No fresh import holds the user's code, so that much needs no second interpreter."""
+    for holder in snapshot.holders:
+        if type(holder.seen) is dict:
+            keys = [k for k, v in holder.seen.items() if origins.is_notebook_code(v) or origins.is_notebook_code(k)]
+            holder.original = {**holder.original, **dict.fromkeys(keys, _UNKNOWN)} if keys else holder.original
+            snapshot.compare_again(holder) if keys else None
+
+
+def compare(snapshots: list[Snapshot]) -> None:
+    """Raises `subprocess.SubprocessError` or OSError if the new interpreter gives no answer."""
+    asked = [
+        (s, holder)
+        for s in snapshots
+        for holder in s.holders
+        if edges.is_plain([getattr(step, "key", step) for step in holder.place.steps])
+    ]
+    imported = [holder.place.module for _, holder in asked if not holder.place.steps]
+    question = imported, [(holder.place, holder.has_items, _checksum(_outline(holder.seen))) for _, holder in asked]
+    path = [*(entry for entry in sys.path if isinstance(entry, str)), str(Path(__file__).parents[2])]
+    with tempfile.TemporaryDirectory(prefix="nbsafe-") as folder:
+        reply = Path(folder, "reply")
+        subprocess.run(
+            [sys.executable, "-P", "-c", _BOOT, str(reply)],
+            input=pickle.dumps((path, pickle.dumps(question))),
+            capture_output=True,
+            timeout=_SECONDS,
+            check=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+        differing: dict[int, Any] = pickle.loads(reply.read_bytes())
+    for position, fresh in differing.items():
+        snapshot, holder = asked[position]
+        if type(fresh) is type(_outline(holder.seen)):
+            holder.original = _as_it_was(holder, fresh)
+            snapshot.compare_again(holder)
+
+
+def answer(reply: str, imported: list[str], holders: list[tuple[Place, bool, int]]) -> None:
+    """It runs in the new interpreter."""
+    with spared_files.files_spared():
+        # The kernel's order is that in which imports ended, and a package has to begin before its parts.
+        for name in sorted(imported, key=lambda name: name.count(".") > 0):
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+    differing: dict[int, Any] = {}
+    for position, (place, has_items, checksum) in enumerate(holders):
+        with contextlib.suppress(Exception):
+            if (obj := place.value()) is not MISSING:
+                outline = _outline(places.copy_of(obj if has_items else places.entries_of(obj)))
+                differing |= {position: outline} if _checksum(outline) != checksum else {}
+    Path(reply).write_bytes(pickle.dumps(differing))
+    os._exit(0)
+
+
+def _token(value: Any) -> str:
+    if introspect.is_scalar(value):
+        # An address or an id differs in every process, and would crash another.
+        return (
+            "an address"
+            if type(value) is int and value >= _SMALLEST_ADDRESS and value % 8 == 0 and value & value - 1
+            else repr(value)
+        )
+    if introspect.is_exactly(value, tuple, frozenset) and len(value) < 100:
+        return str(sorted(map(_token, value)) if type(value) is frozenset else list(map(_token, value)))
+    if type(value) is types.FunctionType:
+        return f"{value.__module__}.{value.__code__.co_qualname}:{value.__code__.co_firstlineno}"
+    if type(value) is types.BuiltinFunctionType:
+        return value.__qualname__
+    is_spelled = kinds.is_a_value(value) or introspect.is_a(value, enum.Enum)
+    return repr(value) if is_spelled else f"{introspect.module_name(value)}.{introspect.qualified_name(value)}"
+
+
+def _outline(contents: Any) -> Any:
+    if type(contents) is dict:
+        return {_token(key): _token(value) for key, value in contents.items()}
+    return list(map(_token, contents)) if type(contents) is list else contents.tobytes()
+
+
+def _checksum(outline: Any) -> int:
+    return zlib.crc32(ascii(outline).encode())
+
+
+def _as_it_was(holder: Holder, fresh: Any) -> Any:
+    """The holder's contents, less what a fresh import lacks and with a mark for what it has otherwise."""
+    if type(fresh) is bytes:
+        return holder.seen[:0].copy() if holder.seen.ndim else holder.seen + 1
+    if type(fresh) is list:
+        left, kept = collections.Counter(fresh), []
+        for item in holder.seen:
+            left[token := _token(item)] -= 1
+            kept += [item] * (left[token] >= 0)
+        # A list may be in another order only because it was made from a set.
+        return kept if not +left else [*kept, _UNKNOWN]
+    tokens = {key: _token(key) for key in holder.seen}
+    original = {
+        key: value if fresh[tokens[key]] == _token(value) else _UNKNOWN
+        for key, value in holder.seen.items()
+        if tokens[key] in fresh
+    }
+    gone = fresh.keys() - set(tokens.values())
+    return original | {ast.literal_eval(token): _UNKNOWN for token in gone if token.startswith(("'", '"'))}

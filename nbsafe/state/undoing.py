@@ -1,0 +1,58 @@
+"""In a warm worker: put back what a job did to the libraries that stay imported.
+
+Everything is put back, since a global that is filled on first use may hold the training table when the next job
+wants the validation table. Two kinds of change stay. A library's threads, locks and event loops hold no data,
+and it would make new ones for every job. The private state of torch, numpy and the standard library stays for
+the reason that `scope.py` gives.
+"""
+
+from __future__ import annotations
+
+from nbsafe import origins
+from nbsafe.graph import edges
+from nbsafe.state import library_code, places, scope
+from nbsafe.state.snapshot import WHOLE, Change, Snapshot
+from nbsafe.state.witness import witness
+
+
+def undo_job() -> list[object]:
+    """Returns the threads, pools and loops that have newly stayed."""
+    resources: list[object] = []
+    with witness.lock:
+        witness.look()
+        for snapshot in witness.snapshots.values():
+            for cache in snapshot.caches:
+                cache.cache_clear()
+            if changes := snapshot.changes():
+                resources += _undo(snapshot, changes)
+    return resources
+
+
+def _undo(snapshot: Snapshot, changes: list[Change]) -> list[object]:
+    resources = [change for change in changes if _is_a_resource(change)]
+    names = {change.name for change in resources}
+    flags = [c for c in changes if names and library_code.is_flag(c) and names & library_code.names_set_with(c)]
+    staying = dict.fromkeys([*resources, *flags, *filter(_stays, changes)])
+    snapshot.accept(list(staying), watch_inside=False)
+    for change in (change for change in changes if change not in staying):
+        if change.key is WHOLE:
+            places.refill(change.holder.obj, change.old)
+        else:
+            places.write(change.holder.obj, change.key, change.old)
+        places.forget_dispatch(change.holder.place)
+    if len(staying) < len(changes):
+        snapshot.look()
+    return [item for change in resources for item in change.added]
+
+
+def _is_a_resource(change: Change) -> bool:
+    added = change.added[:1] if change.key is not WHOLE else change.added
+    return bool(added) and all(map(scope.is_resource, added))
+
+
+def _stays(change: Change) -> bool:
+    if not change.is_bookkeeping and not scope.is_foundation(change.place.package):
+        return False
+    if any(edges.holds(item, origins.is_users_code, 2) for item in change.added[:64]):
+        return False
+    return change.is_bookkeeping or any(type(step) is str and step.startswith("_") for step in change.place.steps)

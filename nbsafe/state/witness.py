@@ -1,0 +1,127 @@
+"""The snapshots of this interpreter, each taken as its package is imported. A kernel has them, and so has a worker.
+
+An import changes other modules too, as when a plug-in adds itself to a table. A worker that makes the same
+import gets the same change, and would get it twice if it were also carried. So whatever happens during a
+library's import counts as a part of the fresh state, and only the name of that import is kept. The user's own
+modules are different: they are imported again for each job, so what they do to a library counts as a change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+from nbsafe import modules, origins, reporting
+from nbsafe.introspect import instance_dict
+from nbsafe.patching import Patches
+from nbsafe.state import importlib_bootstrap, scope
+from nbsafe.state.snapshot import Change, Holder, Snapshot
+
+
+class Witness:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.snapshots: dict[str, Snapshot] = {}
+        self.holders: dict[int, Holder] = {}
+        # The packages that were imported unseen, so that their snapshot is not known to be the fresh state.
+        self.unseen: set[str] = set()
+        # For each import that changed other modules, their names.
+        self.import_effects: dict[str, set[str]] = {}
+        self.after_import: list[Callable[[], None]] = []
+        self._known: set[str] = set()
+        self._is_wanted: Callable[[], bool] = bool
+
+    def install(self, patches: Patches, is_wanted: Callable[[], bool]) -> None:
+        """While `is_wanted` says no, as under fork, imports go unseen and cost nothing."""
+        self.__init__()  # type: ignore[misc]
+        self._is_wanted = is_wanted
+        self._note_new_modules(were_seen=False)
+        if is_wanted():
+            self.take([package for package in self.unseen if package in sys.stdlib_module_names])
+        importlib_bootstrap.around_library_imports(patches, self._watch)
+        patches.on_undo(self.__init__)  # type: ignore[misc]
+
+    def take(self, packages: Iterable[str]) -> None:
+        """Take the snapshots of these packages, if they were imported unseen and have none yet."""
+        by_package: dict[str, list[str]] = {
+            package: [] for package in packages if package in self.unseen and package not in self.snapshots
+        }
+        for name in list(sys.modules) if by_package else ():
+            if type(name) is str and scope.is_watched(name):
+                by_package.get(name.partition(".")[0], []).append(name)
+        for package, names in by_package.items():
+            self.snapshots[package] = Snapshot(package, self.holders)
+            self.snapshots[package].add_modules(names)
+
+    def look(self) -> None:
+        self._note_new_modules(were_seen=True)
+        for snapshot in list(self.snapshots.values()):
+            snapshot.look()
+
+    def accept_everything(self) -> None:
+        self._note_new_modules(were_seen=True)
+        self.take(self.unseen)
+        for snapshot in self.snapshots.values():
+            snapshot.look()
+            snapshot.accept(snapshot.changes())
+
+    def forget(self, names: Iterable[str]) -> None:
+        self._known.difference_update(names)
+
+    @contextlib.contextmanager
+    def _watch(self, name: str) -> Iterator[None]:
+        # What the main thread does meanwhile could not be told from what another thread's import does.
+        is_seen = self._is_wanted() and threading.current_thread() is threading.main_thread()
+        package, compared = name.partition(".")[0], list[Snapshot]()
+        with self.lock, reporting.own_faults_skipped("watching an import"):
+            if is_seen and scope.is_watched(name):
+                # Libraries import their own parts on first use, hundreds of times, and those look after their own.
+                others = list(self.snapshots.values())
+                is_inner = package in self.snapshots or package in sys.stdlib_module_names
+                compared = [s for s in [self.snapshots.get(package)] if s] if is_inner else others
+            for snapshot in compared:
+                snapshot.look()
+        try:
+            yield
+        finally:
+            with self.lock, reporting.own_faults_skipped("watching an import"):
+                for snapshot in compared:
+                    snapshot.accept(effects := snapshot.look())
+                    self._note_effects(name, effects)
+                self._note_new_modules(were_seen=self._is_wanted())
+        for callback in list(self.after_import):
+            callback()
+
+    def _note_effects(self, name: str, effects: list[Change]) -> None:
+        if changed := {change.holder.place.module for change in effects if not change.is_bookkeeping}:
+            self.import_effects.setdefault(name, set()).update(changed)
+
+    def _note_new_modules(self, *, were_seen: bool) -> None:
+        new: dict[str, list[str]] = {}
+        for name in list(itertools.filterfalse(self._known.__contains__, list(sys.modules))):
+            if not _is_being_imported(name):
+                self._known.add(name)
+                if (
+                    type(name) is str
+                    and scope.is_watched(name)
+                    and not origins.is_own_module(name)
+                    and name not in origins.notebook.sidecar_modules
+                ):
+                    new.setdefault(name.partition(".")[0], []).append(name)
+        for package, names in new.items():
+            if package not in self.snapshots and (not were_seen or package in self.unseen):
+                self.unseen.add(package)
+            else:
+                self.snapshots.setdefault(package, Snapshot(package, self.holders)).add_modules(names)
+                # A large package of the user's may draw or read something as it is imported, as a library would not.
+                self.unseen.update([package] * (package in names and modules.is_editable(package)))
+
+
+def _is_being_imported(name: str) -> bool:
+    return bool(getattr(instance_dict(modules.loaded(name)).get("__spec__"), "_initializing", False))
+
+
+witness = Witness()

@@ -1,1 +1,0 @@
-"""What a forked worker would inherit besides objects: settings, and what cells did to imported code."""
