@@ -25,8 +25,8 @@ from nbsafe.graph import edges, kinds
 from nbsafe.introspect import MISSING, instance_dict, is_a
 from nbsafe.origins import notebook
 from nbsafe.state import fresh_import, library_code, places, scope
-from nbsafe.state.places import Edit
-from nbsafe.state.snapshot import WHOLE, Change, Holder, Snapshot
+from nbsafe.state.places import Edit, Item
+from nbsafe.state.snapshot import WHOLE, Change, Holder, Snapshot, noted
 from nbsafe.state.witness import witness
 
 _MOST_MODULES_OF_A_PLUGIN = 12
@@ -46,12 +46,20 @@ def needed_by(used_modules: set[str]) -> Carried:
     carried = Carried()
     with witness.lock:
         witness.look()
-        packages = _with_dependencies({name.partition(".")[0] for name in used_modules})
+        direct = {name.partition(".")[0] for name in used_modules}
+        packages = _with_dependencies(direct)
         _learn_fresh_state(packages, carried)
         for snapshot in list(witness.snapshots.values()):
             is_whole = snapshot.package in packages and snapshot.package not in ("torch", "numpy", "builtins")
             _add_edits(carried, _chosen(snapshot, is_whole=is_whole))
-        libraries = {package for package in packages if not scope.is_foundation(package)}
+        near = direct.union(
+            *(
+                witness.snapshots[p].dependencies
+                for p in direct & witness.snapshots.keys()
+                if not scope.is_foundation(p)
+            )
+        )
+        libraries = {package for package in near if not scope.is_foundation(package)}
         effects = witness.import_effects.items()
         carried.imports = [name for name, changed in effects if any(m.partition(".")[0] in libraries for m in changed)]
         carried.imports += _plugins_of(libraries, packages)
@@ -104,19 +112,18 @@ def _plugins_of(libraries: set[str], in_use: set[str]) -> list[str]:
 def _chosen(snapshot: Snapshot, *, is_whole: bool) -> Iterator[Change]:
     by_holder: dict[Holder, list[Change]] = {}
     for change in snapshot.changes():
-        by_holder.setdefault(change.holder, []).append(change)
+        if not change.is_bookkeeping and (is_whole or _is_users_code(change) or _is_plain_setting(change)):
+            by_holder.setdefault(change.holder, []).append(change)
     changed_names = {holder.place.steps[0] for holder in by_holder if holder.place.steps}
     for holder, changes in by_holder.items():
         if holder.place.value() is not holder.obj:
             continue  # Something else stands there now, and is carried as a whole.
-        local = {change.name for change in changes if not holder.has_items and is_of_the_process(change)}
+        local = {change.name for change in changes if not holder.has_items and _is_of_the_process(change)}
         names = changed_names | {
             change.key for change in changes if type(change.key) is str and not library_code.is_flag(change)
         }
         for change in changes:
-            if change.is_bookkeeping or is_of_the_process(change) or _is_lazy_import(change):
-                continue
-            if not (is_whole or is_users_code(change) or is_plain_setting(change)):
+            if _is_of_the_process(change) or _is_lazy_import(change):
                 continue
             if library_code.is_flag(change) and is_whole:
                 companions = library_code.names_set_with(change)
@@ -126,14 +133,16 @@ def _chosen(snapshot: Snapshot, *, is_whole: bool) -> Iterator[Change]:
             yield change
 
 
-def is_of_the_process(change: Change) -> bool:
+@noted
+def _is_of_the_process(change: Change) -> bool:
     if introspect.is_scalar(change.new):
         return False
     added = [item for item in change.added if not introspect.is_scalar(item)]
     return any(scope.is_resource(item) or edges.holds(item, scope.is_the_kernels, 0) for item in added[:8])
 
 
-def is_users_code(change: Change) -> bool:
+@noted
+def _is_users_code(change: Change) -> bool:
     """Whether it puts the user's function or class there, perhaps in a wrapper. A cache of theirs does not count."""
     if "cache" in change.name.lower() or any(type(item) is dict and "__builtins__" in item for item in change.added):
         return False
@@ -149,7 +158,8 @@ def _may_wrap_code(item: object) -> bool:
     )
 
 
-def is_plain_setting(change: Change) -> bool:
+@noted
+def _is_plain_setting(change: Change) -> bool:
     steps = [step for step in change.place.steps if type(step) is str]
     if scope.is_foundation(change.place.package) and any(step.startswith("_") for step in steps):
         # Replacing one private function by another is a well-known way to switch off the check of certificates.
@@ -161,7 +171,14 @@ def is_plain_setting(change: Change) -> bool:
         edges.holds(item, _is_from_a_library, 1) for item in change.added
     ):
         return False
-    return change.new is MISSING or all(edges.is_plain(item, _is_importable_leaf) for item in change.added)
+    return change.new is MISSING or (
+        all(edges.is_plain(item, _is_importable_leaf) for item in change.added) and _is_read_as_a_setting(change)
+    )
+
+
+def _is_read_as_a_setting(change: Change) -> bool:
+    """A table that is keyed by tuples is a cache of calls."""
+    return type(change.key) is not Item or type(change.key.key) is not tuple
 
 
 def _is_from_a_library(value: object) -> bool:
@@ -198,13 +215,19 @@ def _add_edits(carried: Carried, changes: Iterator[Change]) -> None:
         if change.key is WHOLE:
             carried.edits[_edit_of_a_sequence(change)] = change
         elif change.new is MISSING or (
-            introspect.is_scalar(change.new) and edges.is_plain(change.added) and not library_code.is_flag(change)
+            introspect.is_scalar(change.new)
+            and edges.is_plain(change.added, _is_a_builtin)
+            and not library_code.is_flag(change)
         ):
             plain.setdefault(("drop" if change.new is MISSING else "put", change.holder), {})[change.key] = change.new
         else:
             carried.edits[Edit("put", place, {change.key: change.new})] = change
     for (action, holder), values in plain.items():
         carried.edits[Edit(action, holder.place, values if action == "put" else list(values))] = None
+
+
+def _is_a_builtin(value: object) -> bool:
+    return introspect.is_scalar(value) or (is_a(value, type) and introspect.module_name(value) == "builtins")
 
 
 def _edit_of_a_sequence(change: Change) -> Edit:
@@ -227,7 +250,7 @@ def flags_that_go_with(lost: Change, edits: dict[Edit, Change | None]) -> list[E
     return [edit for edit, flag in flags.items() if lost.name in library_code.names_set_with(flag)]
 
 
-def is_missed(lost: Change, used_modules: set[str], words: set[str]) -> bool:
+def is_missed(lost: Change, used_modules: set[str], words: frozenset[str]) -> bool:
     """Whether the dataset's code, which has these words in it, would read a value that cannot be carried."""
     snapshot = witness.snapshots.get(lost.place.package)
     is_used = any(name.partition(".")[0] == lost.place.package for name in used_modules)

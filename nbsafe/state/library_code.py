@@ -7,14 +7,13 @@ value that cannot be carried is worth a word only if a worker would read it, and
 from __future__ import annotations
 
 import dis
-import functools
 import types
 from collections.abc import Iterable
 from typing import Any
 
 from nbsafe import introspect, modules
 from nbsafe.introspect import code_names, instance_dict, is_a
-from nbsafe.state.snapshot import Change, Snapshot
+from nbsafe.state.snapshot import Change, Snapshot, noted
 
 _STORING_CALLS = frozenset({"setdefault", "append", "add", "update", "insert"})
 
@@ -46,14 +45,14 @@ def is_flag(change: Change) -> bool:
     return type(change.key) is str and introspect.is_exactly(change.new, bool, int) and bool(change.new)
 
 
-@functools.lru_cache(maxsize=1024)
+@noted
 def names_set_with(change: Change) -> frozenset[str]:
     """The other names in the functions that assign this one."""
     writers = [function for function in _functions_beside(change) if _writes(function, change.name)]
     return frozenset(name for function in writers for name in function.__code__.co_names) - {change.name}
 
 
-@functools.lru_cache(maxsize=1024)
+@noted
 def is_set_on_first_use(change: Change) -> bool:
     """Whether only functions like `def init(): if not _done: ...; _done = True` set it, which the library calls itself."""
     functions, name = _functions_beside(change), change.name
@@ -67,7 +66,7 @@ def is_set_on_first_use(change: Change) -> bool:
     )
 
 
-def is_needed(change: Change, snapshot: Snapshot, words: set[str]) -> bool:
+def is_needed(change: Change, snapshot: Snapshot, words: frozenset[str]) -> bool:
     """Whether code that starts from these words may read the changed name, and nothing on the way assigns it."""
     by_name: dict[str, list[types.FunctionType]] = {}
     for holder in (holder for holder in snapshot.holders if not holder.place.steps):

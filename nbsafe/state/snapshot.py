@@ -17,6 +17,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import ctypes
+import dis
 import enum
 import functools
 import gc
@@ -25,9 +26,9 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from nbsafe import introspect, modules
 from nbsafe.graph import kinds
@@ -35,12 +36,14 @@ from nbsafe.introspect import MISSING, SCALAR_IDS, is_a
 from nbsafe.state import places, scope
 from nbsafe.state.places import SEQUENCES, Item, Place
 
+Answer = TypeVar("Answer")
 _DEEPEST, _DEEPEST_IN_FOUNDATIONS = 6, 3
 _MOST_ENTERED, _LARGEST_ARRAY, _BATCH = 300, 1 << 16, 128
 # The key of a change to a list, a set or an array, which is taken as a whole.
 WHOLE: Any = object()
-_MEMORY: Any = (ctypes.c_uint64 * (sys.maxsize >> 12)).from_address(0)
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize >> 12 << 3)).from_address(0)).cast("B").cast("Q")
 _HAS_COUNTERS = sys.version_info < (3, 13) and sys.maxsize > 1 << 32
+_STORE_TO_A_CELL = dis.opmap["STORE_DEREF"]
 _COUNTER_OFFSET = object.__basicsize__ + 8
 
 
@@ -77,12 +80,14 @@ class Change:
     key: Any
     old: Any
     new: Any
+    # What has been worked out about it, which holds for as long as it stays as it is.
+    notes: dict[object, Any] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def place(self) -> Place:
         return self.holder.place if self.key is WHOLE else self.holder.place / self.key
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The last attribute on the way to it, which is what code that uses it spells."""
         return next((step for step in reversed(self.place.steps) if type(step) is str), "")
@@ -95,7 +100,7 @@ class Change:
         earlier = set(map(id, self.old)) if type(self.new) is list else set()
         return [item for item in self.new if id(item) not in earlier] if type(self.new) is list else []
 
-    @property
+    @functools.cached_property
     def is_bookkeeping(self) -> bool:
         """Python notes things in namespaces by itself: a submodule, a warning that was shown, a lazy import."""
         if type(self.key) is not str:
@@ -104,6 +109,18 @@ class Change:
             return not (callable(self.new) or type(self.new) in (property, classmethod))
         is_import = is_a(self.new, types.ModuleType) and self.old is MISSING and is_a(self.holder.obj, types.ModuleType)
         return is_import or introspect.short_name(self.old) == "lazy_import"
+
+
+def noted(question: Callable[[Change], Answer]) -> Callable[[Change], Answer]:
+    """Ask once for each change. The same ones come up at every epoch."""
+
+    @functools.wraps(question)
+    def ask(change: Change) -> Answer:
+        if question not in change.notes:
+            change.notes[question] = question(change)
+        return change.notes[question]  # type: ignore[no-any-return]
+
+    return ask
 
 
 def _is_equal_scalar(a: Any, b: Any) -> bool:
@@ -122,7 +139,9 @@ class _Batch:
     def __init__(self, kind: str, holders: list[Holder]) -> None:
         self._kind, self._holders, self._live = kind, holders, [holder.live for holder in holders]
         if kind == "counted":
-            self._counters = operator.itemgetter(*((id(live) + _COUNTER_OFFSET) // 8 for live in self._live * 2))
+            self._counters = operator.itemgetter(
+                *((id(live) + _COUNTER_OFFSET) // 8 for live in (*self._live, self._live[0]))
+            )
         self._before = self._flat()
 
     def _flat(self) -> Any:
@@ -159,7 +178,11 @@ class Snapshot:
 
     def add_modules(self, names: Iterable[str]) -> None:
         for name in names:
-            if (module := modules.loaded(name)) is not None and id(module) not in self._taken:
+            if (
+                (module := modules.loaded(name)) is not None
+                and id(module) not in self._taken
+                and _is_importable(module)
+            ):
                 self._enter(Holder(Place(name), module, places.namespace_of(module)), 0)
         self._make_batches()
 
@@ -298,12 +321,20 @@ class Snapshot:
         self.dependencies.add(introspect.package_name(function))
         if self._is_foundation or introspect.package_name(function) != self.package or depth >= _DEEPEST:
             return
+        may_rebind = function.__closure__ and _STORE_TO_A_CELL in function.__code__.co_code[::2]
         for position, cell in enumerate(function.__closure__ or ()):
-            if id(cell) not in self._taken and function.__code__.co_freevars[position] != "__class__":
-                self._enter(Holder(place / "__closure__" / Item(position), cell, cell), depth + 2)
+            at = place / "__closure__" / Item(position)
+            if may_rebind and id(cell) not in self._taken:
+                self._enter(Holder(at, cell, cell), depth + 2)
+            else:
+                self._add(at, "cell_contents", places.read(cell, "cell_contents"), depth + 2)
         self._add(place, "__defaults__", function.__defaults__, depth)
         if vars(function):
             self._enter(Holder(place, function, vars(function)), depth)
+
+
+def _is_importable(module: object) -> bool:
+    return bool(places.namespace_of(module).get("__spec__") or modules.file_of(module))
 
 
 def _is_the_interpreters(container: Any) -> bool:

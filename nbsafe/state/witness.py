@@ -12,9 +12,10 @@ import contextlib
 import itertools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 
-from nbsafe import modules, origins, reporting
+from nbsafe import introspect, modules, origins, reporting
 from nbsafe.introspect import instance_dict
 from nbsafe.patching import Patches
 from nbsafe.state import importlib_bootstrap, scope
@@ -75,6 +76,7 @@ class Witness:
     def _watch(self, name: str) -> Iterator[None]:
         # What the main thread does meanwhile could not be told from what another thread's import does.
         is_seen = self._is_wanted() and threading.current_thread() is threading.main_thread()
+        is_for_effect = True
         package, compared = name.partition(".")[0], list[Snapshot]()
         with self.lock, reporting.own_faults_skipped("watching an import"):
             if is_seen and scope.is_watched(name):
@@ -84,20 +86,34 @@ class Witness:
                 compared = [s for s in [self.snapshots.get(package)] if s] if is_inner else others
             for snapshot in compared:
                 snapshot.look()
+            # A module that a lazy package loads for a name is wanted for that name, and a worker that needs it does the same.
+            frames = itertools.islice(traceback.walk_stack(sys._getframe()), 16)
+            is_for_effect = all(frame.f_code.co_name != "__getattr__" for frame, _ in frames)
         try:
             yield
         finally:
             with self.lock, reporting.own_faults_skipped("watching an import"):
                 for snapshot in compared:
                     snapshot.accept(effects := snapshot.look())
-                    self._note_effects(name, effects)
+                    self._note_effects(name, effects if is_for_effect else [])
                 self._note_new_modules(were_seen=self._is_wanted())
         for callback in list(self.after_import):
             callback()
 
     def _note_effects(self, name: str, effects: list[Change]) -> None:
-        if changed := {change.holder.place.module for change in effects if not change.is_bookkeeping}:
-            self.import_effects.setdefault(name, set()).update(changed)
+        if not (effects := [change for change in effects if not change.is_bookkeeping]):
+            return
+        package = effects[0].place.package
+        homes = {
+            introspect.module_name(item)
+            for change in effects
+            for item in change.added
+            if introspect.is_definition(item)
+        }
+        # matplotlib imports a plug-in of Pillow's, and it is the plug-in that a worker needs.
+        is_its_own_part = homes and all(home.partition(".")[0] == package and home not in self._known for home in homes)
+        for cause in homes if is_its_own_part else [name]:
+            self.import_effects.setdefault(cause, set()).update(change.place.module for change in effects)
 
     def _note_new_modules(self, *, were_seen: bool) -> None:
         new: dict[str, list[str]] = {}

@@ -61,6 +61,7 @@ class ModuleState:
     def lose(self, edit: Edit, refusal: Refusal) -> None:
         self.in_the_payload = [other for other in self.in_the_payload if other is not edit]
         if change := self._changes.pop(edit, None):
+            change.notes["refusal"] = refusal
             for flag in carrying.flags_that_go_with(change, self._changes):
                 del self._changes[flag]
         if self._is_missed(edit, change):
@@ -70,11 +71,17 @@ class ModuleState:
         if change is None:
             return self._is_new.get(edit, False) and not self._reach.live_words.isdisjoint(edit.value)
         names = {introspect.short_name(node.obj) for node in self._reach.nodes if not node.is_dormant}
-        return carrying.is_missed(change, self.used, self._reach.live_words | names)
+        words = frozenset(self._reach.live_words | names)
+        if words not in change.notes:
+            change.notes[words] = carrying.is_missed(change, self.used, words)
+        return bool(change.notes[words])
 
     def _pickle_apart(self, edits: list[Edit]) -> None:
         by_module: dict[str, list[Edit]] = {}
         for edit in edits:
+            if (change := self._changes.get(edit)) and (refusal := change.notes.get("refusal")):
+                self.lose(edit, refusal)
+        for edit in filter(self._changes.__contains__, edits):
             by_module.setdefault(edit.place.module, []).append(edit)
         for module, group in by_module.items():
             pickler = self._pickled(group)
