@@ -12,17 +12,19 @@ if TYPE_CHECKING:
     from nbsafe.notebook.extension import unload_ipython_extension as unload_ipython_extension
     from nbsafe.tools.check import check
     from nbsafe.tools.compare import compare
+    from nbsafe.tools.per_worker import per_worker
     from nbsafe.tools.tune import tune
     from nbsafe.tools.update import update
     from nbsafe.transport.handles import register_reopener
 
 __version__ = "0.2.0"
-__all__ = ["Finding", "NbSafeError", "Report", "check", "compare", "register_reopener", "tune", "update"]
+__all__ = ["Finding", "NbSafeError", "Report", "check", "compare", "per_worker", "register_reopener", "tune", "update"]
 
 # Imported on first use: workers import this package and must not import IPython, and the checker not torch.
 _HOMES = {
     "check": "nbsafe.tools.check",
     "compare": "nbsafe.tools.compare",
+    "per_worker": "nbsafe.tools.per_worker",
     "tune": "nbsafe.tools.tune",
     "update": "nbsafe.tools.update",
     "register_reopener": "nbsafe.transport.handles",

@@ -13,6 +13,7 @@ from nbsafe.processes import patches as process_patches
 from nbsafe.settings import settings
 from nbsafe.sidecar import other_picklers
 from nbsafe.state.witness import witness
+from nbsafe.transport import openings
 
 
 def install(patches: Patches) -> None:
@@ -21,6 +22,8 @@ def install(patches: Patches) -> None:
         patches.when_imported(package, functools.partial(process_patches.install, patches, install))
     patches.when_imported("torch", functools.partial(_patch_torch, patches))
     other_picklers.install(patches)
+    for module in openings.NOTED:
+        patches.when_imported(module, functools.partial(openings.note_constructor, patches, module))
 
 
 def _may_spawn() -> bool:

@@ -26,6 +26,7 @@ TORCH_NAMES = (
     f"{_UTILS}.worker:_worker_info",
     f"{_UTILS}.worker:ExceptionWrapper",
     f"{_UTILS}.fetch:_MapDatasetFetcher.fetch",
+    f"{_UTILS}.fetch:_IterableDatasetFetcher.fetch",
     f"{_UTILS}.collate:collate",
     f"{_UTILS}.collate:collate_tensor_fn",
     f"{_UTILS}.collate:default_collate_fn_map",
@@ -45,6 +46,7 @@ ITERATOR_ATTRIBUTES = (
     "_workers_done_event",
     "_worker_result_queue",
     "_index_queues",
+    "_task_info",
 )
 LOADER_ATTRIBUTES = ("_iterator", "_dataset_kind", "_IterableDataset_len_called")
 # The positions of a worker loop's arguments, the same in torch and torchdata.
@@ -61,6 +63,10 @@ _WORKER_LOOP_PARAMETERS = {
 PYTHON_NAMES = (
     "abc:_abc_init",
     "abc:_get_dump",
+    "ctypes:_Pointer",
+    "ctypes:c_int._type_",
+    "multiprocessing.pool:Pool._handle_results",
+    "multiprocessing.pool:Pool._join_exited_workers",
     "functools:_lru_cache_wrapper",
     "importlib._bootstrap:_exec",
     "importlib._bootstrap:_load_unlocked",

@@ -14,6 +14,10 @@ from nbsafe.origins import notebook
 from nbsafe.settings import settings
 
 
+def is_ignored(finding: Finding) -> bool:
+    return finding.rule in settings.ignore or f"{finding.rule}:{finding.path}" in settings.ignore
+
+
 def _print(report: Report) -> None:
     print(repr(report), file=sys.stderr)
 
@@ -60,7 +64,7 @@ class _Reporter:
         self._first_seen: dict[int, int] = {}
 
     def tell(self, report: Report, loader: object) -> None:
-        news = [finding for finding in report if finding.rule not in settings.ignore and self.is_news(finding, loader)]
+        news = [finding for finding in report if not is_ignored(finding) and self.is_news(finding, loader)]
         if news:
             self._told.update(self._key(finding, loader) for finding in news)
             self.show(Report(report.name, news))

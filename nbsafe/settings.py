@@ -11,6 +11,8 @@ class Settings:
     reuse_workers: bool = True
     idle_seconds: float = 600.0
     max_output_lines: int = 1000
+    stall_seconds: float = 30.0
+    fork_warm_workers: bool = True
     ignore: tuple[str, ...] = ()
 
 

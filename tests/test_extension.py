@@ -119,6 +119,7 @@ def test_the_public_names():
         "Report",
         "check",
         "compare",
+        "per_worker",
         "register_reopener",
         "tune",
         "update",

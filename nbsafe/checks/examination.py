@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from nbsafe import reporting
+from nbsafe.checks.refusals import refused
 from nbsafe.checks.rules import RULES
-from nbsafe.checks.subject import Subject, refused
+from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding, Report
+from nbsafe.reporting import is_ignored
 from nbsafe.settings import settings
 from nbsafe.transport import packing
 from nbsafe.transport.handles import descriptors
@@ -19,14 +22,17 @@ _MOST_ALIKE = 4
 _ORDER = {"error": 0, "warning": 1, "repair": 2}
 
 
-def with_hidden_causes(subject: Subject, errors: list[Finding]) -> Report:
-    """For an epoch that is sure to fail: add what only pickling finds, so that one error lists every cause."""
+def with_hidden_causes(subject: Subject, errors: list[Finding], *, runs_users_code: bool = True) -> Report:
+    """Add what only pickling finds, so that one error lists every cause."""
     try:
-        packing.pack(subject.roots, Options(), subject.reach, with_state=False)
+        options = Options(runs_users_code=runs_users_code, is_made_again=subject.made_again)
+        packing.pack(subject.roots, options, subject.reach, with_state=False)
     except packing.Blocked as blocked:
-        known = {finding.path for finding in errors}
+        known = {(finding.rule, finding.path) for finding in errors}
         hidden = report_of_blocked(subject, blocked)
-        errors = errors + [f for f in hidden if f.path not in known and f.rule != "gpu-tensor"]
+        errors = errors + [
+            f for f in hidden if (f.rule, f.path) not in known and f.rule != "gpu-tensor" and not is_ignored(f)
+        ]
     return report_of(subject.name, errors)
 
 
@@ -35,15 +41,15 @@ def report_of_blocked(subject: Subject, blocked: packing.Blocked) -> Report:
 
 
 @descriptors.one_look()
-def examine(subject: Subject) -> Report:
+def examine(subject: Subject, only: Collection[str] = RULES) -> Report:
     """Every rule's findings, less those that the user has turned off."""
-    rules = (rule for name, rule in RULES.items() if name not in settings.ignore)
-    return report_of(subject.name, (finding for rule in rules for finding in getattr(rule, "check", _none)(subject)))
-
-
-def _none(subject: Subject) -> Iterable[Finding]:
-    """For a rule that is only seen as workers run."""
-    return ()
+    findings: list[Finding] = []
+    for name in only:
+        # A rule without a `check` is seen only as workers run.
+        if name not in settings.ignore and (check := getattr(RULES[name], "check", None)):
+            with reporting.own_faults_skipped(f"the rule {name}"):
+                findings += check(subject)
+    return report_of(subject.name, (finding for finding in findings if not is_ignored(finding)))
 
 
 def report_of(name: str, findings: Iterable[Finding]) -> Report:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
-import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe import compat, introspect, origins
+from nbsafe.checks.refusals import is_opened_on_first_use, place_of, recognisable, refused
 from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import instance_dict, is_a
@@ -37,6 +37,8 @@ class Subject:
     met: set[int] = field(default_factory=set)
     # False in the pre-run hook, which has no time to go through a dataset's memory.
     may_read_data: bool = True
+    # True for `nbsafe.check`, whose user also wants to hear what would go wrong on other platforms.
+    is_asked_for: bool = False
 
     @classmethod
     def of(cls, target: object, *, exhaustive: bool = False) -> Subject:
@@ -66,7 +68,12 @@ class Subject:
 
     @functools.cached_property
     def obstacles(self) -> list[tuple[Node, Refusal]]:
-        return [(node, refusal) for node in self.crossing_nodes() if (refusal := obstacles.foreseen(node.obj))]
+        found = [(node, refusal) for node in self.crossing_nodes() if (refusal := obstacles.foreseen(node.obj))]
+        return [(node, refusal) for node, refusal in found if self.made_again(node) is None]
+
+    def made_again(self, node: Node) -> object | None:
+        """The object of which this is a part, if the dataset opens that on first use and a look at a sample has done so."""
+        return whole.obj if is_opened_on_first_use(whole := recognisable(node), self.reach) else None
 
     def repair(self, rule: str, node: Node, what: str, done: str, fix: str) -> Finding:
         """For what stock spawn cannot send and nbsafe can."""
@@ -82,10 +89,6 @@ class Subject:
             return finding
         outcome = f"{refusal.reason} Forked workers inherit it, but {ELSEWHERE} workers would not start."
         return Finding(finding.rule, "warning", finding.path, finding.what, outcome, finding.fix, finding.place)
-
-
-def refused(node: Node, refusal: Refusal) -> Finding:
-    return Finding(refusal.rule, "error", node.path, refusal.what, refusal.reason, refusal.fix, place_of(node))
 
 
 def is_loader(obj: object) -> bool:
@@ -118,20 +121,3 @@ def start_method(loader: object = None) -> str:
     if context is not None and type(name := introspect.attribute(context, "_name")) is str:
         return name
     return compat.default_start_method()
-
-
-def place_of(node: Node) -> str:
-    """Where the object was written, or else where the nearest name that leads to it was assigned."""
-    if introspect.is_definition(node.obj):
-        return origins.place_of(node.obj)
-    if type(node.obj) is types.GeneratorType and node.obj.gi_code.co_name == "<genexpr>":
-        return origins.place(node.obj.gi_code.co_filename, node.obj.gi_code.co_firstlineno)
-    for link in node.lineage():
-        if link.step == "global":
-            return origins.place_of_assignment(link.label)
-        if link.step in ("attribute", "member") and link.parent is not None:
-            owner = link.parent.obj if link.step == "member" else type(link.parent.obj)
-            for cls in filter(origins.is_notebook_code, introspect.mro(owner)):
-                if found := origins.place_of_assignment(str(link.label), cls):
-                    return found
-    return ""

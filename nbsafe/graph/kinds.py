@@ -71,6 +71,11 @@ def is_private_cache(owner: object, name: object) -> bool:
     return str(name).startswith("_") and "cache" in str(name) and not origins.is_users_code(type(owner))
 
 
+def is_stand_in(cls: type) -> bool:
+    """For what `per_worker` returns, whose every attribute would make the real object."""
+    return ("nbsafe.tools.per_worker", "StandIn") in lineage(cls)
+
+
 def views_a_mapping(array: Any) -> bool:
     """Whether an array's memory is that of an `mmap`."""
     plain = sys.modules["numpy"].ndarray

@@ -1,23 +1,32 @@
-"""The two ways in which a loader's worker starts: as a job on a warm process, or forked."""
+"""The two ways in which a loader's worker starts: as a job on a warm process, or forked.
+
+torch starts its workers when an iterator is made, but `tqdm.auto` makes one for every bar and never uses it. So a
+job takes a warm process only when its first batch is asked for. The dataset is still pickled at `iter()`, so that
+an epoch sees the notebook as it was then, unless a library's constructor is only putting the iterator aside.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing import reduction
 from typing import Any
 
-from nbsafe import compat, origins
+from nbsafe import compat, interrupts, origins, reporting
 from nbsafe.checks import examination
-from nbsafe.checks.rules import uncarried_state
+from nbsafe.checks.rules import copied_generator, lossy_pickle, lost_cache, repeated_stream, uncarried_state
 from nbsafe.checks.subject import Subject, is_trial
 from nbsafe.findings import NbSafeError
 from nbsafe.loader import warming
+from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job
+from nbsafe.loader.worker.observing import Observer
 from nbsafe.reporting import reporter
-from nbsafe.settings import settings
+from nbsafe.settings import Settings, settings
 from nbsafe.state import own_modules
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
@@ -36,9 +45,24 @@ class WorkerHandle:
     def __init__(self, popen: Any, journal: Journal | None = None, folder: str = "") -> None:
         """A forked worker comes with its journal and folder. The pool looks after those of a warm one."""
         self._popen, self._journal, self._folder = popen, journal, folder
-        self.pid, self.sentinel = popen.pid, popen.sentinel
-        self.waitable = popen.sentinel if journal else popen.line
+        self.sentinel = popen.sentinel
         self.waiter: Callable[[WorkerHandle], None] | None = None
+        # Makes the jobs of its epoch take their workers, for whoever asks which process this is.
+        self.begin_all: Callable[[], None] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        if self.begin_all is not None:
+            self.begin_all()
+        return self._popen.pid  # type: ignore[no-any-return]
+
+    @property
+    def waitable(self) -> Any:
+        return self._popen.sentinel if self._journal else self._popen.line
+
+    @property
+    def retirement(self) -> str:
+        return getattr(self._popen, "retirement", "")
 
     def poll(self) -> int | None:
         return self._popen.poll()  # type: ignore[no-any-return]
@@ -63,69 +87,118 @@ class WorkerHandle:
         return self._journal.read(to_the_end=self._popen.returncode is not None)
 
     def let_go(self) -> None:
-        self.waiter = None
+        self.waiter = self.begin_all = None
         if self._journal is not None:
             self._journal.close()
             folders.remove_folders(self._folder)
+
+
+def _observer_for(subject: Subject) -> Observer:
+    with reporting.own_faults_skipped("the rules that watch workers"):
+        if not is_trial(subject.loader):
+            return Observer(lost_cache.to_watch(subject), copied_generator.to_watch(subject))
+    return Observer([], [])
+
+
+def _is_being_put_aside() -> bool:
+    """Whether a library's constructor called `iter()`, as a progress bar's does."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = ("nbsafe", "torch", "torchdata", "multiprocessing")
+    caller = next((f for f in frames if str(f.f_globals.get("__name__")).partition(".")[0] not in inside), None)
+    if caller is None or caller.f_code.co_name != "__init__" or caller.f_globals is origins.notebook.namespace:
+        return False
+    return not origins.is_own_module(str(caller.f_globals.get("__name__")))
 
 
 class WarmLaunch:
     """Pickles the dataset once for all of an epoch's workers."""
 
     def __init__(self, subject: Subject, arguments: Sequence[Any]) -> None:
-        self._count = subject.num_workers
         dataset = arguments[compat.DATASET]
         self._is_boxed = type(dataset) is list and dataset is not subject.dataset
         crossing = dataset[0] if self._is_boxed else dataset, arguments[compat.COLLATE_FN], arguments[compat.INIT_FN]
-        roots = dict(zip(subject.roots, crossing, strict=True))
-        is_as_examined = all(root is subject.roots[name] for name, root in roots.items())
+        self._roots = dict(zip(subject.roots, crossing, strict=True))
+        self._jobs: list[tuple[Any, Lease, job.Loop]] = []
+        self._payload: Payload | None = None
+        self.definitions: list[object] = []
         pool.need_modules(warming.MODULES_OF_EVERY_JOB)
+        if subject.loader.persistent_workers or not _is_being_put_aside():
+            self._pack(subject)
+
+    def _pack(self, subject: Subject) -> Payload:
+        is_as_examined = all(root is subject.roots[name] for name, root in self._roots.items())
+        roots = self._roots | {"": _observer_for(subject)}
         try:
-            self._payload = Payload(roots, subject.reach if is_as_examined else None)
+            self._payload = payload = Payload(
+                roots, subject.reach if is_as_examined else None, is_made_again=subject.made_again
+            )
         except Blocked as blocked:
             raise NbSafeError.of(examination.report_of_blocked(subject, blocked)) from None
-        self.definitions = self._payload.definitions
+        self.definitions += payload.definitions
+        self._on_loss = lossy_pickle.findings_for(payload.measured, subject)
+        self._uses_hash = "hash" in subject.reach.live_globals and not os.environ.get("PYTHONHASHSEED", "").isdigit()
         try:
-            pool.need_modules(own_modules.with_their_imports(self._payload.modules))
+            pool.need_modules(own_modules.with_their_imports(payload.modules))
             if not is_trial(subject.loader):
-                self._tell_what_pickling_met(subject)
+                _tell_what_pickling_met(subject, payload)
         except BaseException:
             self.close()
             raise
-        self._uses_hash = "hash" in subject.reach.live_globals and not os.environ.get("PYTHONHASHSEED", "").isdigit()
-
-    def _tell_what_pickling_met(self, subject: Subject) -> None:
-        findings = list(uncarried_state.after_packing(self._payload.uncarried))
-        met = set(map(id, self._payload.repaired))
-        if any(node.is_guarded and id(node.obj) in met for node in subject.reach.nodes):
-            subject.met = met
-            findings += examination.examine(subject)
-        reporter.tell(examination.report_of(subject.name, findings), subject.loader)
+        return payload
 
     def start(self, process: Any, stock_start: Callable[[Any], None], arguments: list[Any]) -> WorkerHandle:
-        if arguments[compat.WORKER_ID] == 0:
-            pool.start_missing(self._count)
         for position in (compat.DATASET, compat.COLLATE_FN, compat.INIT_FN):
             arguments[position] = None
-        loop = job.Loop(process._target, arguments, settings.max_output_lines)
-
-        def make_job() -> object:
-            return job.Job(loop, self._payload.for_child(reduction), self._is_boxed, self._uses_hash)
-
-        process._Popen = lambda _: WorkerHandle(Lease(process, make_job, self._payload.segment))
+        self._jobs.append(
+            (process, lease := Lease(process), job.Loop(process._target, arguments, settings.max_output_lines))
+        )
+        process._Popen = lambda _: WorkerHandle(lease)
         try:
             stock_start(process)
         finally:
             del process._Popen
         return process._popen  # type: ignore[no-any-return]
 
+    def begin(self, loader: object) -> None:
+        """Give each job a worker."""
+        payload = self._payload or self._pack(Subject.of(loader))
+        pool.start_missing(len(self._jobs))
+        while self._jobs:
+            with interrupts.deferred():
+                process, lease, loop = self._jobs.pop(0)
+                try:
+                    lease.begin(functools.partial(self._make_job, loop, payload), payload.segment)
+                finally:
+                    release_reader(loop.arguments[compat.INDEX_QUEUE])
+                process._sentinel = lease.sentinel
+
+    def _make_job(self, loop: job.Loop, payload: Payload) -> job.Job:
+        return job.Job(loop, payload.for_child(reduction), self._is_boxed, self._uses_hash, self._on_loss)
+
     def close(self) -> None:
-        self._payload.segment.release()
+        for _, lease, loop in self._jobs:
+            lease.terminate()
+            release_reader(loop.arguments[compat.INDEX_QUEUE])
+        payload, self._payload, self._jobs = self._payload, None, []
+        if payload is not None:
+            payload.segment.release()
+
+
+def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
+    findings = list(uncarried_state.after_packing(payload.uncarried))
+    met = set(map(id, payload.repaired))
+    if any(node.is_guarded and id(node.obj) in met for node in subject.reach.nodes):
+        subject.met = met
+        findings += examination.examine(subject)
+    reporter.tell(examination.report_of(subject.name, findings), subject.loader)
 
 
 class ForkedLaunch:
     def __init__(self, subject: Subject, arguments: Sequence[Any]) -> None:
-        self._offsets = file_offsets.of_open_files(subject.reach)
+        self._offsets = (
+            {} if repeated_stream.shares_one_position(subject) else file_offsets.of_open_files(subject.reach)
+        )
+        self._observer = _observer_for(subject)
         self.definitions = [node.obj for node in subject.reach.nodes if origins.is_notebook_code(node.obj)]
         for definition in self.definitions:
             tokens.token_for(definition)
@@ -134,13 +207,24 @@ class ForkedLaunch:
         with contextlib.ExitStack() as on_failure:
             journal, folder = Journal(), folders.name_folder()
             on_failure.callback(journal.close)
-            loop = job.Loop(process._target, arguments, settings.max_output_lines)
-            process._target = functools.partial(job.run_forked, loop, journal.descriptor, folder, self._offsets)
+            loop = job.Loop(process._target, arguments, most_lines(is_forked=True))
+            process._target = functools.partial(
+                job.run_forked, loop, self._observer, journal.descriptor, folder, self._offsets
+            )
             process._args = ()
             stock_start(process)
             on_failure.pop_all()
+        release_reader(arguments[compat.INDEX_QUEUE])
         process._popen = member = WorkerHandle(process._popen, journal, folder)
         return member
 
+    def begin(self, loader: object) -> None:
+        """Forked workers are running already."""
+
     def close(self) -> None:
-        self._offsets = {}
+        """It holds nothing of the system's."""
+
+
+def most_lines(*, is_forked: bool) -> int | None:
+    """Forked workers print all that they did without nbsafe, unless the user has set a limit."""
+    return None if is_forked and settings.max_output_lines == Settings.max_output_lines else settings.max_output_lines

@@ -13,9 +13,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe import compat, interrupts, introspect
-from nbsafe.checks import examination
-from nbsafe.checks.rules import rebound_sampler, stale_workers
+from nbsafe import compat, interrupts, introspect, reporting
+from nbsafe.checks import examination, given_names
+from nbsafe.checks.rules import rebound_dataset, rebound_sampler, stale_workers
 from nbsafe.checks.subject import Subject, is_trial, workers_of
 from nbsafe.findings import NbSafeError
 from nbsafe.loader import warming
@@ -29,6 +29,7 @@ _SUPERVISOR = "_nbsafe_supervisor"
 Method = Callable[..., Any]
 # Its `supervisor` is a weak reference to the one whose iterator this thread is building.
 _being_built = threading.local()
+_with_checks_put_off: weakref.WeakSet[Supervisor] = weakref.WeakSet()
 
 
 def install(patches: Patches, dataloader: Any) -> None:
@@ -77,8 +78,9 @@ def _wrapper(stock: Method, around: Method) -> Method:
 
 def _build(stock: Method, loader: Any, /, *args: Any, **options: Any) -> None:
     stock(loader, *args, **options)
-    rebound_sampler.watch(loader)
-    warming.prepare_for(loader)
+    with reporting.own_faults_skipped("getting ready for a loader"):
+        given_names.watch(loader)
+        warming.prepare_for(loader)
 
 
 def _begin(iterator: Any, loader: Any) -> None:
@@ -92,7 +94,8 @@ def _begin(iterator: Any, loader: Any) -> None:
     if not is_trial(loader):
         reporter.tell(report, loader)
     if loader.persistent_workers and stale_workers.NAME not in settings.ignore:
-        stale_workers.remember(iterator, subject)
+        with reporting.own_faults_skipped(f"the rule {stale_workers.NAME}"):
+            stale_workers.remember(iterator, subject)
     if settings.repair:
         supervisor = vars(iterator)[_SUPERVISOR] = Supervisor(iterator, subject)
         _being_built.supervisor = weakref.ref(supervisor)
@@ -123,7 +126,7 @@ def _start_worker(stock: Method, process: Any) -> None:
 def _watch_other_pids(stock: Method, key: int, pids: tuple[int, ...]) -> None:
     """torch's SIGCHLD handler raises in whatever line of the notebook is running, and tells less than nbsafe can."""
     supervisor = getattr(_being_built, "supervisor", type(None))()
-    stock(key, tuple(pid for pid in pids if supervisor is None or pid not in supervisor.pids))
+    stock(key, () if supervisor and supervisor.is_at_work and key == supervisor.iterator_id else pids)
 
 
 def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) -> None:
@@ -131,8 +134,27 @@ def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) 
     if first_iter and supervisor:
         supervisor.has_started()
     elif not first_iter and workers_of(loader):
-        reporter.tell(examination.examine(Subject.of(loader)), loader)
+        check = functools.partial(_check_again, weakref.ref(loader))
+        if supervisor:
+            supervisor.put_off, supervisor.batches_given = check, 0
+            _with_checks_put_off.add(supervisor)
+        else:
+            check()
     stock(iterator, loader, first_iter)
+
+
+def _check_again(alive: weakref.ref[Any]) -> None:
+    """For persistent workers, of which only the rules on what has changed can have news."""
+    if (loader := alive()) is not None:
+        with reporting.own_faults_skipped("checking persistent workers"):
+            rules = stale_workers.NAME, rebound_sampler.NAME, rebound_dataset.NAME
+            reporter.tell(examination.examine(Subject.of(loader), rules), loader)
+
+
+def run_checks_put_off() -> None:
+    """At the end of a cell, for an epoch of which it took only the first batch."""
+    while _with_checks_put_off:
+        _with_checks_put_off.pop().run_what_was_put_off()
 
 
 def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None:
@@ -147,7 +169,7 @@ def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None
 
 def _try_get_data(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> Any:
     supervisor = vars(iterator).get(_SUPERVISOR)
-    if supervisor is None or not supervisor.pids:
+    if supervisor is None or not supervisor.is_at_work:
         return stock(iterator, *args, **options)
     return supervisor.wait_for_data(iterator, stock, *args, **options)
 
@@ -176,7 +198,7 @@ def _next_of(stock: Method) -> Method:
         if supervisor is None:
             return stock(self)
         try:
-            supervisor.raise_if_aborted()
+            supervisor.before_batch()
             return stock(self)
         except StopIteration:
             supervisor.end_epoch()

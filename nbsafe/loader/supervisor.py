@@ -7,37 +7,51 @@ import errno
 import functools
 import os
 import pickle
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing import connection
 from typing import Any
 
 from nbsafe import compat, interrupts
 from nbsafe.checks import examination
+from nbsafe.checks.rules import lost_cache
 from nbsafe.checks.subject import Subject, is_trial
-from nbsafe.findings import NbSafeError
-from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
-from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, free_lock, release_reader
+from nbsafe.findings import Finding, NbSafeError
+from nbsafe.loader import stalls
+from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle, most_lines
+from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, free_lock
 from nbsafe.reporting import reporter
 from nbsafe.settings import settings
-from nbsafe.workers import crashes
+from nbsafe.workers import crashes, pokes
+from nbsafe.workers.journal import Event
+from nbsafe.workers.pool import pool
 from nbsafe.workers.relay import Relay
 
 # Looking after every batch would slow a loader whose batches take microseconds.
 _JOURNAL_SECONDS = 0.005
-# How long all the workers together get to finish the batch in hand: at an epoch's end, and after a failure.
-_GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 1.5
+# How long all the workers together get to finish the batch in hand, and then to clean up after an interrupt.
+_GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 2.0
 
 
 class Supervisor:
     """It holds its iterator and loader weakly, since dropping an iterator is what ends an abandoned epoch."""
 
     def __init__(self, iterator: Any, subject: Subject) -> None:
-        self.pids: list[int] = []
+        self.is_at_work, self.iterator_id = False, id(iterator)
+        # The checks that wait until an epoch's first batch has come.
+        self.put_off: Callable[[], None] | None = None
+        self.batches_given = 0
+        self._stall: stalls.StallWatch | None = None
+        self._has_told_of_a_stall = self._is_forked = False
+        self._dataset_id = id(subject.dataset)
+        self._lost_caches: set[Finding] = set()
         self._iterator, self._loader = weakref.ref(iterator), weakref.ref(subject.loader)
         self._subject: Subject | None = subject
+        # The loader is needed until its workers have begun. A persistent one holds the iterator, which would then never be dropped.
+        self._kept_loader = None if subject.loader.persistent_workers else subject.loader
         self._name, self._is_trial = subject.name, is_trial(subject.loader)
         self._launch: WarmLaunch | ForkedLaunch | None = None
         self._results: Results | None = None
@@ -49,7 +63,7 @@ class Supervisor:
         self._deadline: float | None = None
         self._journals_due = 0.0
         self._aborted = ""
-        self._is_shutting_down = False
+        self._is_shutting_down = self._is_hurried = self._have_unwound = False
         self._lock, self._owner = threading.RLock(), os.getpid()
         # For an iterator that outlives `%unload_ext`, or lives until the kernel's exit.
         weakref.finalize(iterator, self._finish)
@@ -61,10 +75,11 @@ class Supervisor:
     def start(self, process: Any, stock_start: Callable[[Any], None], *, is_forked: bool) -> None:
         iterator: Any = self._iterator()
         assert self._subject is not None
-        try:
+        with self._aborting_on_failure(iterator):
             if self._launch is None:
                 self._launch = (ForkedLaunch if is_forked else WarmLaunch)(self._subject, process._args)
-                self._definitions = self._launch.definitions
+                self._definitions, self._is_forked = self._launch.definitions, is_forked
+                self._relay = Relay(most_lines(is_forked=is_forked))
                 self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
                 iterator._workers_done_event = DoneFlag(iterator._workers_done_event, self._subject.num_workers)
             arguments = list(process._args)
@@ -73,22 +88,39 @@ class Supervisor:
                 member = self._launch.start(process, stock_start, arguments)
                 member.waiter = self._wait_for_end
                 self._members.append(member)
-                self.pids.append(member.pid)
-                release_reader(arguments[compat.INDEX_QUEUE])
+                self.is_at_work = True
+
+    @contextlib.contextmanager
+    def _aborting_on_failure(self, iterator: Any) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
-            self.abort(iterator, "its start failed")
+            self.abort(iterator, "it was interrupted" if isinstance(error, KeyboardInterrupt) else "its start failed")
             if isinstance(error, OSError):
                 advice = crashes.DESCRIPTOR_ADVICE if error.errno == errno.EMFILE else "Fix: lower num_workers."
                 raise NbSafeError(f"A worker for {self._name} could not be started: {error}.\n{advice}") from None
             raise
 
     def has_started(self) -> None:
-        if self._launch is not None:
-            self._launch.close()
-        self._subject = self._launch = None
+        self._subject = None
+        for member in self._members:
+            member.begin_all = self._begin
+
+    def _begin(self) -> None:
+        with self._lock:
+            if (launch := self._launch) is not None:
+                with self._aborting_on_failure(self._iterator()):
+                    launch.begin(self._loader())
+                self._end_launch()
+
+    def _end_launch(self) -> None:
+        launch, self._launch, self._subject, self._kept_loader = self._launch, None, None, None
+        if launch is not None:
+            launch.close()
 
     def wait_for_data(self, iterator: Any, stock: Callable[..., Any], timeout: float = _GRACE_SECONDS) -> Any:
         """torch's `_try_get_data`, with a look at the workers' journals between short waits."""
+        self._begin()
         deadline = time.monotonic() + timeout
         while True:
             were_working = list(iterator._workers_status)
@@ -102,19 +134,52 @@ class Supervisor:
                 self._read_journals()
             if self._failures:
                 self._raise_cause(iterator, were_working, None)
+            if not outcome[0]:
+                self._watch_for_a_stall(iterator)
             if outcome[0] or (timeout := deadline - now) <= 0:
                 return outcome
 
-    def end_epoch(self) -> None:
-        self._read_journals()
-        self._relay.end_epoch()
-
-    def raise_if_aborted(self) -> None:
+    def before_batch(self) -> None:
+        self._stall = None
+        self.batches_given += 1
         if self._aborted:
             raise NbSafeError(
                 f"This pass over {self._name} has ended, because {self._aborted}.\n"
                 "Fix: start a new one, with iter(loader) or a for loop."
             )
+        if self.put_off and self.batches_given > 1:
+            self.run_what_was_put_off()
+
+    def run_what_was_put_off(self) -> None:
+        action, self.put_off = self.put_off, None
+        if action:
+            action()
+
+    def _watch_for_a_stall(self, iterator: Any) -> None:
+        self._stall = self._stall or stalls.StallWatch()
+        owed = [task[0] for _, task in sorted(getattr(iterator, "_task_info", {}).items()) if len(task) == 1]
+        number = next((number for number in owed if iterator._workers_status[number]), 0)
+        member = self._members[number]
+        if self._has_told_of_a_stall or not (pid := member.pid) or not self._stall.is_stalled(pid):
+            return
+        self._has_told_of_a_stall = True
+        self._read_journals()
+        pokes.ask_for_stack(pid)
+        time.sleep(3 * SLICE_SECONDS)
+        events = member.events()
+        dump = [event for event in events if event[0] == "native" and stalls.is_part_of_a_dump(event[1])]
+        self._take(number, [event for event in events if event not in dump])
+        waited = time.monotonic() - self._stall.began
+        print(
+            stalls.message(self._name, number, waited, [line for _, line in dump], is_forked=self._is_forked),
+            file=sys.stderr,
+            flush=True,
+        )
+
+    def end_epoch(self) -> None:
+        self._read_journals()
+        self._relay.end_epoch()
+        self._has_told_of_a_stall = False
 
     def abort(self, iterator: Any, reason: str) -> None:
         """End the workers now. The loader's next epoch starts new ones, persistent or not."""
@@ -136,6 +201,7 @@ class Supervisor:
         if self._is_shutting_down:
             return stock()
         self._is_shutting_down = True
+        self._end_launch()
         with interrupts.deferred(self._hurry):
             try:
                 return stock()
@@ -143,12 +209,23 @@ class Supervisor:
                 self._finish()
 
     def _hurry(self) -> None:
-        self._deadline = time.monotonic() + _SHORT_GRACE_SECONDS
+        self._is_hurried = True
+
+    def _unwind_all(self) -> None:
+        """Interrupt the user's code in the workers, which is killed only if it has not ended after a short grace."""
+        self._have_unwound, self._deadline = True, time.monotonic() + _SHORT_GRACE_SECONDS
+        for member in self._members:
+            if member.poll() is None and (pid := member.pid):
+                pokes.interrupt(pid)
 
     def _wait_for_end(self, member: WorkerHandle) -> None:
         self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
         assert self._results is not None
-        while member.poll() is None and (left := self._deadline - time.monotonic()) > 0:
+        while member.poll() is None:
+            if not self._have_unwound and (self._is_hurried or time.monotonic() > self._deadline):
+                self._unwind_all()
+            if (left := self._deadline - time.monotonic()) <= 0:
+                return
             with contextlib.suppress(OSError, ValueError):
                 connection.wait([member.waitable, self._results.reader], min(left, SLICE_SECONDS))
             self._results.discard_pending()
@@ -157,10 +234,11 @@ class Supervisor:
         if os.getpid() != self._owner:  # a forked child has collected its copy of the iterator
             return
         with interrupts.deferred(), self._lock:
-            self.has_started()
+            self._end_launch()
             for member in self._members:
                 member.terminate()
             self.end_epoch()
+            self._tell_of_waste()
             for member in self._members:
                 member.let_go()
             if self._results is not None:
@@ -172,13 +250,32 @@ class Supervisor:
 
     def _read_journals(self) -> None:
         for number, member in enumerate(self._members):
-            if not (events := member.events()):
-                continue
-            for kind, content in self._relay.show(number, events):
-                if kind == "failure":
-                    self._failures.append(content)
-                elif not self._is_trial:
-                    reporter.tell(examination.report_of(self._name, [content]), self._loader())
+            if events := member.events():
+                self._take(number, events)
+
+    def _take(self, number: int, events: list[Event]) -> None:
+        for kind, content in self._relay.show(number, events):
+            if kind == "failure":
+                self._failures.append(content)
+            elif content.rule == lost_cache.NAME:
+                self._lost_caches.add(content)
+            elif not self._is_trial:
+                reporter.tell(examination.report_of(self._name, [content]), self._loader())
+
+    def _tell_of_waste(self) -> None:
+        """One epoch wastes nothing. A cache is lost, and a worker missed, only when the next one comes."""
+        lost, self._lost_caches = self._lost_caches, set()
+        again = [
+            finding for finding in lost if not reporter.is_first_time((finding.rule, finding.path, self._dataset_id))
+        ]
+        reporter.tell(examination.report_of(self._name, again), self._loader())
+        has_run = self._members and not self._is_forked and not self._aborted and self._members[0].pid
+        if has_run and (reason := pool.note_epoch([member.retirement for member in self._members])):
+            print(
+                f"nbsafe: every epoch of {self._name} waits for new workers, since a worker is retired when {reason}. "
+                "End or close that before the dataset returns, or set persistent_workers=True.",
+                file=sys.stderr,
+            )
 
     def _raise_cause(self, iterator: Any, were_working: list[bool], error: Exception | None) -> None:
         """If a worker has failed or died, end the epoch and say why."""
@@ -195,7 +292,10 @@ class Supervisor:
         elif ended:
             number, code = ended[0]
             cause = functools.partial(
-                NbSafeError, crashes.explain(number, code, self._relay.last_words.get(number, ()))
+                NbSafeError,
+                crashes.explain_worker(
+                    number, self._members[number].pid or 0, code, self._relay.last_words.get(number, ())
+                ),
             )
         elif "Too many open files" in str(error) or "ancdata" in str(error):
             cause = functools.partial(NbSafeError, f"A batch could not be received.\n{crashes.DESCRIPTOR_ADVICE}")

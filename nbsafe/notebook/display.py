@@ -121,7 +121,7 @@ def _tuning(tuning: Any) -> str:
         for m, share, figures in tuning.rows()
     ]
     table = _table(["workers", "", "samples/s", "first batch", "memory"], rows)
-    return _box("good", tuning.headline, table, [tuning.cut_short])
+    return _box("good", tuning.headline, table, tuning.notes)
 
 
 @contextlib.contextmanager

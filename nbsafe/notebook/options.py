@@ -28,8 +28,19 @@ class NbSafe(Configurable):
     max_output_lines = traitlets.Int(
         Settings.max_output_lines, min=0, help="How many printed lines of an epoch's workers are shown."
     ).tag(config=True)
+    stall_seconds = traitlets.Float(
+        Settings.stall_seconds,
+        min=0,
+        help="How long a batch is awaited before a stuck worker's stack is shown. 0 is never.",
+    ).tag(config=True)
+    fork_warm_workers = traitlets.Bool(
+        Settings.fork_warm_workers,
+        help="On Linux, fork warm workers from one clean process. If off, each is spawned, as on Windows and macOS.",
+    ).tag(config=True)
     ignore = traitlets.Union(
-        [traitlets.List(traitlets.Unicode()), traitlets.Unicode()], default_value=[], help="Names of rules to turn off."
+        [traitlets.List(traitlets.Unicode()), traitlets.Unicode()],
+        default_value=[],
+        help="Names of rules to turn off. 'rule:path' turns off one finding.",
     ).tag(config=True)
 
     @traitlets.validate("ignore")
@@ -37,9 +48,11 @@ class NbSafe(Configurable):
         from nbsafe.checks.rules import RULES
 
         value = proposal["value"]
-        names = value.replace(",", " ").split() if isinstance(value, str) else list(value)
+        names = (
+            ([value] if ":" in value else value.replace(",", " ").split()) if isinstance(value, str) else list(value)
+        )
         for name in names:
-            if name not in RULES:
+            if name.partition(":")[0] not in RULES:
                 # `%config` has stored it already, and would apply it again with every later option.
                 self.config.NbSafe.pop("ignore", None)
                 raise traitlets.TraitError(f"nbsafe has no rule {name!r}. Its rules are: {', '.join(RULES)}.")

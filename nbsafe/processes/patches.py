@@ -27,6 +27,7 @@ def install(patches: Patches, in_child: Callable[[Patches], None], package: type
     )
     patches.set(process.BaseProcess, "start", _starter(package, in_child, process.BaseProcess.start))
     patches.set(spawn, "get_preparation_data", _without_main(spawn.get_preparation_data))
+    patches.when_imported(f"{package.__name__}.pool", functools.partial(_patch_pools, patches))
     earlier = getattr(reduction.ForkingPickler, "reducer_override", None)
 
     def reducer_override(pickler: Any, obj: object) -> Any:
@@ -40,6 +41,23 @@ def install(patches: Patches, in_child: Callable[[Patches], None], package: type
     patches.set(reduction.ForkingPickler, "reducer_override", reducer_override)
 
 
+def _patch_pools(patches: Patches, module: types.ModuleType) -> None:
+    from nbsafe.processes import pools
+
+    pools.install(patches, module)
+
+
+def _with_own_offsets(process: Any) -> None:
+    """For the forked workers of a pool, which would otherwise move each other's position in every open file."""
+    from nbsafe.workers import file_offsets
+
+    target = process._target
+    if getattr(getattr(target, "func", target), "__module__", "").endswith(
+        (".pool_worker", "concurrent.futures.process")
+    ):
+        process._target = functools.partial(file_offsets.run_with_own, file_offsets.of_open_files(), target)
+
+
 def _starter(package: Any, in_child: Callable[[Patches], None], stock: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(stock)
     def start(process: Any) -> None:
@@ -51,6 +69,7 @@ def _starter(package: Any, in_child: Callable[[Patches], None], stock: Callable[
             return stock(process)
         _children[process] = method == "fork"
         if method == "fork":
+            _with_own_offsets(process) if hasattr(process, "_target") else None
             return stock(process)
         from nbsafe.processes import spawning
 

@@ -14,9 +14,10 @@ from typing import Any
 
 from nbsafe import introspect
 from nbsafe.checks import examination
-from nbsafe.checks.subject import refused
+from nbsafe.checks.refusals import refused
 from nbsafe.findings import NbSafeError
 from nbsafe.patching import Patches
+from nbsafe.processes.child import pool_worker
 from nbsafe.processes.child.boot import Boot
 from nbsafe.settings import settings
 from nbsafe.transport import messages, segments
@@ -77,7 +78,7 @@ class _Child:
         self._name = self.name = process.name
         self._reduction = importlib.import_module(f"{package.__name__}.reduction")
         self._payload, self._segment = payload, payload.segment
-        is_pools = getattr(getattr(process, "_target", None), "__module__", "") == f"{package.__name__}.pool"
+        is_pools = getattr(getattr(process, "_target", None), "func", None) is pool_worker.run
         self._pool_queues = list(map(payload.position_of, process._args[:2])) if is_pools else []
         self._relay, self._lock = Relay(None), threading.RLock()
 

@@ -49,6 +49,8 @@ class Recorder:
         self.surveys: dict[str, Survey] = {}
         self.variables_set: set[str] = set()
         self.folders_added: set[str] = set()
+        # The calls into a library's C code that gave nothing and changed nothing that can be seen, with that library.
+        self.hidden_settings: dict[str, tuple[str, Statement]] = {}
 
     def look_again(self, names: Iterable[str], code: list[Any] | None = None) -> tuple[set[str], set[int]]:
         """Survey these names. Returns every name whose value has changed in place, and the ids of the changed objects."""
@@ -73,7 +75,11 @@ class Recorder:
         names = {name for name, _ in before.items() ^ self.bindings.items()} if before != self.bindings else set()
         for name in names:
             self.surveys.pop(name, None)
-        return {name for name in names if type(name) is str and not _IPYTHONS_NAME.fullmatch(name)}
+        return {
+            name
+            for name in names
+            if type(name) is str and not _IPYTHONS_NAME.fullmatch(name) and not _is_resolved(name)
+        }
 
     def note_unseen_changes(self, statement: Statement, names: Iterable[str], code: list[Any] | None = None) -> None:
         for name in self.rebound() | self.look_again(set(names), code)[0]:
@@ -110,6 +116,17 @@ class Recorder:
 def _bindings() -> dict[str, int]:
     """By id, since holding a value would keep it alive through a statement that drops it."""
     return dict(zip(namespace := notebook.namespace.copy(), map(id, namespace.values()), strict=True))
+
+
+def _is_resolved(name: str) -> bool:
+    """Whether the name of a lazy import has just been given its module, which changes nothing."""
+    step = history.made_by.get(name, [None])[-1]
+    return bool(
+        step
+        and step.imported
+        and getattr(step.statement.node, "is_lazy", 0)
+        and step.imported.value() is notebook.namespace.get(name)
+    )
 
 
 def _is_changeable(name: str) -> bool:
@@ -210,9 +227,21 @@ class Run:
         scalars = list(filter(is_scalar, held))
         return {package: (recorder.native_settings(), scalars, [list(survey(value).marks.values()) for value in held])}
 
+    def _calls_native_code(self) -> bool:
+        if not self._settings or not self._settings.keys().isdisjoint((*sys.stdlib_module_names, "torch", "numpy")):
+            return False
+        callee = effects.resolve(notebook.namespace, ast.unparse(self.bare_calls[0].func).split("."))
+        return (
+            callable(callee)
+            and not introspect.functions_in(callee)
+            and not is_a(callee, type)
+            and not instance_dict(callee).get("__wrapped__")
+        )
+
     def finish(self, *, has_failed: bool) -> list[Step]:
         effects.running.remove(self.effects)
         node, namespace = self.statement.node, notebook.namespace
+        self.has_shown_a_value = id(namespace.get("_")) != recorder.bindings.get("_", id(None))
         rebound = recorder.rebound()
         written = set() if has_failed else set(self.statement.names) & namespace.keys()
         binds = rebound | (written if statements.is_simple(node) else set())
@@ -327,6 +356,9 @@ class Run:
         packages = set(map(_library_of, self.stored)) | {
             p for p, state in self._library_settings().items() if state != self._settings.get(p, state)
         }
+        if not (packages or step.edits or step.reads_input or self.has_shown_a_value) and self._calls_native_code():
+            packages = set(self._settings)
+            recorder.hidden_settings[ast.unparse(self.bare_calls[0].func)] = min(packages), self.statement
         step.edits |= {f"<settings of {package}>" for package in packages - _NO_SETTINGS - {""}}
 
     def versions(self, names: Iterable[str]) -> dict[str, list[Step]]:

@@ -138,7 +138,7 @@ def _is_of_the_process(change: Change) -> bool:
     if introspect.is_scalar(change.new):
         return False
     added = [item for item in change.added if not introspect.is_scalar(item)]
-    return any(scope.is_resource(item) or edges.holds(item, scope.is_the_kernels, 0) for item in added[:8])
+    return any(scope.is_resource(item) or (scope.is_the_kernels(item)) for item in added[:8])
 
 
 @noted

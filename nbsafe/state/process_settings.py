@@ -49,6 +49,11 @@ def _set_decimal(decimal: Any, value: tuple[int, str]) -> None:
     decimal.getcontext().prec, decimal.getcontext().rounding = value
 
 
+def _set_rdkit_logs(base: Any, status: str) -> None:
+    for log, _, state in (line.partition(":") for line in status.splitlines()):
+        (base.EnableLog if state == "enabled" else base.DisableLog)(log)
+
+
 def _umask(os_module: Any) -> int:
     mask: int = os_module.umask(0o077)
     os_module.umask(mask)
@@ -87,6 +92,20 @@ _SWITCHES = {
     ),
     "opencv": _Switch("cv2", lambda cv2: cv2.getNumThreads(), lambda cv2, value: cv2.setNumThreads(value)),
     "opencv code": _Switch("cv2", lambda cv2: cv2.useOptimized(), lambda cv2, value: cv2.setUseOptimized(value)),
+    "opencl": _Switch("cv2", lambda cv2: cv2.ocl.useOpenCL(), lambda cv2, value: cv2.ocl.setUseOpenCL(value)),
+    "opencv log": _Switch(
+        "cv2", lambda cv2: cv2.utils.logging.getLogLevel(), lambda cv2, value: cv2.utils.logging.setLogLevel(value)
+    ),
+    "polars": _Switch("polars", lambda polars: polars.Config.save(), lambda polars, value: polars.Config.load(value)),
+    "h5py": _Switch(
+        "h5py",
+        lambda h5py: h5py.get_config().track_order,
+        lambda h5py, value: setattr(h5py.get_config(), "track_order", value),
+    ),
+    "pyproj": _Switch(
+        "pyproj", lambda p: p.network.is_network_enabled(), lambda p, value: p.network.set_network_enabled(value)
+    ),
+    "rdkit log": _Switch("rdkit.rdBase", lambda base: base.LogStatus(), _set_rdkit_logs),
     "recursion": _Switch("sys", lambda s: s.getrecursionlimit(), lambda s, value: s.setrecursionlimit(value)),
     "digits": _Switch("sys", lambda s: s.get_int_max_str_digits(), lambda s, value: s.set_int_max_str_digits(value)),
     "csv": _Switch("csv", lambda csv: csv.field_size_limit(), lambda csv, value: csv.field_size_limit(value)),
@@ -101,6 +120,10 @@ _SWITCHES = {
         "resource", lambda r: r.getrlimit(r.RLIMIT_NOFILE), lambda r, value: r.setrlimit(r.RLIMIT_NOFILE, value)
     ),
 }
+
+
+def is_setter_of_a_switch(name: str) -> bool:
+    return any(name in switch.write.__code__.co_names for switch in _SWITCHES.values())
 
 
 def switches() -> dict[str, Any]:

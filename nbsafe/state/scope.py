@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 
 from nbsafe import introspect
 from nbsafe.graph import edges, kinds
@@ -41,7 +42,7 @@ _UNWATCHED = (
     ),
     # The notebook, its kernel and nbsafe.
     *("__main__", "__mp_main__", "__nbsafe__", "nbsafe", "IPython", "ipykernel", "ipywidgets", "traitlets", "zmq"),
-    *("tornado", "jupyter_client", "comm", "debugpy", "matplotlib_inline", "psutil", "cloudpickle"),
+    *("tornado", "jupyter_client", "comm", "debugpy", "matplotlib_inline", "psutil", "cloudpickle", "loguru"),
     # Compilers and devices. Their tables have twins in C, and hold nothing of a dataset's.
     *("numba", "llvmlite", "triton", "torchgen", "torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops"),
     *("torch.library", "torch._library", "torch.jit", "torch._jit_internal", "torch.cuda", "torch.xpu", "torch.mps"),
@@ -81,4 +82,8 @@ def is_resource(value: object, depth: int = 2) -> bool:
 
 
 def is_the_kernels(value: object) -> bool:
-    return introspect.package_name(value) in _OF_THE_KERNEL
+    """A function goes by its globals, since a wrapper claims the module of what it wraps."""
+    home = (
+        str(value.__globals__.get("__name__")) if type(value) is types.FunctionType else introspect.module_name(value)
+    )
+    return home.partition(".")[0] in _OF_THE_KERNEL and not kinds.is_stand_in(type(value))

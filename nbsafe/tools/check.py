@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from nbsafe import origins
-from nbsafe.checks.examination import examine
+from nbsafe.checks.examination import examine, with_hidden_causes
 from nbsafe.checks.subject import Subject, is_loader, workers_of
 from nbsafe.findings import Report
+from nbsafe.settings import settings
 
 
 def check(target: object) -> Report:
@@ -16,4 +17,11 @@ def check(target: object) -> Report:
             raise TypeError(f"nbsafe.check needs a DataLoader or a dataset, not {given}")
     elif not workers_of(target):
         return Report(origins.name_of(target, "the DataLoader"), has_workers=False)
-    return examine(Subject.of(target, exhaustive=True))
+    subject = Subject.of(target, exhaustive=True)
+    subject.is_asked_for = True
+    report = examine(subject)
+    return (
+        report
+        if subject.is_forked or not settings.repair
+        else with_hidden_causes(subject, report, runs_users_code=False)
+    )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +69,7 @@ class Comparison:
 def compare(loader: Any, batches: int = 4) -> Comparison:
     """Load a loader's first `batches` batches with and without workers, and compare them field by field.
 
-    The loader and the random state are left as they were. A loader without workers is tried with two.
+    The loader, its dataset and the random state are left as they were. A loader without workers is tried with two.
     """
     name, loader = origins.name_of(loader, "the DataLoader"), loader_in(loader, "compare")
     if type(batches) is not int or batches < 1:
@@ -77,12 +78,11 @@ def compare(loader: Any, batches: int = 4) -> Comparison:
     workers = loader.num_workers or 2
     is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
     with trial_runs.random_state_kept(loader):
-        indices = None if is_stream else list(itertools.islice(trial_runs.trial_of(loader, 0)._index_sampler, batches))
+        indices = trial_runs.first_indices(loader, batches)
         load = functools.partial(_load, loader, indices, batches)
         # Several workers interleave a stream in an order of their own, so its values are compared with one.
         first, again, reseeded = (load(1 if is_stream else workers, seed) for seed in (_SEED, _SEED, _OTHER_SEED))
         interleaved = load(workers, _SEED) if is_stream and workers > 1 else []
-        # Last, since loading in the kernel may change the dataset that workers would then be given.
         alone = load(0, _SEED)
     unseeded = _differing(first, again)
     result = functools.partial(Comparison, name, len(alone), tuple(unseeded | _differing(first, reseeded)))
@@ -126,9 +126,18 @@ def _load(loader: Any, indices: list[Any] | None, count: int, workers: int, seed
     }
     if indices is not None:
         options["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
-    iterator = iter(trial_runs.trial_of(loader, workers, **options))
-    trial_runs.seed(trial_runs.generators_in(*parts), seed) if not workers else None
-    return [dict(batch_fields.fields_of(batch)) for batch in itertools.islice(iterator, count)]
+    if workers:
+        trial = trial_runs.trial_of(loader, workers, **options)
+    else:
+        use = functools.partial(_seeded_batches, parts, seed, count)
+        trial = trial_runs.without_workers(loader, indices, use, collate_fn=options["collate_fn"])
+    return [dict(batch_fields.fields_of(batch)) for batch in itertools.islice(trial, count)]
+
+
+def _seeded_batches(parts: tuple[Any, Any], seed: int, count: int, loader: Any) -> Iterator[Any]:
+    iterator = iter(loader)
+    trial_runs.seed(trial_runs.generators_in(*parts), seed)
+    return itertools.islice(iterator, count)
 
 
 def _init_and_seed(init: Any, parts: tuple[Any, Any], seed: int, worker: int) -> None:

@@ -1,17 +1,23 @@
-"""Run a loader on trial, and leave it and every random generator as they were."""
+"""Run a loader on trial, and leave it, its dataset and every random generator as they were.
+
+`__getitem__` may change its dataset: it scales a row in place, opens a handle or fills a cache. With workers that
+harms only their copies. So the trial without workers runs in a worker too, as a plain loader on that worker's copy.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from nbsafe import compat
 from nbsafe.checks import examination
 from nbsafe.checks.subject import TRIAL, Subject
 from nbsafe.findings import NbSafeError
@@ -44,6 +50,41 @@ def trial_of(loader: Any, workers: int, **options: Any) -> Any:
     )
     parts.update(options, check_worker_number_rationality=lambda: None)
     return trial
+
+
+class _Alone(torch.utils.data.IterableDataset[Any]):
+    """In a worker it runs a loader that has no workers, and yields what `use` makes of it."""
+
+    def __init__(self, dataset: Any, options: dict[str, Any], use: Callable[[Any], Iterable[Any]]) -> None:
+        self.dataset, self.options, self.use = dataset, options, use
+
+    def __iter__(self) -> Iterator[Any]:
+        # The dataset must take this for the main process.
+        compat.private("torch.utils.data._utils:worker")._worker_info = None
+        yield from self.use(torch.utils.data.DataLoader(self.dataset, **self.options))
+
+
+def without_workers(loader: Any, indices: list[Any] | None, use: Callable[[Any], Iterable[Any]], **changes: Any) -> Any:
+    """A loader that gives what `use` yields for one without workers. `indices` are those of its batches, or None for a stream."""
+    options: dict[str, Any] = {"collate_fn": changes.pop("collate_fn", loader.collate_fn)}
+    if indices is None:
+        options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    else:
+        options |= (
+            {"batch_size": None, "sampler": indices} if loader.batch_sampler is None else {"batch_sampler": indices}
+        )
+    carrier = torch.utils.data.DataLoader(_Alone(loader.dataset, options, use), None, collate_fn=_as_it_is)
+    vars(carrier)["_DataLoader__multiprocessing_context"] = loader.multiprocessing_context
+    return trial_of(carrier, 1, **changes)
+
+
+def _as_it_is(result: Any) -> Any:
+    return result
+
+
+def first_indices(loader: Any, count: int) -> list[Any] | None:
+    is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+    return None if is_stream else list(itertools.islice(trial_of(loader, 0)._index_sampler, count))
 
 
 def generators_in(*roots: object) -> list[Any]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,7 @@ from nbsafe.workers.pool import pool
 # More workers must save this share of an epoch to be worth their memory.
 _WORTHWHILE = 0.1
 _BAR_WIDTH = 24
+_MOST_BATCHES_ALONE, _SECONDS_TO_START = 2000, 30
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,27 @@ class Tuning:
     measurements: tuple[Measurement, ...]
     # Why some worker counts are missing, if any are.
     cut_short: str = ""
+    # The best count of workers again, with `persistent_workers=True`.
+    persistent: Measurement | None = None
+
+    @property
+    def recommends_persistent(self) -> bool:
+        best = max((m.samples_per_second for m in self.measurements), default=0)
+        return self.persistent is not None and self.persistent.samples_per_second * (1 - _WORTHWHILE) > best
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [self.cut_short]
+        if self.persistent:
+            usual = next(m.samples_per_second for m in self.measurements if m.workers == self.persistent.workers)
+            advice = (
+                "Use it, unless the dataset changes between epochs."
+                if self.recommends_persistent
+                else "It is not needed."
+            )
+            gain = f"{self.persistent.samples_per_second / usual:.1f} times as fast"
+            notes.append(f"With persistent_workers=True, num_workers={self.persistent.workers} is {gain}. {advice}")
+        return list(filter(None, notes))
 
     @property
     def recommended(self) -> int | None:
@@ -80,14 +104,14 @@ class Tuning:
         for measurement, share, (rate, startup, used) in self.rows():
             bar = "#" * max(1, round(share * _BAR_WIDTH))
             lines.append(f"{measurement.workers:7} {bar:{_BAR_WIDTH}} {rate:>11} {startup:>12} {used:>10}")
-        return "\n  ".join([*lines, *filter(None, [self.cut_short])])
+        return "\n  ".join([*lines, *self.notes])
 
 
 def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None) -> Tuning:
     """Measure a loader with several worker counts for about `seconds` in all, and recommend one.
 
     `workers` defaults to 0, 1, 2, 4 and so on, up to the number of cores. An interrupt returns what has been
-    measured. The loader and the random state are left as they were.
+    measured. The loader, its dataset and the random state are left as they were.
     """
     name, loader = origins.name_of(loader, "the DataLoader"), loader_in(loader, "tune")
     counts = _default_counts() if workers is None else sorted(set(workers))
@@ -99,25 +123,28 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
         raise ValueError(f"{name} gives no batch, so there is nothing to measure")
     trial_runs.tell_findings(loader)
     start, measurements, cut_short = time.monotonic(), list[Measurement](), ""
-    end = start + seconds
+    end, persistent = start + seconds, None
     with reporter.progress() as show, trial_runs.random_state_kept(loader):
 
         def advance(label: str) -> None:
             show(label, min(1.0, (time.monotonic() - start) / seconds))
 
         try:
-            # Zero goes first, with the cores to itself. Then all the workers start, side by side.
+            # Workers that are still importing would slow whatever is measured beside them.
+            _warm_up(trial_runs.trial_of(loader, counts[-1] or 1), (time.monotonic() + end) / 2, advance)
             for position, count in enumerate(counts):
-                if count and not any(m.workers for m in measurements):
-                    _warm_up(trial_runs.trial_of(loader, counts[-1]), (time.monotonic() + end) / 2, advance)
-                share = (end - time.monotonic()) / (len(counts) - position)
-                if share <= 0 or not (measured := _measure(loader, count, share, end, advance)):
+                share = (end - time.monotonic()) / (len(counts) + bool(counts[-1]) - position)
+                measure = functools.partial(_measure, count=count) if count else _measure_alone
+                if share <= 0 or not (measured := measure(loader, share, end, advance)):
                     cut_short = f"The time ran out at num_workers={count}. Give more: seconds={seconds * 3:g}."
                     break
                 measurements.append(measured)
+            if not cut_short and counts[-1] and (left := end - time.monotonic()) > 0:
+                best = max((m for m in measurements if m.workers), key=lambda m: m.samples_per_second)
+                persistent = _measure(loader, left * 0.9, end, advance, count=best.workers, is_persistent=True)
         except KeyboardInterrupt:
             cut_short = "Interrupted before all worker counts were measured."
-    return Tuning(name, tuple(measurements), cut_short)
+    return Tuning(name, tuple(measurements), cut_short, persistent)
 
 
 def _default_counts() -> list[int]:
@@ -134,10 +161,51 @@ def _warm_up(trial: Any, deadline: float, advance: Callable[[str], None]) -> Non
         time.sleep(0.05)
 
 
-def _measure(loader: Any, count: int, seconds: float, end: float, advance: Callable[[str], None]) -> Measurement | None:
+def _measure_alone(loader: Any, seconds: float, end: float, advance: Callable[[str], None]) -> Measurement | None:
+    """Each epoch gets a new copy of the dataset, as it does with workers, so that a cache favours neither."""
+    stop, epochs = time.monotonic() + seconds, list[tuple[float, float, int]]()
+    indices = trial_runs.first_indices(loader, _MOST_BATCHES_ALONE)
+    while not epochs or time.monotonic() < stop:
+        advance("num_workers=0")
+        use = functools.partial(
+            _time_an_epoch, stop - time.monotonic(), loader.batch_size or (loader.batch_sampler is None)
+        )
+        try:
+            # The first epoch may have to wait for a worker to start.
+            found = list(
+                trial_runs.without_workers(
+                    loader, indices, use, timeout=max(end - time.monotonic(), 0) + _SECONDS_TO_START
+                )
+            )
+        except RuntimeError as error:
+            if "DataLoader timed out" not in str(error):
+                raise
+            found = []
+        if not found:
+            break
+        epochs += found
+    if not epochs:
+        return None
+    startups, durations, samples = zip(*epochs, strict=True)
+    return Measurement(0, statistics.median(startups), sum(samples) / sum(durations), 0)
+
+
+def _time_an_epoch(seconds: float, batch_size: int, loader: Any) -> Iterator[tuple[float, float, int]]:
+    start, startup, samples = time.perf_counter(), 0.0, 0
+    for batch in loader:
+        startup = startup or time.perf_counter() - start
+        samples += batch_size or _size_of(batch, loader)
+        if time.perf_counter() > start + seconds:
+            break
+    yield from [(startup, time.perf_counter() - start, samples)] if samples else []
+
+
+def _measure(
+    loader: Any, seconds: float, end: float, advance: Callable[[str], None], *, count: int, is_persistent: bool = False
+) -> Measurement | None:
     """Whole epochs count their start-up, as they would in training. One that is cut off counts it in proportion."""
     start = time.monotonic()
-    trial = trial_runs.trial_of(loader, count, timeout=max(end - start, 0.01) * bool(count))
+    trial = trial_runs.trial_of(loader, count, timeout=max(end - start, 0.01), persistent_workers=is_persistent)
     startups, samples, used, excused = list[float](), 0, 0, 0.0
     while time.monotonic() < start + seconds:
         began, batches = time.monotonic(), 0
@@ -146,7 +214,7 @@ def _measure(loader: Any, count: int, seconds: float, end: float, advance: Calla
                 now, batches, samples = time.monotonic(), batches + 1, samples + _size_of(batch, trial)
                 if batches == 1:
                     startups.append(now - began)
-                if count and not used and (batches > 2 * count or now > start + seconds or batches == _length(trial)):
+                if not used and (batches > 2 * count or now > start + seconds or batches == _length(trial)):
                     used = sum(memory.used_by(worker.pid) for worker in iterator._workers)
                     excused += time.monotonic() - now
                 advance(f"num_workers={count}")
@@ -161,6 +229,7 @@ def _measure(loader: Any, count: int, seconds: float, end: float, advance: Calla
         iterator = None
         if not batches:
             break
+    trial._iterator = None
     if not startups:
         return None
     return Measurement(count, sorted(startups)[len(startups) // 2], samples / (elapsed - excused), used)

@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 from nbsafe import compat, introspect
-from nbsafe.checks.rules import rebound_sampler
+from nbsafe.checks import given_names
 from nbsafe.checks.subject import loader_in
 from nbsafe.reporting import reporter
 
@@ -32,8 +32,8 @@ def update(loader: Any, **changes: Any) -> None:
         vars(target).update({name: value for name, value in vars(rebuilt).items() if name in (*names, *kept)})
     # An epoch that is running holds the old iterator itself. Otherwise this ends its workers.
     target._iterator = None
-    rebound_sampler.forget(target)
-    rebound_sampler.watch(target)
+    given_names.forget(target)
+    given_names.watch(target)
     reporter.start_over(loader)
 
 

@@ -12,7 +12,7 @@ from nbsafe import introspect, origins
 from nbsafe.graph import edges
 from nbsafe.introspect import CodeNames, is_a
 from nbsafe.origins import notebook
-from nbsafe.transport import definitions, fingerprint, objects
+from nbsafe.transport import definitions, fingerprint, objects, type_hints
 from nbsafe.transport.reductions import Call
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
@@ -44,7 +44,9 @@ class CellGlobals:
 
     def add_class(self, cls: type) -> None:
         """Its own name, and the types that its annotations give as strings."""
-        texts = [text for text in introspect.class_dict(cls).get("__annotations__", {}).values() if type(text) is str]
+        entries = introspect.class_dict(cls)
+        hints = type_hints.annotations_of(cls) if "__annotate_func__" in entries else entries.get("__annotations__", {})
+        texts = [text for text in hints.values() if type(text) is str] if type(hints) is dict else []
         self._want(name for name in _IDENTIFIER.findall(" ".join(texts)) if _is_a_type(notebook.namespace.get(name)))
         self._want([cls.__name__] if notebook.namespace.get(cls.__name__) is cls else [])
 

@@ -21,9 +21,10 @@ from typing import Any
 from nbsafe import introspect
 from nbsafe.introspect import class_dict, mro
 from nbsafe.origins import notebook
-from nbsafe.transport import receiver, tokens
+from nbsafe.transport import c_structures, receiver, tokens
 from nbsafe.transport.reductions import Call, Reduction, nothing
 from nbsafe.transport.tokens import Token
+from nbsafe.transport.type_hints import annotations_of
 
 _MADE_WITH_THE_CLASS = ("__module__", "__doc__", "__slots__", "__dict__", "__weakref__")
 _NOT_COPIED = frozenset({*_MADE_WITH_THE_CLASS, "_abc_impl", "__annotate_func__", "__annotate__", "__slotnames__"})
@@ -35,6 +36,7 @@ def reduce_function(function: types.FunctionType, namespace: object, last: list[
     """`namespace` loads as the function's globals, and `last` is loaded once the function is whole."""
     fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
     fields |= {"__annotations__": annotations_of(function), "__dict__": dict(vars(function))}
+    fields |= {"__type_params__": parameters} if (parameters := getattr(function, "__type_params__", ())) else {}
     token = tokens.token_for(function)
     made = (token, function.__code__, namespace, function.__name__, function.__closure__)
     return _make_function, made, (Call(_fill_function, function, token, fields), last), None, None, nothing
@@ -49,6 +51,13 @@ def reduce_class(cls: type, stamp: int | None, last: list[object]) -> Reduction:
     members = {name: value for name, value in entries.items() if name not in _NOT_COPIED and not _is_layout(value, cls)}
     if "__annotate_func__" in entries:
         members["__annotations_cache__"] = annotations_of(cls)
+    if c_structures.is_structure(cls):
+        members = {
+            name: value
+            for name, value in members.items()
+            if name != "_fields_" and not c_structures.is_made_from_fields(value)
+        }
+        last = [Call(c_structures.set_fields, cls, entries.get("_fields_")), *last]
     # Methods go first: a class attribute may be an instance, and loading that needs them.
     code = {name: value for name, value in members.items() if introspect.functions_in(value)}
     data = {name: value for name, value in members.items() if name not in code}
@@ -58,7 +67,7 @@ def reduce_class(cls: type, stamp: int | None, last: list[object]) -> Reduction:
     filling = (
         Call(_fill_class, cls, (token, "code"), stamp, code),
         Call(_fill_class, cls, (token, "data"), stamp, data),
-        Call(_finish_class, cls, token, list(entries), virtual),
+        Call(_finish_class, cls, token, [name for name in entries if name in members], virtual),
     )
     return _make_class, made, (filling, last), None, None, nothing
 
@@ -76,17 +85,6 @@ def reduce_enum_member(member: enum.Enum) -> Reduction:
     content = mixed_in.__getnewargs__(member) if mixed_in else ()
     made = type(member), mixed_in or object, content, member._name_
     return _make_member, made, dict(vars(member)), None, None, _fill_member
-
-
-def annotations_of(definition: Any) -> dict[str, Any]:
-    try:
-        return dict(definition.__annotations__)
-    except Exception:  # from 3.14 they are evaluated here, and may name what does not exist
-        if sys.version_info >= (3, 14):
-            import annotationlib
-
-            return annotationlib.get_annotations(definition, format=annotationlib.Format.STRING)
-        raise
 
 
 def notebook_namespace() -> dict[str, Any]:
@@ -152,7 +150,7 @@ def _make_class(
 def _is_python_class(cls: type) -> bool:
     flags = introspect.type_field(cls, "__flags__")
     has_native_methods = any(
-        type(class_dict(cls).get(n)) is types.WrapperDescriptorType for n in ("__init__", "__call__")
+        type(class_dict(cls).get(n)) is types.WrapperDescriptorType for n in ("__init__", "__call__", "__setattr__")
     )
     return bool(flags & _HEAP_TYPE) and not flags & _IMMUTABLE_TYPE and not has_native_methods
 
@@ -178,7 +176,12 @@ def _fill_class(cls: type, key: tuple[Token, str], stamp: int | None, members: d
     is_changed = _is_news(key, stamp, True)
     for name, value in members.items():
         if is_changed or name not in class_dict(cls) or name == "__abstractmethods__":
-            type.__setattr__(cls, name, value)
+            _native_part(cls).__setattr__(cls, name, value)
+
+
+def _native_part(cls: type) -> Any:
+    """Its metaclass without the parts that are written in Python, which did their work in the kernel."""
+    return next(base for base in mro(type(cls)) if not _is_python_class(base))
 
 
 def _finish_class(cls: type, token: Token, order: list[str], virtual: list[type] | None) -> None:
@@ -187,8 +190,8 @@ def _finish_class(cls: type, token: Token, order: list[str], virtual: list[type]
     # Code that goes through `vars(cls)`, to list a config's values or its steps, sees the same order.
     for name in order:
         if not name.startswith("__") and name != "_abc_impl" and not _is_layout(value := class_dict(cls)[name], cls):
-            type.__delattr__(cls, name)
-            type.__setattr__(cls, name, value)
+            _native_part(cls).__delattr__(cls, name)
+            _native_part(cls).__setattr__(cls, name, value)
     for subclass in filter(None, virtual or ()):
         abc.ABCMeta.register(cls, subclass)  # type: ignore[arg-type]
     if (module := introspect.module_name(cls)) in notebook.sidecar_modules:

@@ -16,9 +16,12 @@ from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import is_a, is_scalar
 from nbsafe.origins import notebook
 from nbsafe.transport import arrays, handles, obstacles
+from nbsafe.transport.handles import maps
 from nbsafe.transport.reach import reach_of
 
-_EXACT_UP_TO = 1 << 22
+# Up to these sizes every byte and every item counts. Beyond them a sample does, since this runs at every epoch.
+_EXACT_UP_TO, _SUMMED_UP_TO, _LONGEST_EXACT, _SAMPLE = 1 << 22, 1 << 26, 20_000, 256
+_WORD = ctypes.sizeof(ctypes.c_size_t)
 _ROW = 4099  # a prime, so that rows of usual sizes which trade places change the column sums
 
 
@@ -83,11 +86,31 @@ def _marks(node: Node) -> Iterator[tuple[str, int]]:
     if type(obj) is types.FunctionType:
         yield "", hash(tuple(_summary(value) for _, value in introspect.closure(obj)))
     held, size = edges.contents(obj, None)
-    if size:
+    if size > _LONGEST_EXACT:
+        sample = [item for _, _, item in edges.contents(obj, _SAMPLE)[0]]
+        yield (
+            "",
+            hash(
+                (
+                    size,
+                    _order_checksum(obj),
+                    *(_value_checksum(item) if edges.is_flat(item) else id(item) for item in sample),
+                )
+            ),
+        )
+    elif size:
         yield "", _contents_checksum(obj, held)
     for step, label, value in edges.attributes(obj):
         if not kinds.is_private_cache(obj, label):
             yield walk.step_text(step, label), _value_checksum(value)
+
+
+def _order_checksum(container: Any) -> int:
+    """Of the addresses in a list, which shows any item that was replaced or moved."""
+    if not is_a(container, list):
+        return 0
+    items = introspect.words_of(container)[object.__basicsize__ // _WORD + 1]
+    return zlib.crc32(ctypes.string_at(items, list.__len__(container) * _WORD))
 
 
 def _value_checksum(value: object) -> int:
@@ -118,7 +141,7 @@ def _memory_checksum(obj: object) -> int | None:
         array = np.ndarray.view(obj, np.ndarray)
         if array.dtype.hasobject:
             return None
-        if is_a(obj, np.memmap) and introspect.instance_dict(obj).get("filename"):
+        if kinds.views_a_mapping(obj):
             return id(obj)
         low, high = arrays.byte_span(array)
         layout: object = array.shape, array.strides, array.dtype.str
@@ -130,7 +153,7 @@ def _memory_checksum(obj: object) -> int | None:
             storage = tensor.untyped_storage()
             layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype
             low = storage.data_ptr()
-            high = low if storage.is_shared() else low + storage.nbytes()
+            high = low if storage.is_shared() or maps.may_be_mapped(storage) else low + storage.nbytes()
     else:
         return None
     return hash((layout, _bytes_checksum(low, high - low)))
@@ -144,6 +167,8 @@ def _bytes_checksum(address: int, size: int) -> int:
         return zlib.crc32(memory)
     import numpy as np
 
+    if size > _SUMMED_UP_TO:
+        return zlib.crc32(np.frombuffer(memory, np.uint64, size // 8)[:: size // 8 // 16_384 | 1].tobytes())
     # Sums run at the speed of memory, several times that of a CRC.
     words = np.frombuffer(memory, np.uint64, size // 8 // _ROW * _ROW)
     return zlib.crc32(words.reshape(-1, _ROW).sum(axis=0).tobytes(), zlib.crc32(memory[words.nbytes :]))

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import introspect, origins, reporting
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Reach
 from nbsafe.introspect import MISSING
@@ -34,7 +34,9 @@ class ModuleState:
         self.own = own_modules.needed_with(used_modules)
         self.used = set(own_modules.with_their_imports(used_modules))
         self._reach = reach
-        carried = carrying.needed_by(self.used)
+        carried = carrying.Carried()
+        with reporting.own_faults_skipped("giving workers what the notebook changed in libraries"):
+            carried = carrying.needed_by(self.used)
         self.imports, self._changes = carried.imports, carried.edits
         # What is lost and would be missed, by its label.
         self.missed = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections.abc
 import functools
+import importlib
 import io
 import marshal
 import sys
@@ -16,7 +17,7 @@ from typing import Any
 from nbsafe import introspect, modules, origins
 from nbsafe.graph import kinds
 from nbsafe.introspect import MISSING, class_attribute, instance_dict
-from nbsafe.transport import definitions, receiver
+from nbsafe.transport import definitions, receiver, type_hints
 from nbsafe.transport.reductions import Call, Reduction, set_attributes
 
 
@@ -137,6 +138,21 @@ def _make_torch_generator(device: str, state: bytes) -> object:
     return torch.Generator(device).set_state(torch.tensor(list(state), dtype=torch.uint8))
 
 
+def _itself(value: object) -> object:
+    return value
+
+
+def _reduce_molecule(molecule: Any) -> Reduction:
+    """RDKit's own pickle leaves out every property, and rounds coordinates, unless a global switch says otherwise."""
+    options = sys.modules["rdkit.Chem.rdchem"].PropertyPickleOptions
+    content = molecule.ToBinary(options.AllProps | options.CoordsAsDouble)
+    return _make_molecule, (type(molecule), content), instance_dict(molecule) or None, None, None, set_attributes
+
+
+def _make_molecule(cls: Any, content: bytes) -> object:
+    return cls(importlib.import_module("rdkit.Chem").Mol(content))
+
+
 def reduce_single_dispatch(function: Any) -> Reduction:
     """The dispatcher's closure holds a cache and a token that are only right in this process."""
     return functools.singledispatch, (function.__wrapped__,), dict(function.registry), None, None, _register_all
@@ -152,7 +168,7 @@ def is_single_dispatch(function: types.FunctionType) -> bool:
 
 
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
-_REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction]] = {
+_REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction | str]] = {
     # cloudpickle drops the file name, and with it the source in tracebacks.
     ("builtins", "code"): lambda code: (marshal.loads, (marshal.dumps(code),)),
     ("builtins", "cell"): definitions.reduce_cell,
@@ -164,6 +180,15 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction]] = {
     ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
     ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
     ("_thread", "_local"): _reduce_thread_local,
+    ("annotationlib", "ForwardRef"): type_hints.reduce_forward_reference,
+    ("typing", "ForwardRef"): type_hints.reduce_forward_reference,
+    ("typing", "TypeAliasType"): type_hints.reduce_alias,
+    **dict.fromkeys(
+        [("typing", name) for name in ("TypeVar", "ParamSpec", "TypeVarTuple")], type_hints.reduce_parameter
+    ),
+    # A worker needs the module as soon as it runs this code, so the import is made here too, where it can be followed.
+    ("builtins", "lazy_import"): lambda lazy: (_itself, (lazy.resolve(),)),
+    ("rdkit.Chem.rdchem", "Mol"): _reduce_molecule,
     ("_struct", "Struct"): lambda packer: (type(packer), (packer.format,)),
     ("random", "SystemRandom"): lambda source: (type(source), ()),
     ("numba.core.dispatcher", "Dispatcher"): _reduce_numba_function,
@@ -181,7 +206,7 @@ def _make_mapping_proxy(mapping: collections.abc.Mapping[Any, Any]) -> object:
     return types.MappingProxyType(mapping)
 
 
-def reducer_for(cls: type) -> Callable[[Any], Reduction] | None:
+def reducer_for(cls: type) -> Callable[[Any], Reduction | str] | None:
     return next((_REDUCERS[name] for name in kinds.lineage(cls) if name in _REDUCERS), None)
 
 

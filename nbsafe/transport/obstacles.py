@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import ctypes
 import struct
 import sys
 import types
@@ -13,15 +14,14 @@ import cloudpickle
 from nbsafe import introspect
 from nbsafe.graph import kinds
 from nbsafe.introspect import MISSING, class_attribute, class_dict, instance_dict, is_a, type_field
-from nbsafe.transport import handles, objects
-from nbsafe.transport.reductions import Refusal
+from nbsafe.transport import c_structures, handles, objects
+from nbsafe.transport.reductions import PER_WORKER, Refusal
 
-_IN_THE_WORKER = "Create it in the worker: in worker_init_fn, or on first use in __getitem__. Leave it None until then."
 _RUNNING = "It is a computation in progress, which cannot be copied."
 _GENERATOR = _RUNNING, "Keep list(...) of it, or call the generator's function inside the dataset's __iter__."
 _POOL = (
     "Its threads or processes exist only in the notebook's process.",
-    "Remove it from the dataset: workers already load in parallel. " + _IN_THE_WORKER.replace("Create", "Or create"),
+    "Remove it from the dataset: workers already load in parallel. Or: " + PER_WORKER,
 )
 _KNOWN: dict[tuple[str, str], tuple[str, str, str]] = {
     ("builtins", "generator"): ("generator", *_GENERATOR),
@@ -34,8 +34,8 @@ _KNOWN: dict[tuple[str, str], tuple[str, str, str]] = {
         _RUNNING,
         "Keep list(reader), or make the reader inside the dataset's __iter__.",
     ),
-    ("threading", "Thread"): ("thread", "A thread runs only in the process that started it.", _IN_THE_WORKER),
-    ("subprocess", "Popen"): ("subprocess", "It is a child of the notebook's process.", _IN_THE_WORKER),
+    ("threading", "Thread"): ("thread", "A thread runs only in the process that started it.", PER_WORKER),
+    ("subprocess", "Popen"): ("subprocess", "It is a child of the notebook's process.", PER_WORKER),
     ("concurrent.futures._base", "Executor"): ("executor", *_POOL),
     ("multiprocessing.pool", "Pool"): ("pool", *_POOL),
     ("torch.utils.data.dataloader", "_BaseDataLoaderIter"): (
@@ -50,11 +50,14 @@ def known_obstacle(cls: type) -> Refusal | None:
     return next((Refusal(*_KNOWN[name]) for name in kinds.lineage(cls) if name in _KNOWN), None)
 
 
+def kind_of(obj: object) -> str:
+    package, name = introspect.package_name(obj).lstrip("_"), introspect.short_name(obj)
+    return name if package in ("builtins", "main__", "nbsafe__") else f"{package} {name}"
+
+
 def unpicklable(obj: object, error: BaseException | None = None) -> Refusal:
-    module, name = introspect.module_name(obj), introspect.short_name(obj)
     reason = f"It cannot be pickled ({type(error).__name__}: {error})." if error else "It cannot be pickled."
-    fix = f"{_IN_THE_WORKER} Or tell nbsafe how to make one: nbsafe.register_reopener({name}, ...)."
-    return Refusal(name if module in ("builtins", "__main__") else f"{module.partition('.')[0]} {name}", reason, fix)
+    return Refusal(kind_of(obj), reason, PER_WORKER)
 
 
 def made_for_fork(obj: object) -> Refusal | None:
@@ -105,16 +108,24 @@ def foreseen(obj: object) -> Refusal | None:
         except Refusal as refusal:
             return refusal
         return None
+    if c_structures.is_made_from_fields(obj) or kinds.is_stand_in(cls):
+        return None
     if introspect.is_definition(obj) or is_a(obj, types.ModuleType) or objects.reducer_for(cls):
         return None
     if kinds.belongs_to_multiprocessing(cls):
         return made_for_fork(obj)
     if device := on_a_device(obj):
         return device_refusal(device)
-    return known_obstacle(cls) or (unpicklable(obj) if _has_hidden_state(cls) else None)
+    if ("_ctypes", "_CData") in kinds.lineage(cls) and _is_a_pointer(obj):
+        return unpicklable(obj)
+    return known_obstacle(cls) or (unpicklable(obj) if has_hidden_state(cls) else None)
 
 
-def _has_hidden_state(cls: type) -> bool:
+def _is_a_pointer(obj: Any) -> bool:
+    return issubclass(type(obj), (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer))
+
+
+def has_hidden_state(cls: type) -> bool:
     """The test that `object.__reduce_ex__` makes: the object has C fields and no way to save them."""
     tables: list[Any] = [copyreg.dispatch_table, cloudpickle.Pickler.dispatch_table]
     if issubclass(cls, (list, dict, type, types.BuiltinFunctionType)) or any(

@@ -76,7 +76,7 @@ def _has_unforeseen(met: set[str], state: ModuleState) -> bool:
 
 def _dump(pickler: Pickler, preamble: list[Call], roots: Mapping[str, object]) -> None:
     try:
-        pickler.dump(Call(_last, preamble, list(roots.values())))
+        pickler.dump(Call(_roots, preamble, list(roots.values()), pickler.losses))
     except pickle.PicklingError as error:
         is_deep = isinstance(error.__cause__, RecursionError)
         refusal = Refusal(
@@ -89,7 +89,7 @@ def _dump(pickler: Pickler, preamble: list[Call], roots: Mapping[str, object]) -
         raise Blocked([(Node(None, None, "root", next(iter(roots))), refusal)]) from None
 
 
-def _last(preamble: object, roots: list[object]) -> list[object]:
+def _roots(preamble: object, roots: list[object], afterwards: object) -> list[object]:
     return roots
 
 
@@ -135,6 +135,14 @@ def _make_way(pickler: Pickler, roots: Mapping[str, object], state: ModuleState 
             name,
         )
     needed = {key: node for key, node in located.items() if not node.is_dormant and not _is_module_state(node)}
+    if (
+        made_again := {
+            id(whole) for node in needed.values() if (whole := pickler.options.is_made_again(node)) is not None
+        }
+        - pickler.options.sent_as_none
+    ):
+        pickler.options.sent_as_none |= made_again
+        return
     absent = {name for key, name in spare.items() if key not in needed}
     pickler.options.absent_globals |= absent
     has_lost = False

@@ -8,16 +8,16 @@ import linecache
 import pickle
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import modules
-from nbsafe.graph.walk import Reach
+from nbsafe import introspect, modules, origins
+from nbsafe.graph.walk import Node, Reach
 from nbsafe.origins import Cell, notebook
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
-from nbsafe.transport import arrays, module_state, nans, packing, receiver, segments
+from nbsafe.transport import arrays, c_structures, messages, module_state, nans, packing, receiver, segments
 from nbsafe.transport.pickler import Options
 from nbsafe.transport.reductions import Call
 
@@ -44,12 +44,19 @@ class _Header:
 class Payload:
     """Made once for all the workers of an epoch. Its maker holds the segment, and releases it."""
 
-    def __init__(self, roots: Mapping[str, object], reach: Reach | None = None, *, for_tasks: bool = False) -> None:
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        reach: Reach | None = None,
+        *,
+        for_tasks: bool = False,
+        is_made_again: Callable[[Node], object | None] = lambda _: None,
+    ) -> None:
         """`for_tasks`: the child may be sent more code later, and may start workers of its own."""
         options = (
             Options(with_stamps=True, passes_sockets=True)
             if for_tasks
-            else Options(use_sidecars=True, keeps_tables=True)
+            else Options(use_sidecars=True, keeps_tables=True, is_made_again=is_made_again)
         )
         packed = packing.pack(roots, options, reach, with_state=True)
         pickler, state = packed.pickler, packed.state
@@ -58,6 +65,7 @@ class Payload:
         # A batch may bring these home after their cell has been run again.
         self.definitions = pickler.definitions
         self._inherited = pickler.inherited
+        self.measured = [obj for obj, _ in pickler.losses.measured]
         body = pickler.output.getbuffer()
         offsets, pieces, arrays_end = pickler.regions.lay_out()
         header = _Header(
@@ -92,8 +100,17 @@ class Payload:
 
     def for_child(self, reduction: Any) -> Call:
         """While `reduction`'s package is starting a child: what loads there as a `Parcel`."""
+
         # As bytes, so that a failure to load them comes where it can be reported.
-        inherited = bytes(reduction.ForkingPickler.dumps(self._inherited))
+        class Pickler(reduction.ForkingPickler):  # type: ignore[misc]
+            def reducer_override(self, obj: object) -> Any:
+                # A shared value names its class, which may be a cell's.
+                is_a_cells = origins.is_notebook_code(obj) or (
+                    introspect.is_a(obj, type) and c_structures.reduce_derived_type(obj)
+                )
+                return messages.reduce_for_child(obj) if is_a_cells else NotImplemented
+
+        inherited = bytes(Pickler.dumps(self._inherited))
         return Call(Parcel, self.segment.for_child(reduction), self._head, inherited)
 
 

@@ -18,15 +18,18 @@ import cloudpickle
 
 from nbsafe import introspect, modules, origins
 from nbsafe.graph import kinds
+from nbsafe.graph.walk import Node
 from nbsafe.introspect import MISSING, code_names, instance_dict, is_a
 from nbsafe.origins import notebook
 from nbsafe.sidecar import registry
 from nbsafe.transport import (
     arrays,
+    c_structures,
     caches,
     definitions,
     fingerprint,
     handles,
+    losses,
     nans,
     objects,
     obstacles,
@@ -37,7 +40,7 @@ from nbsafe.transport import (
 )
 from nbsafe.transport.cell_globals import CellGlobals
 from nbsafe.transport.handles import maps
-from nbsafe.transport.reductions import Call, Reduction, Refusal, nothing
+from nbsafe.transport.reductions import PER_WORKER, Call, Reduction, Refusal, nothing
 
 
 class NeedsByValue(Exception):
@@ -58,6 +61,11 @@ class Options:
     keeps_nans: bool = False
     # For a message to the process that sent the definitions, and to no other.
     tokens_suffice: bool = False
+    # Off for `nbsafe.check`: an object whose pickling the user wrote is then passed over.
+    runs_users_code: bool = True
+    # Given what cannot cross, the object around it that a worker makes for itself, if there is one.
+    is_made_again: Callable[[Node], object | None] = lambda _: None
+    sent_as_none: set[int] = field(default_factory=set)
     absent_globals: set[str] = field(default_factory=set)
     # (id of a module or class, attribute) for each place where the kernel may differ from a fresh import.
     edited: set[tuple[int, str]] = field(default_factory=set)
@@ -78,6 +86,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.files: set[str] = set()
         self.modules: set[str] = set()
         self.globals = CellGlobals(options.absent_globals, is_on=options.with_globals, with_stamps=options.with_stamps)
+        self.losses = losses.Watch()
         self._sidecars: set[str] = set()
         # No count: pickle asks twice for a function that its own closure leads to, and finishes only one answer.
         self._open_definitions: set[int] = set()
@@ -87,11 +96,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
-        if cls is Call:
+        if cls is Call or cls is losses.Watch:
             return NotImplemented
         if id(cls) not in self._ways:
             self._ways[id(cls)] = cls, _way_for(cls), objects.sentinels(cls) | self._of_the_process
         _, way, by_name = self._ways[id(cls)]
+        if self.options.sent_as_none and id(obj) in self.options.sent_as_none:
+            return nothing, ()
         if id(obj) in by_name:
             return references.imported, by_name[id(obj)]
         try:
@@ -142,14 +153,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return definitions.reduce_function(function, namespace, [needs, self._open_definition(function)])
 
     def _class(self, cls: type) -> Any:
+        if derived := c_structures.reduce_derived_type(cls):
+            return derived
         if origins.is_notebook_code(cls):
             if settled := self._notebook_definition(cls):
                 return settled
         elif stand_in := objects.in_place_of_ipython(cls):
             return stand_in.__reduce__()
         elif not references.must_go_by_value(cls, self.options.edited):
-            self.modules.add(introspect.module_name(cls))
-            return references.reduce_imported_class(cls, self.options.edited) or super().reducer_override(cls)
+            self.modules.add(module := introspect.module_name(cls))
+            if reduced := references.reduce_imported_class(cls, self.options.edited):
+                return reduced
+            if not references.is_importable(cls) and (found := references.find_native_class(cls)):
+                return found
+            if module != "builtins" and not references.is_importable(cls):
+                raise Refusal(
+                    f"the class {introspect.short_name(cls)}",
+                    "It is written in C, and has no name to import it by.",
+                    PER_WORKER,
+                )
+            return super().reducer_override(cls)
         self.definitions.append(cls)
         members = {k: v for k, v in introspect.class_dict(cls).items() if not k.startswith("__") or callable(v)}
         stamp = fingerprint.stamp(members) if self.options.with_stamps else None
@@ -221,6 +244,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reopener = handles.reopener_for(type(handle))
         assert reopener is not None
         reopening = reopener(handle)
+        if not self.options.runs_users_code and handles.is_registered(type(handle)):
+            return nothing, ()
         if reopening and reopening.what:
             self.repaired.append(handle)
         return reopening.reduce() if reopening and reopening.reduce else self._as_it_says(handle)
@@ -273,7 +298,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return caches.reduce_cache(wrapper)
 
     def _other(self, obj: Any) -> Any:
+        if not self.options.runs_users_code and _has_users_pickling(type(obj)):
+            return nothing, ()
         reduced = self._as_it_says(obj)
+        self.losses.consider(obj)
         if type(reduced) is str and (reduced := references.reduce_named(obj, reduced, self.options.edited)) is MISSING:
             return NotImplemented
         return objects.with_safe_state(obj, reduced) if type(reduced) is tuple else reduced
@@ -303,6 +331,11 @@ def _keep_buffer(regions: arrays.Regions, kept: list[tuple[int, int]], buffer: p
     return False
 
 
+def _has_users_pickling(cls: type) -> bool:
+    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__getattribute__")
+    return any(origins.is_users_code(introspect.class_attribute(cls, name)) for name in hooks)
+
+
 def _raise(refusal: Refusal) -> None:
     raise Refusal(refusal.what, refusal.reason, refusal.fix)
 
@@ -322,6 +355,8 @@ def _way_for(cls: type) -> Callable[[Pickler, Any], Any]:
             arrays.reduce_typed_storage(s) if p.options.has_segment else p._other(s)
         ),
     }
+    if kinds.is_stand_in(cls):
+        return Pickler._as_it_says
     reopener = handles.reopener_for(cls)
     if reopener is maps.plan_array:
         return Pickler._array if arrays.pickles_like_an_array(cls) else Pickler._other

@@ -23,6 +23,8 @@ class Receiver:
     kept_alive: list[object] = field(default_factory=list)
     # What the sender's globals and classes were when they were last applied here.
     stamps: dict[object, int] = field(default_factory=dict)
+    # For each object that arrived with another length: its number, and its length in the kernel and here.
+    losses: list[tuple[int, int, int]] = field(default_factory=list)
     patches: Patches = field(default_factory=Patches)
     originals: dict[tuple[int, str], Any] = field(default_factory=dict)
 

@@ -8,6 +8,8 @@ from typing import Any
 from nbsafe.introspect import instance_dict
 
 Reduction = tuple[Any, ...]
+# As a fix, a finding replaces this sentence by the user's own line with the cure in it.
+PER_WORKER = "Make it once in each process, with nbsafe.per_worker(...)."
 
 
 class Refusal(Exception):

@@ -22,7 +22,7 @@ Edited = set[tuple[int, str]]
 def _name(obj: Any) -> tuple[str, str]:
     if introspect.is_definition(obj):
         return introspect.module_name(obj), introspect.qualified_name(obj)
-    return getattr(obj, "__module__", None) or "", getattr(obj, "__qualname__", "")
+    return getattr(obj, "__module__", None) or "", getattr(obj, "__qualname__", None) or getattr(obj, "__name__", "")
 
 
 def _owner(obj: object) -> tuple[Any, str]:
@@ -58,10 +58,30 @@ def is_edited(obj: object, edited: Edited) -> bool:
 
 def must_go_by_value(cls: type, edited: Edited) -> bool:
     """A class made inside a function, or left behind by a reload."""
-    is_native = not introspect.type_field(cls, "__flags__") & 1 << 9 or introspect.type_field(cls, "__flags__") & 1 << 8
-    if is_native or is_importable(cls):
+    if _is_native(cls) or is_importable(cls):
         return False
     return not is_edited(cls, edited) or origins.is_own_module(introspect.module_name(cls))
+
+
+def _is_native(cls: type) -> bool:
+    """A class from Rust or C++ may be a heap type, as one from Python is, but its methods give it away."""
+    members = introspect.class_dict(cls).values()
+    has_native_methods = any(type(m) is types.MethodDescriptorType and m.__objclass__ is cls for m in members)
+    return has_native_methods or introspect.type_field(cls, "__flags__") & 0x300 != 0x200
+
+
+def find_native_class(cls: type) -> Reduction | None:
+    """One that claims the wrong module, as those from Rust do, by a module that has it."""
+    name = introspect.short_name(cls)
+    homes = [
+        home
+        for home, module in list(sys.modules.items())
+        if instance_dict(module).get(name) is cls and vars(module) is not notebook.namespace
+    ]
+    return next(
+        ((imported, (home, name)) for home in homes if home not in notebook.sidecar_modules),
+        None,
+    )
 
 
 def reduce_imported_class(cls: type, edited: Edited) -> Reduction | None:
@@ -80,10 +100,6 @@ def reduce_named(obj: Any, name: str, edited: Edited) -> Any:
         return MISSING
     if type(obj) is typing.NewType:
         return typing.NewType, (obj.__name__, obj.__supertype__)
-    if type(obj) is typing.ParamSpec or type(obj) is typing.TypeVarTuple:
-        return type(obj), (name,)
-    if type(obj).__name__ == "TypeAliasType":
-        return type(obj), (name, obj.__value__)
     if introspect.class_attribute(type(obj), "__reduce_ex__") is object.__reduce_ex__:
         return blank, (type(obj),), instance_dict(obj)
     raise Refusal(

@@ -21,7 +21,7 @@ _WINDOWS_FAULTS = {
 }
 _FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 _NATIVE_FIX = (
-    "The last call above crashed in compiled code. Look for a damaged file or a bad argument there; "
+    "The last call crashed in compiled code. Look for a damaged file or a bad argument there; "
     "with num_workers=0 it would end the kernel itself."
 )
 DESCRIPTOR_ADVICE = (
@@ -51,8 +51,16 @@ def shared_memory_advice() -> str:
     ).replace(" \n", "\n")
 
 
-def explain(worker: int, exit_code: int, last_words: Iterable[str]) -> str:
-    who, stack = f"DataLoader worker {worker}", _stack(list(last_words))
+def explain_worker(worker: int, pid: int, exit_code: int, last_words: Iterable[str]) -> str:
+    """It ends in torch's own words, which people search for and programs match."""
+    stock = f"DataLoader worker (pid(s) {pid}) exited unexpectedly"
+    if exit_code < 0:
+        stock = f"DataLoader worker (pid {pid}) is killed by signal: {signal.strsignal(-exit_code)}. "
+    return f"{explain(f'DataLoader worker {worker}', exit_code, last_words)}\n[{stock}]"
+
+
+def explain(who: str, exit_code: int, last_words: Iterable[str] = ()) -> str:
+    stack = stack_in(list(last_words))
     if exit_code < 0:
         number = -exit_code
         name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
@@ -64,7 +72,7 @@ def explain(worker: int, exit_code: int, last_words: Iterable[str]) -> str:
             )
         if name == "SIGBUS":
             return f"{who} crashed (SIGBUS).{stack}\nEither a mapped file was cut short, or: {shared_memory_advice()}"
-        if not stack:
+        if not stack and name not in ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL"):
             return f"{who} was ended by {name}, which another program sent.\nFix: run the cell again."
         return f"{who} crashed: {signal.strsignal(number)} ({name}).{stack}\nFix: {_NATIVE_FIX}"
     if exit_code in _WINDOWS_FAULTS or stack:
@@ -77,9 +85,9 @@ def explain(worker: int, exit_code: int, last_words: Iterable[str]) -> str:
     )
 
 
-def _stack(last_words: list[str]) -> str:
-    """faulthandler's frames for the crashed thread, turned into the order and form of a traceback."""
-    starts = [at for at, line in enumerate(last_words) if line.startswith(("Current thread", "Stack ("))]
+def stack_in(last_words: list[str], headings: tuple[str, ...] = ("Current thread", "Stack (")) -> str:
+    """faulthandler's frames for the first thread with such a heading, turned into the order and form of a traceback."""
+    starts = [at for at, line in enumerate(last_words) if line.startswith(headings)]
     matches = itertools.takewhile(bool, map(_FRAME.match, last_words[starts[0] + 1 :] if starts else []))
     lines: list[str] = []
     for frame in filter(None, matches):

@@ -10,15 +10,17 @@ import contextlib
 import os
 import stat
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from nbsafe.graph.walk import Reach
 from nbsafe.transport import handles
 from nbsafe.transport.handles import descriptors, files
 
 
-def of_open_files(reach: Reach) -> dict[int, tuple[int, int]]:
+def of_open_files(reach: Reach | None = None) -> dict[int, tuple[int, int]]:
     """Each descriptor's offset and inode. It covers those of C libraries, and those that no walk would find."""
-    raws = (files.raw_file(node.obj) for node in reach.nodes if handles.reopener_for(type(node.obj)))
+    raws = (files.raw_file(node.obj) for node in (reach.nodes if reach else ()) if handles.reopener_for(type(node.obj)))
     # Writers must go on sharing an offset, or they would overwrite each other.
     read_too = {raw.fileno() for raw in raws if raw is not None and not raw.closed and raw.mode == "rb+"}
     found = {}
@@ -42,3 +44,10 @@ def make_own(offsets: dict[int, tuple[int, int]]) -> None:
                 os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
             finally:
                 os.close(own)
+
+
+def run_with_own(
+    offsets: dict[int, tuple[int, int]], function: Callable[..., Any], /, *args: Any, **options: Any
+) -> Any:
+    make_own(offsets)
+    return function(*args, **options)

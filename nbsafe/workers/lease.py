@@ -22,12 +22,21 @@ class Lease:
     method = "spawn"
     DupFd = channel.Passed
 
-    def __init__(self, process: Any, make_job: Callable[[], object], segment: Segment) -> None:
-        """`make_job` runs while handles can be passed to the worker. What it returns must load as a callable."""
+    def __init__(self, process: Any) -> None:
+        """It takes no worker until `begin`."""
         self.returncode: int | None = None
+        self.pid: int | None = None
+        self.sentinel: Any = None
+        # Why its worker was retired, if it was.
+        self.retirement = ""
+        config = {key: value for key, value in process._config.items() if key not in ("authkey", "tempdir")}
+        self._identity = process.name, process._identity, config, multiprocessing.current_process().name
         self._descriptors: list[int] = []
         self._last_events: list[Event] = []
         self._lock = threading.RLock()
+
+    def begin(self, make_job: Callable[[], object], segment: Segment) -> None:
+        """`make_job` runs while handles can be passed to the worker. What it returns must load as a callable."""
         self._worker = pool.lend()
         self._segment = segment
         segment.hold()
@@ -39,9 +48,7 @@ class Lease:
         try:
             context.set_spawning_popen(self)  # type: ignore[arg-type]
             try:
-                config = {key: value for key, value in process._config.items() if key not in ("authkey", "tempdir")}
-                identity = process.name, process._identity, config, multiprocessing.current_process().name
-                job = bytes(reduction.ForkingPickler.dumps((identity, make_job())))
+                job = bytes(reduction.ForkingPickler.dumps((self._identity, make_job())))
             finally:
                 context.set_spawning_popen(None)
             # If the worker has died, polling finds that out, along with what it said.
@@ -59,14 +66,14 @@ class Lease:
 
     def events(self) -> list[Event]:
         with self._lock:
-            if self.returncode is None:
+            if self.returncode is None and self.pid:
                 return self._worker.journal.read()
             events, self._last_events = self._last_events, []
             return events
 
     def poll(self, flag: object = None) -> int | None:
         with self._lock:
-            if self.returncode is None:
+            if self.returncode is None and self.pid:
                 try:
                     if ending := self._worker.read_replies():
                         self._finish(*ending)
@@ -81,15 +88,18 @@ class Lease:
 
     def terminate(self) -> None:
         with self._lock:
-            if self.poll() is None:
+            if self.pid is None:
+                self.returncode = 0
+            elif self.poll() is None:
                 self._finish(-15, "its job did not stop when asked")
 
     kill = terminate
 
     def _finish(self, exit_code: int | None, reason_to_retire: str) -> None:
         worker = self._worker
+        self.retirement = reason_to_retire
         if reason_to_retire:
-            worker.end()
+            worker.end(with_its_programs=True)
         self._last_events = worker.journal.read(to_the_end=True)
         self.returncode = 1 if exit_code is None else exit_code
         self._segment.release()

@@ -6,6 +6,7 @@ import atexit
 import collections
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafe import introspect, origins
+from nbsafe.reporting import reporter
 from nbsafe.settings import settings
 from nbsafe.transport import segments, tables
 from nbsafe.workers import folders, memory
@@ -21,6 +23,7 @@ from nbsafe.workers.process import Worker
 
 _ROUND_SECONDS = 1.0
 _SECONDS_TO_ANSWER = 3.0
+_COSTLY_EPOCHS = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Pool:
         self.retired: collections.deque[Retirement] = collections.deque(maxlen=50)
         self.retired_count = self.lent_count = 0
         self.is_open = False
+        self._costly_epochs = 0
         # Library modules that jobs have needed, for a new worker to import while it waits.
         self._modules: dict[str, None] = {}
         self._library_specs: dict[str, Any] = {}
@@ -112,6 +116,15 @@ class Pool:
             if may_stay and memory.room_for_workers():
                 with contextlib.suppress(OSError):  # the next epoch tries again, and can report
                     self.idle.append(self._launch())
+
+    def note_epoch(self, retirements: list[str]) -> str:
+        """Returns a reason to tell, once, when the jobs of several epochs in a row have cost workers."""
+        reason = next(filter(None, retirements), "")
+        self._costly_epochs = self._costly_epochs + 1 if reason else 0
+        is_news = self._costly_epochs >= _COSTLY_EPOCHS and reporter.is_first_time(
+            ("retired", re.sub(r"\d+", "", reason))
+        )
+        return reason if is_news else ""
 
     def stop(self, reason: str) -> int:
         """End the idle workers, and return how many there were."""

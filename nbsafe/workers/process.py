@@ -82,7 +82,7 @@ class Worker:
 
             tracker = resource_tracker.getfd()
             options |= {"lifeline": far_lifeline, "tracker": tracker}
-            # In a group of its own the stop button, which signals the kernel's, does not reach it. A session of
+            # In a group of its own the stop button, which signals the kernel's, does not reach it as it starts. A session of
             # its own would also change its share of the cores, which Linux divides among sessions first.
             platform = {"pass_fds": (line, far_lifeline, tracker), "process_group": 0}
         flags_of_kernel = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
@@ -145,7 +145,12 @@ class Worker:
     def signal_to_end(self) -> None:
         self._signal(signal.SIGTERM)
 
-    def end(self) -> None:
+    def end(self, *, with_its_programs: bool = False) -> None:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            for program in psutil.Process(self.pid).children(recursive=True) if with_its_programs else ():
+                program.kill()
         self._signal(signal.SIGTERM)
         try:
             self.popen.wait(_SECONDS_TO_DIE)
@@ -160,7 +165,7 @@ class Worker:
             if sys.platform == "win32":
                 self.popen.terminate()
             elif self.popen.returncode is None:
-                os.killpg(self.pid, number)
+                os.kill(self.pid, number)
 
     def close(self) -> None:
         """Let go of the kernel's ends, which in a forked child is all there is to do."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import importlib
 import logging
 import sys
 import warnings
@@ -42,6 +43,8 @@ class Relay:
                 self._warning(*details)
             elif kind == "record":
                 _log(*details)
+            elif kind == "loguru":
+                _log_with_loguru(*details)
             else:
                 others.append(event)
         return others
@@ -93,3 +96,14 @@ def _log(fields: dict[str, Any], was_handled: bool) -> None:
     logger = logging.root if record.name == "root" else logging.getLogger(record.name)
     if logger.hasHandlers() or not was_handled:
         logger.handle(record)
+
+
+def _log_with_loguru(level: str | int, number: int, message: str, fields: dict[str, Any]) -> None:
+    logger = importlib.import_module("loguru").logger
+    try:
+        logger.level(level)
+    except ValueError:  # Only the worker knows that level.
+        level = number
+    logger.patch(lambda record: record.update(fields, extra=record["extra"] | fields["extra"])).log(
+        level, "{}", message
+    )

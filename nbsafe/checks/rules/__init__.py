@@ -9,9 +9,12 @@ from nbsafe.checks.rules import (
     copied_generator,
     gpu_tensor,
     lambdas,
+    lossy_pickle,
+    lost_cache,
     mixed_dtypes,
     notebook_definition,
     open_handle,
+    rebound_dataset,
     rebound_sampler,
     redefined_class,
     refused_handle,
@@ -34,7 +37,10 @@ RULES: dict[str, ModuleType] = {
         redefined_class,
         mixed_dtypes,
         rebound_sampler,
+        rebound_dataset,
         stale_workers,
         uncarried_state,
+        lossy_pickle,
+        lost_cache,
     )
 }

@@ -1,7 +1,7 @@
 """An object that no other process can be given: a generator, a thread, a pool, or one that pickle refuses.
 
-No worker starts, and one error lists every such object. Under fork, where workers inherit it, this is a
-warning. A global that only unused methods name, such as a `plot()` beside `__getitem__`, is no obstacle.
+No worker starts, and one error lists every such object. Under fork, where workers inherit it, only
+`nbsafe.check` mentions it. [`nbsafe.per_worker`](handles.md#any-other-object) is the cure for most. A global that only unused methods name, such as a `plot()` beside `__getitem__`, is no obstacle.
 
 Bad:
 
@@ -44,7 +44,7 @@ NAME = "cannot-cross"
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    for node, refusal in subject.obstacles:
+    for node, refusal in subject.obstacles if subject.is_asked_for or not subject.is_forked else ():
         # A lock made for fork is right under fork, and would be made for spawn wherever that is used.
         if refusal.rule == NAME and not (subject.is_forked and kinds.belongs_to_multiprocessing(type(node.obj))):
             yield subject.refusal(node, refusal)

@@ -3,7 +3,8 @@
 torch gives each worker new seeds for `torch.rand`, `np.random.rand` and `random.random`, but not for a
 generator object. Its copies draw the same numbers in every worker, and again in every epoch. The rule is
 silent if code that workers run seeds or replaces the generator, if only `__init__` uses it, and if it is used
-only under a test such as `if self.train:` that is false for this dataset.
+only under a test such as `if self.train:` that is false for this dataset. A library's pipeline is reported only if
+one of its steps is random, and a generator deep inside a library's object, as in Faker, once a worker draws from it.
 
 Bad:
 
@@ -47,11 +48,14 @@ from collections.abc import Callable, Iterator
 
 from nbsafe import introspect, origins
 from nbsafe.checks import syntax
-from nbsafe.checks.subject import Subject, place_of
+from nbsafe.checks.refusals import place_of, recognisable
+from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node
 from nbsafe.introspect import code_names, instance_dict
+from nbsafe.settings import settings
+from nbsafe.state import scope
 
 NAME = "copied-generator"
 _MOST_HOLDERS = 32
@@ -61,11 +65,8 @@ _RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "bit_gener
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    is_persistent = instance_dict(subject.loader).get("persistent_workers") is True
-    if subject.num_workers == 1 and is_persistent:
+    if not (outcome := _outcome(subject)):
         return
-    repeats = ["every worker"] * (subject.num_workers > 1) + ["every epoch"] * (not is_persistent)
-    outcome = f"It is copied with its state, so it draws the same numbers in {' and '.join(repeats)}."
     running_for = functools.cache(functools.partial(_running_for_holders, subject))
     for node in subject.live_nodes():
         if not (maker := kinds.generator_maker(node.obj)) or _is_harmless(node, subject, running_for):
@@ -147,6 +148,9 @@ def _library_sees_to_it(named: Node, subject: Subject) -> bool:
     assert named.parent is not None
     if not callable(named.parent.obj) or not subject.reach.live_words.isdisjoint(_SEEDERS):
         return True
+    holders = [n.obj for n in subject.live_nodes() if instance_dict(n.obj).get(named.label) is named.obj]
+    if not any(_draws_from(holder, named.label) for holder in holders):
+        return True
     package = introspect.package_name(named.parent.obj)
     init = subject.roots.get(".worker_init_fn")
     # MONAI's loader, for one, brings a worker_init_fn that seeds its transforms.
@@ -155,11 +159,79 @@ def _library_sees_to_it(named: Node, subject: Subject) -> bool:
         introspect.package_name(subject.loader),
     ):
         return True
-    holders = [type(link.obj) for link in named.lineage() if introspect.package_name(link.obj) == package]
+    classes = [type(link.obj) for link in named.lineage() if introspect.package_name(link.obj) == package]
     return any(
         "get_worker_info" in code_names(method.__code__).words
-        for holder in holders
+        for holder in classes
         for cls in introspect.mro(holder)
         if introspect.package_name(cls) not in sys.stdlib_module_names
         for method in introspect.methods(cls)
     )
+
+
+def _draws_from(step: object, name: str) -> bool:
+    """Whether calling a library's step uses its generator for more than the test `rng.random() < self.p` where p is 0 or 1."""
+    methods = {m.__name__: m for cls in reversed(introspect.mro(type(step))) for m in introspect.methods(cls)}
+    called = [
+        method
+        for cls in introspect.mro(type(step))
+        for method in introspect.methods(cls)
+        if method.__name__ in ("__call__", "forward")
+    ]
+    for method in called:
+        words = code_names(method.__code__).words
+        called += [
+            methods[word]
+            for word in sorted(words & methods.keys())
+            if methods[word] not in called and word not in _SEEDERS
+        ]
+        if name in words:
+            parts = list(ast.walk(tree)) if (tree := syntax.tree_of(method)) else []
+            certain = [p for p in parts if isinstance(p, ast.Compare) and _is_certain(step, p.comparators[0])]
+            excused = {inner for part in certain for inner in ast.walk(part)}
+            if not parts or any(syntax.word_of(part) == name and part not in excused for part in parts):
+                return True
+    return False
+
+
+def _is_certain(step: object, bound: ast.expr) -> bool:
+    chance = instance_dict(step).get(syntax.word_of(bound)) if isinstance(bound, ast.Attribute) else None
+    return introspect.is_exactly(chance, int, float) and chance in (0, 1)
+
+
+def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
+    """Generators inside libraries' objects, of which only a run can tell whether samples come from them."""
+    if (
+        NAME in settings.ignore
+        or any("seed" in word for word in subject.reach.live_words)
+        or not (outcome := _outcome(subject))
+    ):
+        return []
+    found: dict[int, tuple[object, Finding]] = {}
+    classes: dict[int, list[object]] = {}
+    for node in subject.live_nodes():
+        cls = type(node.obj)
+        if callable(node.obj) or origins.is_users_code(cls) or scope.is_foundation(introspect.package_name(cls)):
+            continue
+        if id(cls) not in classes:  # A forked worker also copies a generator that the class has.
+            classes[id(cls)] = [
+                v
+                for base in introspect.mro(cls)
+                for v in introspect.class_dict(base).values()
+                if subject.is_forked and kinds.is_generator(v)
+            ]
+        own = [value for value in instance_dict(node.obj).values() if kinds.is_generator(value)]
+        for generator in own or classes[id(cls)]:
+            whole = recognisable(node)
+            fix = "In a worker_init_fn, seed it with torch.utils.data.get_worker_info().seed, as its library's manual says."
+            what = f"{introspect.short_name(whole.obj)} with a random generator"
+            found.setdefault(
+                id(generator), (generator, Finding(NAME, "warning", whole.path, what, outcome, fix, place_of(whole)))
+            )
+    return [entry for key, entry in found.items() if key not in kinds.of_the_process()]
+
+
+def _outcome(subject: Subject) -> str:
+    is_persistent = instance_dict(subject.loader).get("persistent_workers") is True
+    repeats = ["every worker"] * (subject.num_workers > 1) + ["every epoch"] * (not is_persistent)
+    return f"It is copied with its state, so it draws the same numbers in {' and '.join(repeats)}." if repeats else ""

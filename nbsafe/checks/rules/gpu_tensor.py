@@ -25,7 +25,8 @@ import sys
 from collections.abc import Iterator
 
 from nbsafe import introspect
-from nbsafe.checks.subject import Subject, place_of
+from nbsafe.checks.refusals import place_of
+from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.transport import obstacles
 

@@ -2,7 +2,7 @@
 
 Each worker runs `__iter__` from the start, so with 2 workers every sample arrives twice. The rule is silent
 if any code that workers run asks which worker it is, if the stream comes from a library's dataset or a shared
-queue, and if every sample is drawn at random.
+queue, and if every sample is drawn at random or the stream is random and endless.
 
 Bad:
 
@@ -29,17 +29,19 @@ list(DataLoader(Numbers(), num_workers=2))
 
 from __future__ import annotations
 
-import dis
-import itertools
+import ast
+import io
 import sys
 import types
 from collections.abc import Iterator
 
 from nbsafe import introspect, origins
+from nbsafe.checks import syntax
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import kinds
 from nbsafe.introspect import class_attribute, code_names, is_a
+from nbsafe.sidecar.statements import bound_names, last_name
 
 NAME = "repeated-stream"
 _KNOWS_ITS_WORKER = frozenset(
@@ -54,7 +56,12 @@ _REORDERS = frozenset({"shuffle", "permutation", "randperm"})
 
 def check(subject: Subject) -> Iterator[Finding]:
     iterable = sys.modules["torch.utils.data"].IterableDataset
-    if subject.num_workers < 2 or not is_a(subject.dataset, iterable) or _may_split(subject):
+    if (
+        subject.num_workers < 2
+        or not is_a(subject.dataset, iterable)
+        or _may_split(subject)
+        or shares_one_position(subject)
+    ):
         return
     streams = [node for node in subject.live_nodes() if is_a(node.obj, iterable)]
     methods = [(node, class_attribute(type(node.obj), "__iter__")) for node in streams]
@@ -99,22 +106,52 @@ def _only_chains(method: object) -> bool:
     return introspect.qualified_name(method) == "ChainDataset.__iter__"
 
 
+def shares_one_position(subject: Subject) -> bool:
+    """Whether forked workers take turns at an unbuffered file, as they do without nbsafe, so that each record comes once."""
+    is_stream = is_a(subject.dataset, sys.modules["torch.utils.data"].IterableDataset)
+    if not is_stream or not subject.is_forked or subject.reach.live_words & {*_KNOWS_ITS_WORKER, "seek", "lseek"}:
+        return False
+    return (
+        any(type(node.obj) is io.FileIO for node in subject.live_nodes()) or {"os", "read"} <= subject.reach.live_words
+    )
+
+
 def _draws_every_sample(method: types.FunctionType, subject: Subject) -> bool:
-    """Whether it draws random numbers and goes through no data: no loop of it uses its variable."""
-    words = subject.reach.live_words
-    if not words & _DRAWS or words & _REORDERS:
+    """Whether it draws random numbers, and either never ends or yields from no loop over data."""
+    if not subject.reach.live_words & (_DRAWS | _REORDERS) or (tree := syntax.tree_of(method)) is None:
         return False
-    instructions = list(dis.get_instructions(method))
-    after_loops = [following for this, following in itertools.pairwise(instructions) if this.opname == "FOR_ITER"]
-    if any(not following.opname.startswith("STORE") for following in after_loops):
+    parts = list(ast.walk(tree))
+    if any(map(_never_ends, parts)):
+        return True
+    if not subject.reach.live_words & _DRAWS or any(
+        last_name(part) == "iter" for part in parts if isinstance(part, ast.Call)
+    ):
         return False
-    names = [
-        name
-        for i in instructions
-        if "LOAD" in i.opname
-        for name in (i.argval if type(i.argval) is tuple else [i.argval])
-    ]
-    passes_on = any(i.opname == "GET_YIELD_FROM_ITER" for i in instructions) or "iter" in method.__code__.co_names
-    return not passes_on and not any(
-        following.argval in names or type(following.argval) is tuple for following in after_loops
+    drawn = {
+        syntax.word_of(part.targets[0])
+        for part in parts
+        if isinstance(part, ast.Assign) and _is_drawn(part.value, set())
+    }
+    for part in parts:
+        if isinstance(part, ast.YieldFrom) and not _is_drawn(part.value, drawn):
+            return False
+        loops = part.generators if isinstance(part, ast.GeneratorExp) else [part] if isinstance(part, ast.For) else []
+        inside = list(ast.walk(part))
+        if isinstance(part, ast.GeneratorExp) or any(isinstance(inner, ast.Yield) for inner in inside if loops):
+            read = {inner.id for inner in inside if isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Load)}
+            if any(not read.isdisjoint(bound_names(loop.target)) and not _is_drawn(loop.iter, drawn) for loop in loops):
+                return False
+    return True
+
+
+def _never_ends(node: ast.AST) -> bool:
+    is_endless = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and bool(node.test.value)
+    is_endless |= isinstance(node, ast.For) and last_name(node.iter) in ("count", "cycle")
+    return is_endless and not any(isinstance(part, (ast.Break, ast.Return)) for part in ast.walk(node))
+
+
+def _is_drawn(value: ast.expr, drawn: set[str]) -> bool:
+    return any(
+        syntax.word_of(part) in drawn or (isinstance(part, ast.Call) and last_name(part) in _DRAWS)
+        for part in ast.walk(value)
     )

@@ -1,8 +1,8 @@
 """A dataset or global that changed while persistent workers hold the old one.
 
-With `persistent_workers=True` the workers keep the copy that they got in the first epoch. nbsafe's workers
-start in milliseconds, so the simplest cure is to leave that option off. The rule cannot see a change inside an
-object that is written in C, such as a tokenizer, and looks into only a sample of a long list of objects.
+With `persistent_workers=True` the workers keep the copy that they got in the first epoch. The rule looks once an
+epoch's first batch has come, so that it delays nothing. It cannot see a change inside an object that is written
+in C, such as a tokenizer, and it looks at a sample of a container beyond 20,000 items or an array beyond 64 MB.
 
 Bad:
 

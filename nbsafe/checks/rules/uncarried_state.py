@@ -1,7 +1,7 @@
 """Something that a forked worker would inherit, and that nbsafe cannot give to a spawned one.
 
 That is a value in a module that has changed since its import, cannot cross, and is read by code that workers
-run. Or it is `hash()` of a string, which Python makes differ from one process to the next. The order of a set of strings
+run. It is a call that set something inside a library's C code. Or it is `hash()` of a string, which Python makes differ from one process to the next. The order of a set of strings
 follows from their hashes, so a set whose items get positions in a worker is reported too.
 
 Bad:
@@ -34,7 +34,10 @@ from nbsafe import introspect, origins
 from nbsafe.checks import syntax
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
+from nbsafe.sidecar.recorder import recorder
 from nbsafe.sidecar.statements import last_name
+from nbsafe.state import process_settings
+from nbsafe.transport import packing
 from nbsafe.transport.reductions import Refusal
 
 NAME = "uncarried-state"
@@ -45,12 +48,38 @@ _IGNORE_ORDER = frozenset(
 
 
 def check(subject: Subject) -> Iterator[Finding]:
+    if not subject.is_forked:
+        yield from _settings_kept_in_c(subject)
+        yield from _sets_of_strings(subject)
+
+
+def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
+    used = {name.partition(".")[0] for name in packing.modules_in(subject.reach)} if recorder.hidden_settings else ()
+    for callee, (package, statement) in recorder.hidden_settings.items():
+        name = callee.rpartition(".")[2]
+        if (
+            package in used
+            and name not in subject.reach.live_words
+            and not process_settings.is_setter_of_a_switch(name)
+        ):
+            yield Finding(
+                NAME,
+                "warning",
+                f"{callee}(...)",
+                "",
+                "This call changed nothing in Python. Whatever it set is kept in C, and does not reach workers.",
+                f"If workers need it, pass `worker_init_fn=lambda _: {ast.unparse(statement.node)}` to the DataLoader.",
+                f"cell {statement.cell.number}, line {statement.first_line}",
+            )
+
+
+def _sets_of_strings(subject: Subject) -> Iterator[Finding]:
     sets = {
         str(node.label).rpartition(".")[2]: node
         for node in subject.live_nodes()
         if node.step in ("attribute", "member", "global", "closure") and _has_several_strings(node.obj)
     }
-    for function in subject.reach.live_functions if sets and not subject.is_forked else ():
+    for function in subject.reach.live_functions if sets else ():
         is_named = not sets.keys().isdisjoint(introspect.code_names(function.__code__).words)
         tree = syntax.tree_of(function) if is_named else None
         for use in _given_positions(tree) if tree else ():

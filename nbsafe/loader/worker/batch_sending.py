@@ -11,6 +11,7 @@ import ctypes
 import io
 import pickle
 import sys
+from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any
 
@@ -117,13 +118,17 @@ def _cannot_return(message: Any, culprit: object, error: Exception) -> NbSafeErr
 class Returns:
     """Takes the place of the result queue in torch's loop."""
 
-    def __init__(self, results: Any, done: Any, output: Output, *, is_forked: bool) -> None:
+    def __init__(
+        self, results: Any, done: Any, output: Output, before_sending: Callable[[], None], *, is_forked: bool
+    ) -> None:
+        self._before_sending = before_sending
         self._results, self._done, self._output, self._is_forked = results, done, output, is_forked
         results._ignore_epipe = True
         results._reader.close()
 
     def put(self, message: tuple[Any, Any]) -> None:
         # What was printed for a batch is there to be shown by the time that the batch arrives.
+        self._before_sending()
         self._output.flush()
         if type(message[0]) is not int:  # a persistent worker's answer to the start of an epoch
             self._output.start_counting_again()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import faulthandler
+import functools
 import os
-import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,17 +17,20 @@ import torch
 
 from nbsafe import compat, origins
 from nbsafe.checks.rules import uncarried_state
+from nbsafe.findings import Finding
 from nbsafe.loader.worker import collation, current_samples
 from nbsafe.loader.worker.batch_sending import Returns, dumps
 from nbsafe.loader.worker.failures import WorkerFailure
+from nbsafe.loader.worker.observing import Observer
+from nbsafe.loader.worker.unwinding import Unwinding
 from nbsafe.patching import Patches
+from nbsafe.transport import receiver
 from nbsafe.transport.payload import Parcel
 from nbsafe.transport.reductions import nothing
-from nbsafe.workers import file_offsets
+from nbsafe.workers import file_offsets, pokes
 from nbsafe.workers.child import lifeline
 from nbsafe.workers.child.output import Output
 
-_STANDARD_ERROR = 2
 _SECONDS_TO_STOP = 2.0
 
 
@@ -34,41 +38,58 @@ _SECONDS_TO_STOP = 2.0
 class Loop:
     function: Callable[..., None]
     arguments: list[Any]
-    most_lines: int
+    most_lines: int | None
 
-    def run(self, output: Output, patches: Patches, *, is_forked: bool) -> Returns:
-        arguments = self.arguments
-        returns = Returns(arguments[compat.DATA_QUEUE], arguments[compat.DONE_EVENT], output, is_forked=is_forked)
-        arguments[compat.DATA_QUEUE] = returns
+    def run(
+        self, output: Output, patches: Patches, unwinding: Unwinding, observer: Observer, *, is_forked: bool
+    ) -> Returns:
+        arguments, init = self.arguments, self.arguments[compat.INIT_FN]
+        tell = functools.partial(output.event, "finding")
+
+        def init_worker(number: int) -> None:
+            with unwinding.setting_up():
+                init(number)
+            observer.after_init()
+
+        before_sending = functools.partial(observer.after_batch, tell)
+        returns = Returns(
+            arguments[compat.DATA_QUEUE], arguments[compat.DONE_EVENT], output, before_sending, is_forked=is_forked
+        )
+        arguments[compat.DATA_QUEUE], arguments[compat.INIT_FN] = returns, None if init is None else init_worker
         # torch's handlers would replace faulthandler's, and print less.
         patches.set(compat.private("torch.utils.data._utils:signal_handling"), "_set_worker_signal_handlers", nothing)
         patches.set(sys.modules[self.function.__module__], "ExceptionWrapper", WorkerFailure)
         patches.on_undo(setattr, compat.private("torch.utils.data._utils:worker"), "_worker_info", None)
         current_samples.track(patches)
-        collation.install(patches, lambda finding: output.event("finding", finding))
+        collation.install(patches, tell)
         output.note_handlers()
+        observer.begin()
         self.function(*arguments)
+        observer.end(tell)
         arguments.clear()
         return returns
 
 
 @dataclass
 class Job:
-    """For a warm worker. Calling it returns why the process must not serve again, if so."""
+    """For a warm worker. Calling it with its journal returns why the process must not serve again, if so."""
 
     loop: Loop
     parcel: Parcel | Any
     # torch 2.14 passes the dataset in a list of one, which its loop empties.
     is_boxed: bool
     uses_hash: bool
+    # For each object that the payload measured, what to say if it arrives with another length.
+    on_loss: list[Finding]
 
-    def __call__(self) -> str:
+    def __call__(self, journal: int) -> str:
         patches = Patches()
-        output = Output(_STANDARD_ERROR, self.loop.most_lines, patches)
+        output = Output(journal, self.loop.most_lines, patches)
+        unwinding = Unwinding(patches, self.loop.arguments[compat.DONE_EVENT])
         try:
-            if not self._load(output):
+            if (observer := self._load(output, unwinding)) is None:
                 return "its job could not be loaded"
-            returns = self.loop.run(output, patches, is_forked=False)
+            returns = self.loop.run(output, patches, unwinding, observer, is_forked=False)
             if not returns.finish(_SECONDS_TO_STOP):
                 return "its last batch was never read"
             resource_sharer.stop(_SECONDS_TO_STOP)
@@ -76,36 +97,40 @@ class Job:
         finally:
             patches.undo()
 
-    def _load(self, output: Output) -> bool:
+    def _load(self, output: Output, unwinding: Unwinding) -> Observer | None:
         arguments = self.loop.arguments
-        # As the loop will. A thread pool that loading started would otherwise stay for good.
+        # The loop will do this too. A thread pool that loading started would otherwise stay for good.
         torch.set_num_threads(1)
         try:
-            dataset, arguments[compat.COLLATE_FN], arguments[compat.INIT_FN] = self.parcel.open()
+            with unwinding.setting_up():
+                dataset, arguments[compat.COLLATE_FN], arguments[compat.INIT_FN], observer = self.parcel.open()
+        except KeyboardInterrupt:
+            return None
         except Exception:
             where = f"in DataLoader worker process {arguments[compat.WORKER_ID]}, while it was loading the dataset"
             output.event("failure", dumps(WorkerFailure(where=where), is_forked=False))
-            return False
+            return None
         arguments[compat.DATASET] = [dataset] if self.is_boxed else dataset
         if self.uses_hash:
             origins.notebook.namespace.setdefault("hash", _telling_hash(output))
-        return True
+        for position, *lengths in receiver.current.losses:
+            finding = self.on_loss[position]
+            output.event("finding", dataclasses.replace(finding, outcome=finding.outcome.format(*lengths)))
+        return observer  # type: ignore[no-any-return]
 
 
-def run_forked(loop: Loop, journal: int, folder: str, offsets: dict[int, tuple[int, int]]) -> None:
-    # The stop button signals the whole group. It is for the kernel to end the epoch.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def run_forked(loop: Loop, observer: Observer, journal: int, folder: str, offsets: dict[int, tuple[int, int]]) -> None:
+    patches = Patches()
+    unwinding = Unwinding(patches, loop.arguments[compat.DONE_EVENT])
     lifeline.tidy_when_terminated(folder)
     file_offsets.make_own(offsets)
-    for stream in (1, _STANDARD_ERROR):
-        os.dup2(journal, stream)
-    faulthandler.enable(_STANDARD_ERROR)
+    faulthandler.enable(journal)
+    pokes.listen(journal)
     lifeline.use_folder(folder)
     lifeline.watch_parent(os.getppid(), folder)
-    patches = Patches()
-    output = Output(_STANDARD_ERROR, loop.most_lines, patches)
+    output = Output(journal, loop.most_lines, patches, is_forked=True)
     try:
-        loop.run(output, patches, is_forked=True)
+        loop.run(output, patches, unwinding, observer, is_forked=True)
     finally:
         output.flush()
 

@@ -11,7 +11,21 @@ from typing import Any
 
 from nbsafe import introspect
 from nbsafe.graph.kinds import lineage
-from nbsafe.transport.handles import archives, files, hdf5, lmdb, maps, netcdf, pillow, raster, sqlite
+from nbsafe.transport.handles import (
+    archives,
+    arrow,
+    engines,
+    files,
+    genomics,
+    hdf5,
+    lmdb,
+    maps,
+    media,
+    netcdf,
+    pillow,
+    raster,
+    sqlite,
+)
 from nbsafe.transport.handles.reopening import Reopener, Reopening
 from nbsafe.transport.reductions import Reduction
 
@@ -20,7 +34,7 @@ __all__ = ["Reopening", "register_reopener", "reopener_for"]
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
 _BUILT_IN: dict[tuple[str, str], Reopener] = {
     name: reopener
-    for module in (files, archives, maps, sqlite, hdf5, netcdf, lmdb, raster, pillow)
+    for module in (files, archives, maps, sqlite, hdf5, netcdf, lmdb, raster, pillow, arrow, media, genomics, engines)
     for name, reopener in module.REOPENERS.items()
 }
 _registered: dict[int, tuple[type, Reopener]] = {}
@@ -56,3 +70,7 @@ def reopener_for(cls: type) -> Reopener | None:
         if name in _BUILT_IN:
             return _BUILT_IN[name]
     return None
+
+
+def is_registered(cls: type) -> bool:
+    return any(id(base) in _registered for base in introspect.mro(cls))

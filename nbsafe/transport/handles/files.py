@@ -13,7 +13,7 @@ from nbsafe.introspect import instance_dict, is_a
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
 from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
-from nbsafe.transport.reductions import set_attributes
+from nbsafe.transport.reductions import PER_WORKER, set_attributes
 
 _BUFFERS = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 # Where the standard library's wrappers keep the file that they read from.
@@ -139,7 +139,7 @@ def _plan_socket(socket: Any) -> Reopening:
     raise refuse(
         "socket",
         "Workers that shared one connection would read each other's replies.",
-        "Connect in each worker: in worker_init_fn, or on first use in __getitem__. Leave it None until then.",
+        PER_WORKER,
     )
 
 

@@ -136,6 +136,13 @@ def _reduce_mapped(array: Any, buffer: object, address: int) -> Reduction:
     return function, args, attributes and attributes | ({"_mmap": buffer} if "_mmap" in attributes else {}), *rest
 
 
+def may_be_mapped(storage: Any) -> bool:
+    """For a large storage whose memory torch does not own. Only Linux can tell where that came from."""
+    if storage.resizable() or storage.nbytes() < 1 << 22:
+        return False
+    return sys.platform != "linux" or bool(_linux_mapping(storage.data_ptr())[1])
+
+
 def reduce_mapped_storage(storage: Any) -> Reduction | None:
     """For `torch.from_numpy(memmap)`, whose storage does not say where its memory came from."""
     if sys.platform != "linux" or storage.resizable() or storage.nbytes() < 1 << 24:

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
 _CHECK_SECONDS = 0.25
 
@@ -53,10 +54,27 @@ def tidy_when_terminated(folder: str) -> None:
     signal.signal(signal.SIGTERM, tidy)
 
 
+@contextlib.contextmanager
+def in_the_group_of(parent: int) -> Iterator[None]:
+    """The stop button signals the kernel's process group. It should reach a job and the programs that it starts, as in stock torch."""
+    if sys.platform == "win32":
+        yield
+        return
+    with contextlib.suppress(OSError):
+        os.setpgid(0, os.getpgid(parent))
+    try:
+        yield
+    finally:
+        os.setpgid(0, 0)
+
+
 def leave(folder: str) -> None:
+    import psutil
+
     shutil.rmtree(folder, ignore_errors=True)
-    if sys.platform != "win32" and os.getpgid(0) == os.getpid():
-        os.killpg(0, signal.SIGKILL)  # along with any process that a job started
+    with contextlib.suppress(psutil.Error):
+        for program in psutil.Process().children(recursive=True):
+            program.kill()
     os._exit(1)
 
 

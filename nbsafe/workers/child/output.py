@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import logging
 import marshal
@@ -19,17 +20,28 @@ _LONGEST_LINE = 1 << 16
 
 
 class Output:
-    def __init__(self, descriptor: int, most_lines: int | None, patches: Patches) -> None:
+    def __init__(self, descriptor: int, most_lines: int | None, patches: Patches, *, is_forked: bool = False) -> None:
         """With `most_lines`, only whole lines are sent, and those beyond it are counted."""
         self._descriptor, self._most_lines = descriptor, most_lines
         self._sent = self._dropped = 0
-        self._streams = [_Stream(self, name, whole_lines=most_lines is not None) for name in ("stdout", "stderr")]
         self._inherited_handlers: set[logging.Handler] | None = None
+        # A forked child has the kernel's own handlers and streams. Only Jupyter's stream is replaced there, whose
+        # text from a child could otherwise reach the notebook after the cell has ended.
+        names = [
+            n for n in ("stdout", "stderr") if not is_forked or introspect.package_name(getattr(sys, n)) == "ipykernel"
+        ]
+        self._streams = [_Stream(self, name, whole_lines=most_lines is not None or is_forked) for name in names]
         for stream in self._streams:
             patches.set(sys, stream.name, stream)
-        patches.set(warnings, "showwarning", self._send_warning)
-        patches.set(logging.Logger, "callHandlers", lambda logger, record: self._send_record(logger, record))
         patches.on_undo(self.flush)
+        if not is_forked:
+            patches.set(warnings, "showwarning", self._send_warning)
+            patches.set(logging.Logger, "callHandlers", lambda logger, record: self._send_record(logger, record))
+            patches.when_imported("loguru", functools.partial(self._send_loguru_records, patches))
+
+    @property
+    def ends_lines(self) -> bool:
+        return self._most_lines is not None
 
     def event(self, *event: object) -> None:
         write_event(self._descriptor, *event)
@@ -54,6 +66,18 @@ class Output:
     def note_handlers(self) -> None:
         """The handlers that exist by now have twins in the kernel. Only later ones, a worker's own, run here."""
         self._inherited_handlers = {handler for _, logger in loggers() for handler in logger.handlers}
+
+    def _send_loguru_records(self, patches: Patches, loguru: Any) -> None:
+        def send(message: Any) -> None:
+            record = message.record
+            fields = {name: record[name] for name in ("name", "module", "function", "line")}
+            fields["extra"] = {name: _portable(value) for name, value in record["extra"].items()}
+            # The formatted message ends with the traceback, if there is one.
+            self.event("loguru", record["level"].name, record["level"].no, str(message).removesuffix("\n"), fields)
+
+        loguru.logger.remove()
+        loguru.logger.add(send, level=0, format="{message}", colorize=False, diagnose=False, backtrace=False)
+        patches.on_undo(loguru.logger.remove)
 
     def _send_warning(self, message: object, category: type, filename: str, lineno: int, *unused: object) -> None:
         names = [(introspect.module_name(base), base.__qualname__) for base in category.__mro__]
@@ -117,7 +141,7 @@ class _Stream(io.TextIOBase):
         with self._lock:
             line, self._line = self._line, ""
             if line:
-                self._output.text(self.name, line + "\n" * self._whole_lines)
+                self._output.text(self.name, line + "\n" * self._output.ends_lines)
 
     def writable(self) -> bool:
         return True

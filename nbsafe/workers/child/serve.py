@@ -15,14 +15,18 @@ from multiprocessing import process, util
 from typing import Any
 
 from nbsafe.state.process_settings import Surroundings
-from nbsafe.workers import channel
+from nbsafe.workers import channel, pokes
 from nbsafe.workers.child import lifeline as life
 from nbsafe.workers.child.leftovers import Inspector
 
 
 def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tracker: int | None = None) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    faulthandler.enable()
+    # Ignoring the signal outright would be inherited by the programs that a job starts.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    # A job may point its standard error elsewhere, so the journal has a descriptor of its own.
+    journal = os.dup(2)
+    faulthandler.enable(journal)
+    pokes.listen(journal)
     life.watch_parent(parent, folder)
     if lifeline is not None and tracker is not None:
         from multiprocessing import resource_tracker
@@ -37,7 +41,7 @@ def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tr
             # On Windows a process's working folder cannot be deleted or renamed.
             os.chdir(os.path.abspath(os.sep))
             kind, *details = channel.receive(line)
-            ending = _run(inspector, parent, folder, *details) if kind == "job" else None
+            ending = _run(inspector, parent, folder, journal, *details) if kind == "job" else None
             if kind == "import":
                 _import(inspector, first_environment, *details)
             elif kind == "load":
@@ -68,13 +72,16 @@ def _load(inspector: Inspector, pickled: bytes) -> None:
         pickle.loads(pickled)
 
 
-def _run(inspector: Inspector, parent: int, folder: str, job: bytes, authkey: bytes) -> tuple[int, str]:
+def _run(inspector: Inspector, parent: int, folder: str, journal: int, job: bytes, authkey: bytes) -> tuple[int, str]:
     inspector.before_job()
     try:
         multiprocessing.current_process().authkey = authkey
         identity, work = pickle.loads(job)
         _become(parent, folder, authkey, *identity)
-        reason = work() or ""
+        with life.in_the_group_of(parent):
+            reason = work(journal) or ""
+        for stream in (1, 2):
+            os.dup2(journal, stream)
         del work
         util._run_finalizers()  # type: ignore[attr-defined]
         with contextlib.suppress(OSError):

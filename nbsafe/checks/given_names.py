@@ -1,0 +1,63 @@
+"""The names that a loader's dataset and its sampler's lists had when it was built, to notice one that is given to another object."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+from nbsafe import introspect
+from nbsafe.introspect import instance_dict, is_a
+from nbsafe.origins import notebook
+
+# By a loader's id: the names, with their paths from the loader.
+_names: dict[int, dict[str, str]] = {}
+# The id of each name's value when a loader last had it.
+_values: dict[str, int] = {}
+
+
+def watch(loader: object) -> None:
+    """Note the names that the dataset and the sampler's lists have now."""
+    held = {id(value): path for path, value in lists_of(loader).items()}
+    held[id(instance_dict(loader).get("dataset"))] = ".dataset"
+    names = {name: held[id(value)] for name, value in list(notebook.namespace.items()) if id(value) in held}
+    names = {name: path for name, path in names.items() if not name.startswith("_")}
+    if id(loader) not in _names:
+        weakref.finalize(loader, _names.pop, id(loader), None).atexit = False
+    for key, others in list(_names.items()):
+        for name in names.keys() & others.keys() if key != id(loader) else ():
+            # A name whose new value goes to another loader was reused on purpose. Two loaders may share one value.
+            if _values.get(name) != id(notebook.namespace[name]):
+                del others[name]
+    _values.update({name: id(notebook.namespace[name]) for name in names})
+    _names[id(loader)] = _names.get(id(loader), {}) | names
+
+
+def forget(loader: object) -> None:
+    _names.get(id(loader), {}).clear()
+
+
+def of(loader: object) -> dict[str, str]:
+    return dict(_names.get(id(loader), {}))
+
+
+def is_list(value: object) -> bool:
+    arrays = [
+        getattr(sys.modules.get(module), name, list) for module, name in (("numpy", "ndarray"), ("torch", "Tensor"))
+    ]
+    return is_a(value, (list, tuple, range, *arrays))
+
+
+def lists_of(loader: object) -> dict[str, Any]:
+    options = instance_dict(loader)
+    found, seen = {}, {id(options.get("dataset"))}
+    waiting = [(f".{name}", options.get(name)) for name in ("sampler", "batch_sampler")]
+    for path, value in waiting:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if is_list(value):
+            found[path] = value
+        elif path.count(".") < 3 and not introspect.is_definition(value) and len(instance_dict(value)) < 50:
+            waiting += [(f"{path}.{name}", inner) for name, inner in instance_dict(value).items()]
+    return found

@@ -1,0 +1,72 @@
+"""A library's object that reaches workers without an error, but not whole.
+
+Some classes leave out of their pickle what they keep in C, as an rtree index in memory does, which arrives
+empty. A worker compares such an object's length with the notebook's. A loss that leaves the length as it was
+is not seen; `nbsafe.compare` shows it. Attributes that you added to a library's object, and the properties of RDKit
+molecules, are carried.
+
+Bad (needs rtree):
+
+```python
+import rtree
+
+def build():
+    index = rtree.index.Index()
+    index.insert(0, (0, 0, 1, 1))
+    return index
+
+index = build()
+
+def overlapping(rows):
+    return index.count((0, 0, 2, 2))
+
+list(DataLoader(range(2), num_workers=2, collate_fn=overlapping))
+```
+
+Good (needs rtree):
+
+```python
+import nbsafe, rtree
+
+def build():
+    index = rtree.index.Index()
+    index.insert(0, (0, 0, 1, 1))
+    return index
+
+index = nbsafe.per_worker(build)
+
+def overlapping(rows):
+    return index.count((0, 0, 2, 2))
+
+list(DataLoader(range(2), num_workers=2, collate_fn=overlapping))
+```
+"""
+
+from __future__ import annotations
+
+from nbsafe.checks.refusals import place_of
+from nbsafe.checks.subject import Subject
+from nbsafe.findings import Finding
+from nbsafe.transport import obstacles
+
+NAME = "lossy-pickle"
+
+
+def findings_for(measured: list[object], subject: Subject) -> list[Finding]:
+    """One for each object, whose outcome a worker fills in if that object's length differs there."""
+    nodes = {id(node.obj): node for node in subject.reach.nodes} if measured else {}
+    fix = "Write a function that makes and fills it, and assign nbsafe.per_worker(that_function) in its place."
+    outcome = "Its pickle loses something: its length is {:,} in the notebook, and {:,} in a worker."
+    return [
+        Finding(
+            NAME,
+            "warning",
+            node.path if node else f"inside {subject.name}",
+            obstacles.kind_of(obj),
+            outcome,
+            fix,
+            place_of(node) if node else "",
+        )
+        for obj in measured
+        for node in [nodes.get(id(obj))]
+    ]

@@ -1,0 +1,125 @@
+"""A cache that `__getitem__` fills in workers, and that is thrown away with them after every epoch.
+
+Each worker fills its own copy, and the notebook's stays empty, so no epoch gets faster. It is said after a loader's
+second epoch. The rule is silent about handles that are opened on first use, about counters, and with
+`persistent_workers=True`.
+
+Bad:
+
+```python
+class Scans(Dataset):
+    def __init__(self):
+        self.loaded = {}
+    def __len__(self):
+        return 8
+    def __getitem__(self, i):
+        if i not in self.loaded:
+            self.loaded[i] = np.full(1000, i)
+        return self.loaded[i]
+
+loader = DataLoader(Scans(), num_workers=2)
+for epoch in range(2):
+    list(loader)
+```
+
+Good:
+
+```python
+class Scans(Dataset):
+    def __init__(self):
+        self.loaded = {}
+    def __len__(self):
+        return 8
+    def __getitem__(self, i):
+        if i not in self.loaded:
+            self.loaded[i] = np.full(1000, i)
+        return self.loaded[i]
+
+loader = DataLoader(Scans(), num_workers=2, persistent_workers=True)
+for epoch in range(2):
+    list(loader)
+```
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.checks.refusals import place_of
+from nbsafe.checks.subject import Subject
+from nbsafe.findings import Finding
+from nbsafe.graph import edges, kinds
+from nbsafe.introspect import instance_dict, is_a
+from nbsafe.settings import settings
+from nbsafe.transport import handles, obstacles
+
+NAME = "lost-cache"
+_MOST_WATCHED, _LONGEST_LIST = 32, 1_000_000
+_SHORTEST_TEXT = 64
+
+
+def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
+    """The user's dicts, lists and cached functions that workers' code names."""
+    if NAME in settings.ignore or instance_dict(subject.loader).get("persistent_workers"):
+        return []
+    loader = subject.name if subject.name.isidentifier() else "loader"
+    outcome = "Workers fill their own copies of it, which are thrown away after every epoch, so no epoch gets faster."
+    fix = (
+        f"Keep the workers, with `nbsafe.update({loader}, persistent_workers=True)`. Or fill it once in the notebook, "
+        f"with `for i in range(len({loader}.dataset)): {loader}.dataset[i]`. Or keep it in files."
+    )
+    found = [
+        (node.obj, Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node)))
+        for node in subject.live_nodes()
+        if node.step in ("attribute", "member", "global") and not node.is_guarded and _may_be_a_cache(node.obj)
+        if node.step != "attribute" or (node.parent and origins.is_users_code(type(node.parent.obj)))
+        if not is_a(node.obj, (dict, list)) or node.label in subject.reach.live_words
+        if is_a(node.obj, dict) or not is_a(node.obj, list) or not node.obj or node.obj[-1] is None
+    ]
+    return [*found[:_MOST_WATCHED]]
+
+
+def _may_be_a_cache(obj: Any) -> bool:
+    if type(obj) is functools._lru_cache_wrapper:
+        return origins.is_notebook_code(obj.__wrapped__) and obj.cache_info().maxsize is None
+    return is_a(obj, (dict, list)) and edges.contents(obj, 1)[1] <= _LONGEST_LIST
+
+
+def size_of(cache: Any) -> int:
+    if is_a(cache, dict):
+        return dict.__len__(cache)
+    if is_a(cache, list):
+        return len(cache) - sum(map(operator.is_, cache, itertools.repeat(None)))
+    # A function whose cache is hit within an epoch has done its job.
+    return 0 if cache.cache_info().hits else int(cache.cache_info().currsize)
+
+
+def was_filled(cache: Any, size_before: int) -> bool:
+    """In a worker, after its last batch."""
+    if size_of(cache) < size_before + 2:
+        return False
+    if not is_a(cache, (dict, list)):
+        return True
+    latest = next(item for item in reversed(dict.values(cache) if is_a(cache, dict) else cache) if item is not None)
+    return edges.holds([latest], _is_data, 3) and not edges.holds(latest, _is_a_handle, 1)
+
+
+def _is_data(value: Any) -> bool:
+    if introspect.is_exactly(value, list, tuple, dict):
+        items = list(itertools.islice(value.values() if type(value) is dict else value, _SHORTEST_TEXT))
+        return len(items) > 8 or any(
+            introspect.is_exactly(item, str, bytes) and len(item) >= _SHORTEST_TEXT for item in items
+        )
+    return not is_a(value, type) and introspect.package_name(value) != "builtins" and not kinds.is_a_value(value)
+
+
+def _is_a_handle(value: Any) -> bool:
+    if is_a(value, type) or introspect.package_name(value) in ("torch", "PIL", "builtins"):
+        return False
+    if ("numpy", "ndarray") in kinds.lineage(type(value)):
+        return kinds.views_a_mapping(value)
+    return handles.reopener_for(type(value)) is not None or obstacles.has_hidden_state(type(value))

@@ -1,0 +1,62 @@
+"""In a worker: let the stop button unwind the user's code, so that its `finally` and `with` blocks run.
+
+In stock torch the interrupt ends the worker, also one that was only waiting, and a persistent loader is then
+broken for good. Here it ends only the batch that is being loaded, which arrives as an error if anyone still wants it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nbsafe import compat
+from nbsafe.findings import NbSafeError
+from nbsafe.patching import Patches
+
+_SECONDS_FOR_THE_KERNEL = 0.3
+
+
+class Unwinding:
+    def __init__(self, patches: Patches, done: Any) -> None:
+        self._done, self._stage = done, ""
+        patches.on_undo(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_interrupt))
+        fetchers = compat.private("torch.utils.data._utils:fetch")
+        for cls in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
+            patches.set(cls, "fetch", self._interruptible(cls.fetch))
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """A worker that is half set up must not serve, so this is interrupted only once the epoch has been given up."""
+        self._stage = "setting up"
+        try:
+            yield
+        finally:
+            self._stage = ""
+
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        if self._stage == "fetching" or (self._stage and self._done.is_set()):
+            # The signal may come twice, from Jupyter and from the kernel, and the second must not cut the clean-up short.
+            self._stage = ""
+            raise KeyboardInterrupt
+
+    def _interruptible(self, stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def fetch(fetcher: Any, indices: Any) -> Any:
+            try:
+                try:
+                    self._stage = "fetching"
+                    return stock(fetcher, indices)
+                finally:
+                    self._stage = ""
+            except KeyboardInterrupt:
+                # The kernel is about to end the epoch, and the next batch should not be begun before it has.
+                deadline = time.monotonic() + _SECONDS_FOR_THE_KERNEL
+                while not self._done.is_set() and time.monotonic() < deadline:
+                    time.sleep(0.005)
+                raise NbSafeError(
+                    "The stop button interrupted this batch.\nFix: start a new pass over the loader."
+                ) from None
+
+        return fetch
