@@ -3,7 +3,7 @@
 python benchmarks/libraries.py [--late] [LIBRARY ...]
 
 Each library gets a new kernel. A case counts only if its set-up changes the samples. `--late` loads nbsafe after
-the set-up. The libraries are in the `survey` extra.
+the set-up. The libraries are in the extras `test`, `ecosystem`, `readers` and `survey`.
 """
 
 from __future__ import annotations

@@ -23,6 +23,8 @@ from harness import Kernel
 # The start method, a first cell, and the loader's options.
 CONTENDERS = {
     "nbsafe": ("spawn", "%load_ext nbsafe", "{}"),
+    "nbsafe, spawning": ("spawn", "%load_ext nbsafe\n%config NbSafe.fork_warm_workers = False", "{}"),
+    "nbsafe under fork": ("fork", "%load_ext nbsafe", "{}"),
     "fork": ("fork", "pass", "{}"),
     "spawn": ("spawn", "pass", "{}"),
     "forkserver": ("forkserver", "__import__('multiprocessing').set_forkserver_preload(['torch'])", "{}"),
@@ -33,14 +35,20 @@ LONG = 900
 
 
 @contextlib.contextmanager
-def notebook(contender: str) -> Iterator[Any]:
+def notebook(contender: str, *, is_bare: bool = False) -> Iterator[Any]:
+    """`is_bare`: torch is not imported yet, and the caller runs the kernel's `first_cells`."""
     method, first_cell, options = CONTENDERS[contender]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.py").write_text(workloads.DATASET)
         kernel = Kernel(folder, method, extension=False)
         try:
-            dataset = workloads.DATASET if contender in ("nbsafe", "fork", "loky") else "from rows import *"
-            kernel.run(first_cell, f"OPTIONS = {options}", dataset, workloads.TIMING)
+            dataset = (
+                workloads.DATASET
+                if contender.startswith(("nbsafe", "loky")) or method == "fork"
+                else "from rows import *"
+            )
+            kernel.first_cells = f"OPTIONS = {options}", dataset, workloads.TIMING
+            kernel.run(first_cell, *(() if is_bare else kernel.first_cells))
             yield kernel
         finally:
             kernel.stop()
@@ -62,29 +70,84 @@ def table(*heads: str) -> None:
     row(*["---"] * len(heads))
 
 
+def in_turns(runs: int, contenders: list[str], take: Callable[[Any], list[float]], **options: Any) -> list[list[float]]:
+    """For each contender, the medians of what `take` measures in new kernels."""
+    found: dict[str, list[list[float]]] = {contender: [] for contender in contenders}
+    for contender in contenders * runs:
+        with notebook(contender, **options) as kernel:
+            found[contender].append(take(kernel))
+    return [list(map(statistics.median, zip(*figures, strict=True))) for figures in found.values()]
+
+
+def goals(wanted: argparse.Namespace) -> None:
+    """Each ratio's two sides take turns, so that a busy machine slows both."""
+    table("measure", "nbsafe", "beside", "which takes", "ratio", "goal")
+
+    def compare(measures: dict[str, float], contenders: list[str], runs: int, take: Any, **options: Any) -> None:
+        ours, theirs = in_turns(runs, contenders, take, **options)
+        for (label, goal), our, their in zip(measures.items(), ours, theirs, strict=True):
+            row(label, our, contenders[1], their, our / their, goal or "")
+
+    def run_all(kernel: Any) -> list[float]:
+        start = time.perf_counter()
+        kernel.run(
+            "import torch", *kernel.first_cells, f"batches = iter(make({workloads.DATA['tiny']}))", "next(batches)"
+        )
+        return [time.perf_counter() - start]
+
+    def train(kernel: Any) -> list[float]:
+        kernel.run(workloads.IMAGES, workloads.TRAINING, "torch.optim.SGD([torch.ones(1)])")
+        return [measure(kernel, "train(4)")]
+
+    def epochs(data: str) -> Callable[[Any], list[float]]:
+        def take(kernel: Any) -> list[float]:
+            kernel.run(f"dataset = {workloads.DATA[data]}", "first_batch(dataset)", seconds=LONG)
+            return [measure(kernel, "median(lambda: first_batch(loader, weigh=True))"), measure(kernel, "gigabytes")]
+
+        return take
+
+    def four_loaders(kernel: Any) -> list[float]:
+        kernel.run(f"dataset = {workloads.DATA['1 GB array']}", workloads.FOUR_LOADERS)
+        return [measure(kernel, "gigabytes")]
+
+    forked, spawned = ["nbsafe", "fork"], ["nbsafe, spawning", "spawn"]
+    compare({"Run All, s": 1.3}, forked, 7, run_all, is_bare=True)
+    compare({"Run All where workers are spawned, s": 0.7}, spawned, 7, run_all, is_bare=True)
+    compare({"10 training epochs, s": 1.05}, forked, 5, train)
+    for data, speed, memory in (
+        ("tiny", 0.5, 1.5),
+        ("1 GB array", 0, 2),
+        ("1.28 M tuples", 0, 2.5),
+        ("1.28 M dicts", 5, 0),
+    ):
+        compare({f"{data}: later epoch, ms": speed, f"{data}: memory, GB": memory}, forked, 1, epochs(data))
+    compare({"four loaders at once on the array: memory, GB": 0}, forked, 1, four_loaders)
+
+
 def startup(wanted: argparse.Namespace) -> None:
-    table("dataset", "contender", "cold first epoch, ms", "later epoch, ms", "memory, GB", "nbsafe / this")
+    table("dataset", "contender", "cold first epoch, ms", "later epoch, ms", "memory, GB")
     for name in wanted.data:
-        ours = float("nan")
         for contender in wanted.only:
             with notebook(contender) as kernel:
                 kernel.run(f"dataset = {workloads.DATA[name]}")
                 cold = measure(kernel, "first_batch(dataset)")
                 later = measure(kernel, "median(lambda: first_batch(loader, weigh=True))")
-                ours = later if contender == "nbsafe" else ours
-                row(name, contender, cold, later, measure(kernel, "gigabytes"), ours / later)
+                row(name, contender, cold, later, measure(kernel, "gigabytes"))
 
 
-def cold(wanted: argparse.Namespace) -> None:
-    """Each run is a new kernel, and the two take turns."""
-    table("nbsafe, ms", "stock spawn, ms", "ratio")
-    times: dict[str, list[float]] = {"nbsafe": [], "spawn": []}
-    for contender in list(times) * 7:
-        with notebook(contender) as kernel:
-            kernel.run(f"dataset = {workloads.DATA['tiny']}")
-            times[contender].append(measure(kernel, "first_batch(dataset)"))
-    ours, stock = map(statistics.median, times.values())
-    row(ours, stock, ours / stock)
+def under_fork(wanted: argparse.Namespace) -> None:
+    table("dataset", "persistent", "with nbsafe, ms", "stock, ms", "ratio")
+    for name in ("tiny", "1.28 M dicts"):
+        for is_persistent in (False, True):
+
+            def take(kernel: Any, name: str = name, is_persistent: bool = is_persistent) -> list[float]:
+                kernel.run(
+                    f"OPTIONS = {{'persistent_workers': {is_persistent}}}", f"first_batch({workloads.DATA[name]})"
+                )
+                return [measure(kernel, "median(lambda: first_batch(loader))")]
+
+            (ours,), (stock,) = in_turns(3, ["nbsafe under fork", "fork"], take)
+            row(name, is_persistent, ours, stock, ours / stock)
 
 
 def readiness(wanted: argparse.Namespace) -> None:
@@ -107,6 +170,14 @@ def scaling(wanted: argparse.Namespace) -> None:
         for name in sorted(workloads.DATA):
             kernel.run("loader = None", f"loader = make({workloads.DATA[name]})", "first_batch(loader)")
             row(name, measure(kernel, "median(lambda: first_batch(loader))"))
+    for contender in ("nbsafe", "fork"):
+        with notebook(contender) as kernel:
+            kernel.run("import pandas, torchvision\nfrom transformers import AutoModel, AutoTokenizer")
+            kernel.run(f"first_batch({workloads.DATA['tiny']})")
+            row(
+                f"tiny, with transformers and pandas: {contender}",
+                measure(kernel, "median(lambda: first_batch(loader))"),
+            )
 
 
 def throughput(wanted: argparse.Namespace) -> None:
@@ -172,7 +243,7 @@ def overheads(wanted: argparse.Namespace) -> None:
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
     section.__name__: section
-    for section in (startup, cold, readiness, scaling, throughput, training, retirements, overheads)
+    for section in (goals, startup, under_fork, readiness, scaling, throughput, training, retirements, overheads)
 }
 
 

@@ -46,6 +46,8 @@ from torch.utils.data import DataLoader
 
 def make(dataset): return DataLoader(dataset, 8, sampler=range(256), num_workers=4, **OPTIONS)
 
+def weight(): return sum(p.memory_full_info().pss for p in [psutil.Process(), *psutil.Process().children(True)]) / 1e9
+
 def first_batch(source, weigh=False):
     "Given a dataset, it counts building the loader too."
     global gigabytes, loader
@@ -55,7 +57,7 @@ def first_batch(source, weigh=False):
     next(batches)
     waited = time.perf_counter() - start
     for _ in range(16): next(batches)
-    if weigh: gigabytes = sum(p.memory_full_info().pss for p in [psutil.Process(), *psutil.Process().children(True)]) / 1e9
+    if weigh: gigabytes = weight()
     list(batches)
     time.sleep(0.1)
     return waited * 1000
@@ -72,6 +74,11 @@ def batches_per_second(loader):
     start = time.perf_counter()
     for _ in range(len(loader) - 24): next(batches)
     return (len(loader) - 24) / (time.perf_counter() - start)
+"""
+FOUR_LOADERS = """
+running = [iter(DataLoader(Rows(dataset.rows, copied), 8, num_workers=1, **OPTIONS)) for _ in range(4)]
+for batches in running: next(batches)
+gigabytes = weight()
 """
 IMAGES = """
 def jpeg(seed):

@@ -46,18 +46,29 @@ class Patches:
         if (module := sys.modules.get(name)) is not None:
             action(module)
             return
+        self._wait_for(name).append(action)
+
+    def before_import(self, name: str, action: Callable[[], None]) -> None:
+        """Run `action` when the module begins to run. If it has been imported already, that is never."""
+        if name not in sys.modules:
+            self._wait_for(name)
+            self._watcher.before.setdefault(name, []).append(action)
+
+    def _wait_for(self, name: str) -> list[OnImport]:
         if self._watcher not in sys.meta_path:
             self.add_to(sys.meta_path, self._watcher, first=True)
-        self._watcher.waiting.setdefault(name, []).append(action)
+        return self._watcher.waiting.setdefault(name, [])
 
     def undo(self) -> None:
         self._watcher.waiting.clear()
+        self._watcher.before.clear()
         self._undo.close()
 
 
 class _ImportWatcher:
     def __init__(self) -> None:
         self.waiting: dict[str, list[OnImport]] = {}
+        self.before: dict[str, list[Callable[[], None]]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
@@ -86,6 +97,8 @@ class _WatchedLoader:
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
+        for first in self._watcher.before.pop(name, ()):
+            first()
         self._loader.exec_module(module)
         for action in self._watcher.waiting.pop(name, ()):
             action(sys.modules[name])

@@ -49,7 +49,8 @@ def own_faults_skipped(what: str) -> Iterator[None]:
         if reporter.is_first_time((what, where)):
             text = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             print(
-                f"nbsafe: skipped {what}, after a fault of its own ({text}, at {where}). Please report this line to nbsafe's issue tracker.",
+                f"nbsafe: skipped {what}, after a fault of its own ({text}, at {where}). Please report this line "
+                "to nbsafe's issue tracker.",
                 file=sys.stderr,
             )
 

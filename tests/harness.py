@@ -185,6 +185,13 @@ class Kernel:
         return [child for child in self.process.children(recursive=True) if child not in self._inborn and runs(child)]
 
     def workers(self):
+        return [child for child in self._warm() if child not in self.templates()]
+
+    def templates(self):
+        """A fork has its template's command line, and is told from it by its parent."""
+        return [c for c in self._warm() if '"is_template": true' in _command(c)[-1] and c in self.process.children()]
+
+    def _warm(self):
         return [child for child in self.children() if "nbsafe.workers.child.serve" in " ".join(_command(child))]
 
     def stop(self):
@@ -207,9 +214,9 @@ class Kernel:
 
 def _command(process):
     try:
-        return process.cmdline()
+        return process.cmdline() or [""]
     except psutil.Error:
-        return []
+        return [""]
 
 
 def runs(process):

@@ -1,5 +1,7 @@
 """Arrays and tensors cross through one segment, and behave as a forked worker's would."""
 
+import sys
+
 import pytest
 
 pytestmark = pytest.mark.core
@@ -139,6 +141,9 @@ def test_persistent_workers_and_an_edited_array_of_objects(spawn):
         ("{i: str(i) for i in range(20_000)}", "table[2] = 'new'"),
         ("[pathlib.Path(str(i)) for i in range(20_000)]", "table.reverse()"),
         ("[(i, [0] if i == 2 else 0) for i in range(20_000)]", "table[2][1].append(1)"),
+        ("[{'path': str(i), 'label': 1} for i in range(20_000)]", "table[2]['label'] = True"),
+        ("[{'path': str(i), 'label': 1} for i in range(20_000)]", "table[2]['class'] = table[2].pop('label')"),
+        ("[{'boxes': [[i], []]} for i in range(20_000)]", "table[2]['boxes'][1].append(table[2]['boxes'][0].pop())"),
         ("[bytearray(1) if i == 2 else i for i in range(20_000)]", "table[2][0] = 1"),
     ],
 )
@@ -186,7 +191,7 @@ def test_tables_that_were_rebuilt_do_not_pile_up_and_columns_all_stay(spawn):
 def test_idle_workers_build_a_long_table_ahead_and_still_see_an_edit(spawn):
     spawn.run("""
         import threading
-        def built(i): return table[i], [str(held[0]) for held in sys.modules["nbsafe.transport.tables"]._built.values()]
+        def built(i): return table[i], [str(held[0][0]) for held in sys.modules["nbsafe.transport.tables"]._built.values()]
         table = [f"ahead {i}" for i in range(20_000)]
         loader = DataLoader(Each(built, 1), None, num_workers=1)
         [thread.join(80) for thread in threading.enumerate() if thread.name == "nbsafe-warming"]
@@ -195,3 +200,47 @@ def test_idle_workers_build_a_long_table_ahead_and_still_see_an_edit(spawn):
     ((first, in_worker),) = spawn.value("list(loader)")
     assert first == "edited"
     assert "ahead 0" in in_worker
+
+
+RECORDS = "table = [{'id': i, 'seen': []} for i in range(20_000)]"
+
+
+def test_records_are_built_once_and_again_after_a_job_edits_them(spawn):
+    spawn.run(RECORDS, """
+        def key(i): return table and [name for name, (held, _) in sys.modules["nbsafe.transport.tables"]._built.items() if held[0] is table[0]]
+        def edit(i): table[9999]["seen"].append(open(os.devnull)); return len(table[9999]["seen"]), os.getpid()
+        %nbsafe stop
+        keys = [load(Each(key, 1), 1)[0] for _ in range(2)]
+        edits = [load(Each(edit, 1), 1)[0] for _ in range(3)]
+    """)  # fmt: skip
+    first, second = spawn.value("keys")
+    assert first == second != []
+    assert spawn.value("edits") == [(1, spawn.value("edits[0][1]"))] * 3
+
+
+@pytest.mark.parametrize("other", ["[table[7]]", "table[7:]", "dict(enumerate(table[7:]))"])
+def test_a_record_that_is_also_held_elsewhere_stays_one_object(spawn, other):
+    assert spawn.run(RECORDS, f"other = {other}", "def same(i): return other[0] is table[7]") == ""
+    assert spawn.value("load(same) + load(same)") == [True] * 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loaders_that_run_at_once_share_one_copy_of_an_array_while_it_is_unchanged(spawn):
+    spawn.run("""
+        data = np.zeros(8 << 20, "uint8")
+        class Rows(Each):
+            def __getitem__(self, i):
+                address = self.function.ctypes.data
+                for span, _, _, _, inode, *_ in map(str.split, open("/proc/self/maps")):
+                    if address in range(*(int(end, 16) for end in span.split("-"))):
+                        self.function[0] += 1
+                        return inode, int(self.function[0]), int(self.function[-1])
+        running = [iter(DataLoader(Rows(rows), None, num_workers=1)) for rows in (data, data[1 << 20:])]
+        whole, part = map(next, running)
+        data[-1] = 5
+        edited = load(Rows(data), 1)[0]
+        later = next(running[0])
+    """)
+    whole, part, edited, later = spawn.value("(whole, part, edited, later)")
+    assert whole[0] == part[0] != edited[0]
+    assert [list(each[1:]) for each in (whole, part, edited, later)] == [[1, 0], [1, 0], [1, 5], [2, 0]]

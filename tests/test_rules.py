@@ -12,6 +12,11 @@ def example(rule, kind):
     return re.search(rf"{kind}[^\n]*:\n\n```python\n(.*?)```", RULES[rule].__doc__, re.DOTALL)[1]
 
 
+def skip_without_its_library(rule):
+    if needed := re.search(r"Bad \(needs (\w+)\)", RULES[rule].__doc__):
+        pytest.importorskip(needed[1])
+
+
 def shown_by(kernel, source):
     """With a second cell, before which the hook looks at what the first has built."""
     result = kernel.execute(source)
@@ -23,6 +28,7 @@ def shown_by(kernel, source):
 def test_the_bad_example_is_reported(spawn, snapshot, rule):
     if "needs a GPU" in RULES[rule].__doc__ and not spawn.value("torch.cuda.is_available()"):
         pytest.skip("needs a GPU")
+    skip_without_its_library(rule)
     shown = shown_by(spawn, example(rule, "Bad") + "None")
     assert shown.count(f"\n  {rule}  ") == 1
     assert "needs a GPU" in RULES[rule].__doc__ or shown == snapshot
@@ -30,6 +36,7 @@ def test_the_bad_example_is_reported(spawn, snapshot, rule):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_good_example_is_silent(nb, rule):
+    skip_without_its_library(rule)
     assert nb.run(example(rule, "Good") + "None", "if False: loader") == ""
 
 
@@ -267,3 +274,37 @@ def test_check_gives_data_and_starts_nothing(new_kernel):
     assert kernel.value("torch.equal(state, torch.get_rng_state())") is True
     assert kernel.workers() == []
     assert "not the class Each itself" in kernel.fails("nbsafe.check(Each)")
+
+
+@pytest.mark.parametrize("rule", ["lost-cache", "rebound-dataset"])
+def test_each_command_in_a_fix_works_when_pasted(spawn, rule):
+    commands = re.findall("`(.*?)`", " ".join(shown_by(spawn, example(rule, "Bad") + "None").split()))
+    assert commands
+    for command in commands:
+        assert (
+            spawn.run(
+                example(rule, "Bad")
+                .replace("loader = ", "loader = None\nloader = ")
+                .split("for epoch")[0]
+                .removesuffix("list(loader)\n")
+                + command
+                + "\nlist(loader); list(loader); None"
+            )
+            == ""
+        )
+
+
+def test_one_finding_can_be_ignored_without_its_rule(spawn):
+    shown = spawn.run(
+        "%config NbSafe.ignore = ['lambda:.dataset.function']", "load(lambda i: i, collate_fn=lambda x: x); None"
+    )
+    assert (".dataset.function" in shown, ".collate_fn" in shown) == (False, True)
+
+
+def test_a_fault_in_a_rule_costs_one_line_and_no_epoch(nb):
+    nb.run(
+        "from nbsafe.checks.rules import RULES\nrule = RULES['mixed-dtypes']\ncheck, rule.check = rule.check, lambda _: 1 / 0"
+    )
+    shown = nb.execute("try: assert load(abs) == load(abs) == [0, 1, 2, 3]\nfinally: rule.check = check")
+    assert (shown.error, len(shown.text.splitlines())) == ("", 1)
+    assert "skipped the rule mixed-dtypes" in shown.text

@@ -1,4 +1,6 @@
-"""The names that a loader's dataset and its sampler's lists had when it was built, to notice one that is given to another object."""
+"""The names that a loader's dataset and its sampler's lists had when it was built, to notice one that is given
+to another object.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Say that an object cannot cross in the user's own terms: the object that they made, and their line with the cure in it."""
+"""Say that an object cannot cross in the user's own terms: the object that they made, and their line with the
+cure in it.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +49,10 @@ def refused(node: Node, refusal: Refusal) -> Finding:
 
 
 def recognisable(node: Node) -> Node:
-    """The outermost library object of which this is a private part. A public part from another library stands for itself."""
+    """The outermost library object of which this is a private part.
+
+    A public part from another library stands for itself.
+    """
     found, is_private = node, False
     for link in node.lineage():
         if (
@@ -75,8 +80,14 @@ def _per_worker_fix(node: Node) -> str:
     for made in filter(None, map(_assignment_of, _names_for(node))):
         line = copy.deepcopy(made.node)
         if _wrap_maker(line, node):
-            return f"{needs_import}Make it once in each process, by changing cell {made.cell.number}, line {line.lineno} to `{ast.unparse(line)}`"
-    return f"{needs_import}Make it once in each process: where you call {name}(...), call nbsafe.per_worker({name}, ...) instead."
+            return (
+                f"{needs_import}Make it once in each process, by changing cell {made.cell.number}, line "
+                f"{line.lineno} to `{ast.unparse(line)}`"
+            )
+    return (
+        f"{needs_import}Make it once in each process: where you call {name}(...), call "
+        f"nbsafe.per_worker({name}, ...) instead."
+    )
 
 
 def _names_for(node: Node) -> list[Node]:
@@ -120,7 +131,10 @@ def _targets(line: ast.Assign | ast.AnnAssign) -> list[ast.expr]:
 
 
 def _wrap_maker(line: ast.Assign | ast.AnnAssign, node: Node) -> bool:
-    """Put `per_worker` around the call in the line that made this object. False if there is no telling which that is."""
+    """Put `per_worker` around the call in the line that made this object.
+
+    False if there is no telling which that is.
+    """
     named = _names_for(node)[0]
     values = [line.value]
     target = _targets(line)[0]
@@ -166,7 +180,9 @@ def _loop_variables(line: ast.stmt) -> set[str]:
 
 
 def is_opened_on_first_use(node: Node, reach: Reach) -> bool:
-    """Whether code that workers run has `if self.x is None: self.x = ...` for it, so that None is all that they need."""
+    """Whether code that workers run has `if self.x is None: self.x = ...` for it, so that None is all that they
+    need.
+    """
     if node.step not in ("attribute", "member", "global"):
         return False
     trees = (syntax.tree_of(f) for f in reach.live_functions if node.label in introspect.code_names(f.__code__).words)

@@ -72,7 +72,9 @@ class Subject:
         return [(node, refusal) for node, refusal in found if self.made_again(node) is None]
 
     def made_again(self, node: Node) -> object | None:
-        """The object of which this is a part, if the dataset opens that on first use and a look at a sample has done so."""
+        """The object of which this is a part, if the dataset opens that on first use and a look at a sample has
+        done so.
+        """
         return whole.obj if is_opened_on_first_use(whole := recognisable(node), self.reach) else None
 
     def repair(self, rule: str, node: Node, what: str, done: str, fix: str) -> Finding:

@@ -21,7 +21,6 @@ from nbsafe.checks import examination
 from nbsafe.checks.rules import copied_generator, lossy_pickle, lost_cache, repeated_stream, uncarried_state
 from nbsafe.checks.subject import Subject, is_trial
 from nbsafe.findings import NbSafeError
-from nbsafe.loader import warming
 from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job
 from nbsafe.loader.worker.observing import Observer
@@ -31,7 +30,7 @@ from nbsafe.state import own_modules
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
-from nbsafe.workers import file_offsets, folders
+from nbsafe.workers import file_offsets, folders, memory
 from nbsafe.workers.journal import Event, Journal
 from nbsafe.workers.lease import Lease
 from nbsafe.workers.pool import pool
@@ -71,6 +70,9 @@ class WorkerHandle:
         if self.waiter is not None:
             self.waiter(self)
         return self.poll()
+
+    def withdraw(self) -> bool:
+        return self._journal is None and bool(self._popen.withdraw())
 
     def terminate(self) -> None:
         for end in (self._popen.terminate, self._popen.kill):
@@ -121,7 +123,6 @@ class WarmLaunch:
         self._jobs: list[tuple[Any, Lease, job.Loop]] = []
         self._payload: Payload | None = None
         self.definitions: list[object] = []
-        pool.need_modules(warming.MODULES_OF_EVERY_JOB)
         if subject.loader.persistent_workers or not _is_being_put_aside():
             self._pack(subject)
 
@@ -162,18 +163,20 @@ class WarmLaunch:
     def begin(self, loader: object) -> None:
         """Give each job a worker."""
         payload = self._payload or self._pack(Subject.of(loader))
-        pool.start_missing(len(self._jobs))
+        pool.start_missing(len(self._jobs), [table for table in payload.tables if table.is_worth_sharing])
+        self._may_write = memory.can_commit(len(self._jobs) * sum(segment.size for segment in payload.segments))
         while self._jobs:
             with interrupts.deferred():
                 process, lease, loop = self._jobs.pop(0)
                 try:
-                    lease.begin(functools.partial(self._make_job, loop, payload), payload.segment)
+                    lease.begin(functools.partial(self._make_job, loop, payload), payload.segments)
                 finally:
                     release_reader(loop.arguments[compat.INDEX_QUEUE])
                 process._sentinel = lease.sentinel
 
     def _make_job(self, loop: job.Loop, payload: Payload) -> job.Job:
-        return job.Job(loop, payload.for_child(reduction), self._is_boxed, self._uses_hash, self._on_loss)
+        parcel = payload.for_child(reduction, may_write=self._may_write)
+        return job.Job(loop, parcel, self._is_boxed, self._uses_hash, self._on_loss)
 
     def close(self) -> None:
         for _, lease, loop in self._jobs:
@@ -181,7 +184,7 @@ class WarmLaunch:
             release_reader(loop.arguments[compat.INDEX_QUEUE])
         payload, self._payload, self._jobs = self._payload, None, []
         if payload is not None:
-            payload.segment.release()
+            payload.release()
 
 
 def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:

@@ -33,9 +33,13 @@ class DoneFlag:
         return not self._semaphore._semlock._is_zero()
 
 
+def expect_readers_end(index_queue: Any) -> None:
+    """The feeder thread reads this as it starts, and would otherwise print an error when its worker dies."""
+    index_queue._ignore_epipe = True
+
+
 def release_reader(index_queue: Any) -> None:
     """With no reader left in the kernel, its feeder thread ends when the worker does, even on a full pipe."""
-    index_queue._ignore_epipe = True
     index_queue._reader.close()
 
 

@@ -1,4 +1,4 @@
-"""The workers of one iterator, as the kernel sees them: their start, their output, their failures and their end."""
+"""The workers of one iterator, as the kernel sees them: their start, their failures and their end."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import errno
 import functools
 import os
 import pickle
-import sys
 import threading
 import time
 import weakref
@@ -16,19 +15,12 @@ from multiprocessing import connection
 from typing import Any
 
 from nbsafe import compat, interrupts
-from nbsafe.checks import examination
-from nbsafe.checks.rules import lost_cache
-from nbsafe.checks.subject import Subject, is_trial
-from nbsafe.findings import Finding, NbSafeError
-from nbsafe.loader import stalls
-from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle, most_lines
-from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, free_lock
-from nbsafe.reporting import reporter
-from nbsafe.settings import settings
+from nbsafe.checks.subject import Subject
+from nbsafe.findings import NbSafeError
+from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
+from nbsafe.loader.news import News
+from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, expect_readers_end, free_lock
 from nbsafe.workers import crashes, pokes
-from nbsafe.workers.journal import Event
-from nbsafe.workers.pool import pool
-from nbsafe.workers.relay import Relay
 
 # Looking after every batch would slow a loader whose batches take microseconds.
 _JOURNAL_SECONDS = 0.005
@@ -44,22 +36,19 @@ class Supervisor:
         # The checks that wait until an epoch's first batch has come.
         self.put_off: Callable[[], None] | None = None
         self.batches_given = 0
-        self._stall: stalls.StallWatch | None = None
-        self._has_told_of_a_stall = self._is_forked = False
-        self._dataset_id = id(subject.dataset)
-        self._lost_caches: set[Finding] = set()
+        self._has_init_fn = subject.roots[".worker_init_fn"] is not None
         self._iterator, self._loader = weakref.ref(iterator), weakref.ref(subject.loader)
         self._subject: Subject | None = subject
-        # The loader is needed until its workers have begun. A persistent one holds the iterator, which would then never be dropped.
+        # The loader is needed until its workers have begun. A persistent one holds the iterator, which would then
+        # never be dropped.
         self._kept_loader = None if subject.loader.persistent_workers else subject.loader
-        self._name, self._is_trial = subject.name, is_trial(subject.loader)
+        self._name = subject.name
         self._launch: WarmLaunch | ForkedLaunch | None = None
         self._results: Results | None = None
         self._members: list[WorkerHandle] = []
         # A batch may bring these home after their cell has been run again.
         self._definitions: list[object] = []
-        self._relay = Relay(settings.max_output_lines)
-        self._failures: list[bytes] = []
+        self._news = News(subject, self._members)
         self._deadline: float | None = None
         self._journals_due = 0.0
         self._aborted = ""
@@ -78,11 +67,12 @@ class Supervisor:
         with self._aborting_on_failure(iterator):
             if self._launch is None:
                 self._launch = (ForkedLaunch if is_forked else WarmLaunch)(self._subject, process._args)
-                self._definitions, self._is_forked = self._launch.definitions, is_forked
-                self._relay = Relay(most_lines(is_forked=is_forked))
+                self._definitions = self._launch.definitions
+                self._news.begin(is_forked=is_forked)
                 self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
                 iterator._workers_done_event = DoneFlag(iterator._workers_done_event, self._subject.num_workers)
             arguments = list(process._args)
+            expect_readers_end(arguments[compat.INDEX_QUEUE])
             arguments[compat.DONE_EVENT] = iterator._workers_done_event
             with interrupts.deferred():
                 member = self._launch.start(process, stock_start, arguments)
@@ -131,16 +121,16 @@ class Supervisor:
                 raise
             if (now := time.monotonic()) > self._journals_due:
                 self._journals_due = now + _JOURNAL_SECONDS
-                self._read_journals()
-            if self._failures:
+                self._news.read()
+            if self._news.failures:
                 self._raise_cause(iterator, were_working, None)
             if not outcome[0]:
-                self._watch_for_a_stall(iterator)
+                self._news.watch_for_a_stall(iterator)
             if outcome[0] or (timeout := deadline - now) <= 0:
                 return outcome
 
     def before_batch(self) -> None:
-        self._stall = None
+        self._news.stall = None
         self.batches_given += 1
         if self._aborted:
             raise NbSafeError(
@@ -155,31 +145,8 @@ class Supervisor:
         if action:
             action()
 
-    def _watch_for_a_stall(self, iterator: Any) -> None:
-        self._stall = self._stall or stalls.StallWatch()
-        owed = [task[0] for _, task in sorted(getattr(iterator, "_task_info", {}).items()) if len(task) == 1]
-        number = next((number for number in owed if iterator._workers_status[number]), 0)
-        member = self._members[number]
-        if self._has_told_of_a_stall or not (pid := member.pid) or not self._stall.is_stalled(pid):
-            return
-        self._has_told_of_a_stall = True
-        self._read_journals()
-        pokes.ask_for_stack(pid)
-        time.sleep(3 * SLICE_SECONDS)
-        events = member.events()
-        dump = [event for event in events if event[0] == "native" and stalls.is_part_of_a_dump(event[1])]
-        self._take(number, [event for event in events if event not in dump])
-        waited = time.monotonic() - self._stall.began
-        print(
-            stalls.message(self._name, number, waited, [line for _, line in dump], is_forked=self._is_forked),
-            file=sys.stderr,
-            flush=True,
-        )
-
     def end_epoch(self) -> None:
-        self._read_journals()
-        self._relay.end_epoch()
-        self._has_told_of_a_stall = False
+        self._news.end_epoch()
 
     def abort(self, iterator: Any, reason: str) -> None:
         """End the workers now. The loader's next epoch starts new ones, persistent or not."""
@@ -222,7 +189,11 @@ class Supervisor:
         self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
         assert self._results is not None
         while member.poll() is None:
-            if not self._have_unwound and (self._is_hurried or time.monotonic() > self._deadline):
+            is_late = self._is_hurried or time.monotonic() > self._deadline
+            # A worker that has no batch to load still owes its worker_init_fn, for as long as torch would wait.
+            if (is_late or not self._has_init_fn) and any([each.withdraw() for each in self._members]):  # noqa: C419
+                continue
+            if is_late and not self._have_unwound:
                 self._unwind_all()
             if (left := self._deadline - time.monotonic()) <= 0:
                 return
@@ -238,44 +209,16 @@ class Supervisor:
             for member in self._members:
                 member.terminate()
             self.end_epoch()
-            self._tell_of_waste()
+            self._news.tell_of_waste(was_aborted=bool(self._aborted))
             for member in self._members:
                 member.let_go()
             if self._results is not None:
                 self._results.close()
-            self._members, self._results = [], None
+            self._members.clear()
+            self._results = None
 
     def _has_lost_a_worker(self) -> bool:
         return any(member.poll() not in (None, 0) for member in self._members) or bool(self._aborted)
-
-    def _read_journals(self) -> None:
-        for number, member in enumerate(self._members):
-            if events := member.events():
-                self._take(number, events)
-
-    def _take(self, number: int, events: list[Event]) -> None:
-        for kind, content in self._relay.show(number, events):
-            if kind == "failure":
-                self._failures.append(content)
-            elif content.rule == lost_cache.NAME:
-                self._lost_caches.add(content)
-            elif not self._is_trial:
-                reporter.tell(examination.report_of(self._name, [content]), self._loader())
-
-    def _tell_of_waste(self) -> None:
-        """One epoch wastes nothing. A cache is lost, and a worker missed, only when the next one comes."""
-        lost, self._lost_caches = self._lost_caches, set()
-        again = [
-            finding for finding in lost if not reporter.is_first_time((finding.rule, finding.path, self._dataset_id))
-        ]
-        reporter.tell(examination.report_of(self._name, again), self._loader())
-        has_run = self._members and not self._is_forked and not self._aborted and self._members[0].pid
-        if has_run and (reason := pool.note_epoch([member.retirement for member in self._members])):
-            print(
-                f"nbsafe: every epoch of {self._name} waits for new workers, since a worker is retired when {reason}. "
-                "End or close that before the dataset returns, or set persistent_workers=True.",
-                file=sys.stderr,
-            )
 
     def _raise_cause(self, iterator: Any, were_working: list[bool], error: Exception | None) -> None:
         """If a worker has failed or died, end the epoch and say why."""
@@ -286,24 +229,18 @@ class Supervisor:
                 connection.wait([member.waitable for _, member in members], 1)
             time.sleep(SLICE_SECONDS)
         ended = [(number, code) for number, member in members if (code := member.poll()) is not None]
-        self._read_journals()
-        if self._failures:
-            cause: Callable[[], BaseException] = pickle.loads(self._failures[0]).exception
+        self._news.read()
+        if self._news.failures:
+            cause: Callable[[], BaseException] = pickle.loads(self._news.failures[0]).exception
         elif ended:
-            number, code = ended[0]
-            cause = functools.partial(
-                NbSafeError,
-                crashes.explain_worker(
-                    number, self._members[number].pid or 0, code, self._relay.last_words.get(number, ())
-                ),
-            )
+            cause = functools.partial(NbSafeError, self._news.explain_death(*ended[0]))
         elif "Too many open files" in str(error) or "ancdata" in str(error):
             cause = functools.partial(NbSafeError, f"A batch could not be received.\n{crashes.DESCRIPTOR_ADVICE}")
         else:
             # The batch that failed to load is lost, and torch would wait for it.
             self.abort(iterator, "a batch could not be loaded in the notebook")
             return
-        self._failures.clear()
+        self._news.failures.clear()
         self.abort(iterator, "a worker failed")
         failure = cause()
         vars(failure)["_nbsafe_from_worker"] = True

@@ -16,7 +16,6 @@ from nbsafe.transport import arrays, packing, tables
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
 
-MODULES_OF_EVERY_JOB = ("torch", "nbsafe.loader.worker.preload")
 _WORTH_PREPARING = 32 << 20
 # A loader that is iterated sooner than this would only be slowed by a second thread doing the same work.
 _PAUSE_SECONDS = 0.5
@@ -33,7 +32,7 @@ def prepare_for(loader: Any) -> None:
     for name in ("multiprocessing.queues", "multiprocessing.synchronize", "multiprocessing.resource_tracker", "hmac"):
         importlib.import_module(name)
     own_modules.files()
-    pool.need_modules([*MODULES_OF_EVERY_JOB, *own_modules.with_their_imports(packing.modules_in(reach))])
+    pool.need_modules(own_modules.with_their_imports(packing.modules_in(reach)))
     # If processes cannot be started now, the epoch tries again, and can report.
     with contextlib.suppress(OSError), interrupts.deferred():
         pool.warm_up(workers_of(loader))
@@ -55,10 +54,14 @@ def _prepare_data(size: int, candidates: list[Any], lent_before: int) -> None:
         time.sleep(_PAUSE_SECONDS)
         if pool.lent_count != lent_before or not pool.idle:
             return
-        with contextlib.closing(tables.Advance(candidates)) as advance:
-            if advance.size:
+        found = [table for _, table in tables.among(candidates, object())]
+        if found:
+            pool.prepare_segment(size + sum(len(table.content) for table in found))
+        if pool.share_tables([table for table in found if table.is_worth_sharing]):
+            found = [table for table in found if not table.is_worth_sharing]
+        if found:
+            with contextlib.closing(tables.Advance(found)) as advance:
                 pool.load_ahead(advance.for_child)
-                pool.prepare_segment(size + advance.size)
                 # On Windows the memory exists only as long as some process has it open.
                 deadline = time.monotonic() + _SECONDS_TO_WARM_UP
                 while pool.is_warming_up() and time.monotonic() < deadline:

@@ -14,6 +14,7 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.introspect import is_a, is_scalar
+from nbsafe.notebook.head_start import HeadStart
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 
@@ -23,7 +24,12 @@ _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 120, 24, 3
 
 
 def install(patches: Patches, shell: Any) -> None:
-    for event, callback in (("pre_run_cell", before_cell), ("post_execute", _after_cell)):
+    head_start = HeadStart(patches)
+
+    def get_ready(result: Any) -> None:
+        head_start.after_cell(_NAME.findall(result.info.raw_cell) if result and result.info else ())
+
+    for event, callback in (("pre_run_cell", before_cell), ("post_execute", _after_cell), ("post_run_cell", get_ready)):
         shell.events.register(event, callback)
         patches.on_undo(_unregister, shell, event, callback)
 

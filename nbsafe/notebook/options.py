@@ -61,8 +61,12 @@ class NbSafe(Configurable):
     @traitlets.observe(*vars(Settings()))
     def _apply(self, change: Any) -> None:
         setattr(settings, change["name"], tuple(change["new"]) if change["name"] == "ignore" else change["new"])
-        if not (settings.repair and settings.reuse_workers) and (module := sys.modules.get("nbsafe.workers.pool")):
+        if (module := sys.modules.get("nbsafe.workers.pool")) is None:
+            return
+        if not (settings.repair and settings.reuse_workers):
             module.pool.stop("reuse was turned off")
+        elif change["name"] == "fork_warm_workers":
+            module.pool.stop("fork_warm_workers was changed")
 
 
 def install(patches: Patches, shell: Any) -> None:

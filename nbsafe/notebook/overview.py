@@ -65,9 +65,11 @@ def status() -> Page:
 def workers() -> Page:
     pool.retire_outdated()
     live = [(w, "busy") for w in pool.lent] + [(w, "starting" if w.is_warming_up else "idle") for w in pool.idle]
-    rows = [[str(w.pid), state, str(w.jobs_done), f"{memory.used_by(w.pid) / 1e6:,.0f} MB"] for w, state in live]
+    rows = [[str(w.pid or ""), state, str(w.jobs_done), f"{memory.used_by(w.pid) / 1e6:,.0f} MB"] for w, state in live]
     retired = [[str(r.pid), str(r.jobs_done), r.reason] for r in list(pool.retired)[-_MOST_RETIRED:]]
-    notes = []
+    notes = [
+        f"Workers are forked from process {template.pid}, which holds their imports." for template in pool.templates.all
+    ]
     if (spare := segments.spare_bytes()) > 1e7:
         notes.append(f"{spare / 1e6:,.0f} MB of shared memory is kept for the next epoch. %nbsafe stop frees it.")
     if start_method() == "fork" and not live:

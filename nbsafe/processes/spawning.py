@@ -77,7 +77,7 @@ class _Child:
         self._in_child = in_child
         self._name = self.name = process.name
         self._reduction = importlib.import_module(f"{package.__name__}.reduction")
-        self._payload, self._segment = payload, payload.segment
+        self._payload, self._segments = payload, payload.segments
         is_pools = getattr(getattr(process, "_target", None), "func", None) is pool_worker.run
         self._pool_queues = list(map(payload.position_of, process._args[:2])) if is_pools else []
         self._relay, self._lock = Relay(None), threading.RLock()
@@ -131,7 +131,8 @@ class _Child:
     def _let_go(self) -> None:
         if hasattr(self, "_journal"):
             self._journal.close()
-        self._segment.release()
+        for segment in self._segments:
+            segment.release()
         if not pool.idle:
             segments.drop_spares()
 

@@ -53,7 +53,9 @@ class Recorder:
         self.hidden_settings: dict[str, tuple[str, Statement]] = {}
 
     def look_again(self, names: Iterable[str], code: list[Any] | None = None) -> tuple[set[str], set[int]]:
-        """Survey these names. Returns every name whose value has changed in place, and the ids of the changed objects."""
+        """Survey these names. Returns every name whose value has changed in place, and the ids of the changed
+        objects.
+        """
         changed: set[int] = set()
         for name in names:
             before, value = self.surveys.pop(name, None), notebook.namespace.get(name)
@@ -86,7 +88,10 @@ class Recorder:
             history.add(Step(statement, frozenset([name]), flaw=flaws.unseen(name)))
 
     def add_earlier_cell(self, cell: Cell) -> None:
-        """For a cell that ran before nbsafe was loaded. Only its text is known, so only what computes nothing is trusted."""
+        """For a cell that ran before nbsafe was loaded.
+
+        Only its text is known, so only what computes nothing is trusted.
+        """
         for statement in statements.statements_of(cell):
             run = Run(statement)
             names = frozenset(filter(notebook.namespace.__contains__, statement.names))

@@ -54,7 +54,10 @@ class Sidecar:
         return not self.name.startswith(SIDECAR_PACKAGE + ".")
 
     def adopt(self, marked: Cell | None) -> None:
-        """Make the functions and classes in the file claim it. Those of other cells stay with a sidecar that has them."""
+        """Make the functions and classes in the file claim it.
+
+        Those of other cells stay with a sidecar that has them.
+        """
         steps = self.plan.held
         candidates = {name: notebook.namespace.get(name) for name in steps if steps[name][0].is_definition}
         for name, made in (candidates | self.plan.functions).items():
@@ -185,7 +188,10 @@ class _StandIn(types.ModuleType):
 
 
 def release_replaced(names: set[str]) -> None:
-    """After a statement that bound these names. A checkpoint then loads with the new definition, as if nothing were marked."""
+    """After a statement that bound these names.
+
+    A checkpoint then loads with the new definition, as if nothing were marked.
+    """
     for sidecar in sidecars.values():
         held = names & sidecar.definitions.keys()
         sidecar.release(

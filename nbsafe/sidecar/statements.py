@@ -153,7 +153,9 @@ def bound_names(node: ast.AST) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Uses:
-    """The global names that a statement reads as it runs, that its functions read later, and that it only annotates with."""
+    """The global names that a statement reads as it runs, that its functions read later, and that it only
+    annotates with.
+    """
 
     at_once: frozenset[str]
     later: frozenset[str]

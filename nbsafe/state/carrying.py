@@ -77,7 +77,10 @@ def _with_dependencies(packages: set[str]) -> set[str]:
 
 
 def _learn_fresh_state(packages: set[str], carried: Carried) -> None:
-    """For packages that were imported unseen. One that the notebook has a name for may have been set up, though it is not in use here."""
+    """For packages that were imported unseen.
+
+    One that the notebook has a name for may have been set up, though it is not in use here.
+    """
     named = {_package_of(value) for name, value in list(notebook.namespace.items()) if not str(name).startswith("_")}
     standard = witness.unseen & sys.stdlib_module_names
     late = (witness.unseen - standard) & (packages | named)
@@ -98,7 +101,10 @@ def _package_of(value: object) -> str:
 
 
 def _plugins_of(libraries: set[str], in_use: set[str]) -> list[str]:
-    """Small packages that the notebook imported and that build on a library in use, as hdf5plugin does. They may have changed it in C."""
+    """Small packages that the notebook imported and that build on a library in use, as hdf5plugin does.
+
+    They may have changed it in C.
+    """
     named = {_package_of(value) for value in list(notebook.namespace.values()) if is_a(value, types.ModuleType)}
     snapshots = [witness.snapshots[package] for package in sorted(named - in_use) if package in witness.snapshots]
     return [

@@ -54,7 +54,9 @@ def names_set_with(change: Change) -> frozenset[str]:
 
 @noted
 def is_set_on_first_use(change: Change) -> bool:
-    """Whether only functions like `def init(): if not _done: ...; _done = True` set it, which the library calls itself."""
+    """Whether only functions like `def init(): if not _done: ...; _done = True` set it, which the library calls
+    itself.
+    """
     functions, name = _functions_beside(change), change.name
     writers = [function for function in functions if _writes(function, name)]
     called = {word for function in functions for word in function.__code__.co_names}

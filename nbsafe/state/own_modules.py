@@ -1,4 +1,5 @@
-"""The user's own modules. A worker imports each afresh for every job, and then gets the state that it has in the kernel.
+"""The user's own modules. A worker imports each afresh for every job, and then gets the state that it has in the
+kernel.
 
 Sending them by value would fail on what they make as they are imported, such as a tokenizer or an open log.
 Importing alone would give other data, since a top level may draw a random split or read a file that has changed
@@ -100,7 +101,9 @@ def with_their_imports(names: set[str]) -> list[str]:
 
 
 def state_of(name: str) -> Iterator[tuple[Edit, bool]]:
-    """The edits that turn a fresh import into the module as the kernel has it, each with whether the import makes no such value."""
+    """The edits that turn a fresh import into the module as the kernel has it, each with whether the import
+    makes no such value.
+    """
     module, source = sys.modules[name], source_of(name)
     libraries = [other for other in source.imported if modules.loaded(other) and not origins.is_own_module(other)]
     # A name that comes from a library must stay that library's own object.

@@ -182,7 +182,9 @@ def _write_all(owner: Any, values: dict[Any, Any]) -> None:
 
 
 def _with_inserted(items: list[Any], additions: list[tuple[int, Any, int]]) -> list[Any]:
-    """Each addition has the number of its equals in the kernel, since the user's own module has just added its items again."""
+    """Each addition has the number of its equals in the kernel, since the user's own module has just added its
+    items again.
+    """
     items = list(items)
     for position, item, count in additions:
         if count_of(item, items) < count:

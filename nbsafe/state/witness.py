@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sys
 import threading
 import traceback
@@ -31,6 +32,8 @@ class Witness:
         self.unseen: set[str] = set()
         # For each import that changed other modules, their names.
         self.import_effects: dict[str, set[str]] = {}
+        # The environment variables that imports have set or removed, each with its new value.
+        self.variables_set: set[tuple[str, str | None]] = set()
         self.after_import: list[Callable[[], None]] = []
         self._known: set[str] = set()
         self._is_wanted: Callable[[], bool] = bool
@@ -86,13 +89,17 @@ class Witness:
                 compared = [s for s in [self.snapshots.get(package)] if s] if is_inner else others
             for snapshot in compared:
                 snapshot.look()
-            # A module that a lazy package loads for a name is wanted for that name, and a worker that needs it does the same.
+            # A module that a lazy package loads for a name is wanted for that name, and a worker that needs it does
+            # the same.
             frames = itertools.islice(traceback.walk_stack(sys._getframe()), 16)
             is_for_effect = all(frame.f_code.co_name != "__getattr__" for frame, _ in frames)
+        environment = dict(vars(os.environ).get("_data", {}))
         try:
             yield
         finally:
             with self.lock, reporting.own_faults_skipped("watching an import"):
+                changed = environment.items() ^ vars(os.environ).get("_data", {}).items()
+                self.variables_set |= {(key, os.environ.get(key)) for key in (os.fsdecode(key) for key, _ in changed)}
                 for snapshot in compared:
                     snapshot.accept(effects := snapshot.look())
                     self._note_effects(name, effects if is_for_effect else [])

@@ -65,7 +65,10 @@ class _Alone(torch.utils.data.IterableDataset[Any]):
 
 
 def without_workers(loader: Any, indices: list[Any] | None, use: Callable[[Any], Iterable[Any]], **changes: Any) -> Any:
-    """A loader that gives what `use` yields for one without workers. `indices` are those of its batches, or None for a stream."""
+    """A loader that gives what `use` yields for one without workers.
+
+    `indices` are those of its batches, or None for a stream.
+    """
     options: dict[str, Any] = {"collate_fn": changes.pop("collate_fn", loader.collate_fn)}
     if indices is None:
         options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}

@@ -6,16 +6,19 @@ views of each other, also between numpy and torch, and a slice of a large array 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import pickle
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.introspect import class_attribute, instance_dict, is_a
-from nbsafe.transport import receiver
+from nbsafe.transport import receiver, segments
 from nbsafe.transport.reductions import Call, Reduction, set_attributes
+from nbsafe.transport.segments import Segment
 
 _ALIGNMENT = 64
 
@@ -26,6 +29,8 @@ class Regions:
     def __init__(self) -> None:
         self._spans: list[tuple[int, int]] = []
         self._owners: list[object] = []
+        # The tables whose content is among the regions.
+        self.tables: list[Any] = []
 
     def add(self, owner: object, start: int, end: int) -> int:
         self._owners.append(owner)
@@ -38,21 +43,35 @@ class Regions:
         flat = np.frombuffer(buffer.raw(), np.uint8)
         return self.add(flat, *byte_span(flat)), flat.nbytes
 
-    def lay_out(self) -> tuple[list[int], list[tuple[int, int, int]], int]:
-        """Each region's offset in the segment, the (offset, address, length) pieces to copy, and their end."""
-        offsets, pieces = [0] * len(self._spans), []
-        offset = start = end = 0
+    def merged(self) -> list[tuple[int, int, list[int]]]:
+        """The address and length of each piece of memory that they cover, with the positions of its regions."""
+        pieces: list[list[Any]] = []
         for position in sorted(range(len(self._spans)), key=self._spans.__getitem__):
             low, high = self._spans[position]
-            if low >= end:
-                pieces.append((offset, start, end - start))
-                offset += end - start
-                offset += (low - offset) % _ALIGNMENT
-                start = low
-            end = max(end, high)
-            offsets[position] = offset + low - start
-        pieces.append((offset, start, end - start))
-        return offsets, [piece for piece in pieces if piece[2]], offset + end - start
+            if not pieces or low >= pieces[-1][1]:
+                pieces.append([low, high, []])
+            pieces[-1][1] = max(pieces[-1][1], high)
+            pieces[-1][2].append(position)
+        return [(low, high - low, positions) for low, high, positions in pieces]
+
+    def lay_out(self, borrowed: list[Segment]) -> tuple[list[tuple[int, int]], list[tuple[int, int, int]], int]:
+        """Each region's segment and offset, the (offset, address, length) pieces to copy, and their end.
+
+        Segment 0 is the payload's own. The others are added to `borrowed`, and held.
+        """
+        places, pieces, end = [(0, 0)] * len(self._spans), [], 0
+        for start, length, positions in self.merged():
+            if found := segments.borrow(start, length):
+                segment, offset = found
+                segment.release() if segment in borrowed else borrowed.append(segment)
+                number = borrowed.index(segment) + 1
+            else:
+                number, offset = 0, end + (start - end) % _ALIGNMENT
+                pieces.append((offset, start, length))
+                end = offset + length
+            for position in positions:
+                places[position] = number, offset + self._spans[position][0] - start
+        return places, pieces, end
 
 
 def byte_span(array: Any) -> tuple[int, int]:
@@ -75,7 +94,7 @@ def size_of(objects: Iterable[Any]) -> int:
         elif type(obj) is torch.Tensor and obj.is_cpu and obj.layout == torch.strided and not obj.is_nested:
             storage = obj.untyped_storage()
             regions.add(obj, storage.data_ptr(), storage.data_ptr() + storage.nbytes() * (not storage.is_shared()))
-    return regions.lay_out()[2]
+    return sum(length + _ALIGNMENT for start, length, _ in regions.merged() if not segments.is_held(start, length))
 
 
 def pickles_like_an_array(cls: type) -> bool:
@@ -109,14 +128,18 @@ def reduce_typed_storage(storage: Any) -> Reduction:
 
 
 def region(position: int, length: int) -> memoryview:
-    start = receiver.current.offsets[position]
-    return memoryview(receiver.current.memory)[start : start + length]
+    number, start = receiver.current.places[position]
+    return memoryview(receiver.current.memories[number])[start : start + length]
 
 
 def storage_of(buffer: Any) -> Any:
     import torch
 
-    return torch.UntypedStorage() if buffer is None else torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    if buffer is None:
+        return torch.UntypedStorage()
+    # torch warns of memory that is read-only, which the user has not asked for.
+    with warnings.catch_warnings(action="ignore") if memoryview(buffer).readonly else contextlib.nullcontext():
+        return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
 def address_of(buffer: Any) -> int:

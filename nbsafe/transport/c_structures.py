@@ -1,4 +1,7 @@
-"""ctypes structures that a cell defines. Their layout is made by their metaclass, and cannot be copied as members are."""
+"""ctypes structures that a cell defines.
+
+Their layout is made by their metaclass, and cannot be copied as members are.
+"""
 
 from __future__ import annotations
 

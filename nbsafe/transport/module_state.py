@@ -42,7 +42,8 @@ class ModuleState:
         self.missed = {
             package: Refusal(
                 "",
-                f"It was imported before nbsafe was loaded, and a new interpreter could not show what has changed in it since ({error}).",
+                "It was imported before nbsafe was loaded, and a new interpreter could not show what has changed "
+                f"in it since ({error}).",
                 "",
             )
             for package, error in carried.unknown.items()
@@ -134,7 +135,9 @@ def _found_at(place: Place) -> Any:
 
 
 def take_on(imports: list[str], own: list[str], waiting: dict[str, bytes]) -> None:
-    """In a child. The user's modules come now even if a function imports them later, since one may set a seed as it runs."""
+    """In a child. The user's modules come now even if a function imports them later, since one may set a seed
+    as it runs.
+    """
     _import_all(imports)
     with spared_files.files_spared() if own else contextlib.nullcontext():
         _import_all(own)

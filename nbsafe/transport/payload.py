@@ -18,7 +18,7 @@ from nbsafe.origins import Cell, notebook
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
 from nbsafe.transport import arrays, c_structures, messages, module_state, nans, packing, receiver, segments
-from nbsafe.transport.pickler import Options
+from nbsafe.transport.pickler import Options, Pickler
 from nbsafe.transport.reductions import Call
 
 
@@ -35,14 +35,14 @@ class _Header:
     cells: list[tuple[int, str, str]]
     cell_numbers: dict[str, int]
     sidecar_modules: set[str]
-    offsets: list[int]
+    places: list[tuple[int, int]]
     buffers: list[tuple[int, int]]
     body: tuple[int, int]
     keeps_nans: bool
 
 
 class Payload:
-    """Made once for all the workers of an epoch. Its maker holds the segment, and releases it."""
+    """Made once for all the workers of an epoch. Its maker holds its segments, and releases them."""
 
     def __init__(
         self,
@@ -66,8 +66,17 @@ class Payload:
         self.definitions = pickler.definitions
         self._inherited = pickler.inherited
         self.measured = [obj for obj, _ in pickler.losses.measured]
+        self.tables = pickler.regions.tables
+        self.segments: list[segments.Segment] = []
+        try:
+            self._write(pickler, state, for_tasks=for_tasks)
+        except BaseException:
+            self.release()
+            raise
+
+    def _write(self, pickler: Pickler, state: module_state.ModuleState, *, for_tasks: bool) -> None:
         body = pickler.output.getbuffer()
-        offsets, pieces, arrays_end = pickler.regions.lay_out()
+        places, pieces, arrays_end = pickler.regions.lay_out(self.segments)
         header = _Header(
             ProcessState.capture(),
             own_modules.files(),
@@ -77,28 +86,27 @@ class Payload:
             [(cell.number, cell.filename, cell.source) for cell in notebook.cells] if for_tasks else [],
             {file: notebook.cell_numbers[file] for file in pickler.files if file in notebook.cell_numbers},
             set() if pickler.options.use_sidecars else {str(name) for name in notebook.sidecar_modules},
-            offsets,
+            places,
             pickler.buffers,
             (arrays_end, arrays_end + len(body)),
-            options.keeps_nans,
+            pickler.options.keeps_nans,
         )
         head = pickle.dumps(header, 5)
         self._head = header.body[1], header.body[1] + len(head)
-        self.size = self._head[1]
-        self.segment = segments.acquire(self.size)
-        try:
-            self.segment.fill(pieces)
-            self.segment.write(arrays_end, body)
-            self.segment.write(self._head[0], head)
-        except BaseException:
-            self.segment.release()
-            raise
+        self.segments.insert(0, own := segments.acquire(self._head[1]))
+        own.fill(pieces)
+        own.write(arrays_end, body)
+        own.write(self._head[0], head)
+
+    def release(self) -> None:
+        for segment in self.segments:
+            segment.release()
 
     def position_of(self, inherited: object) -> int:
         """Where a child finds this lock or queue, even if the rest of the payload fails to load."""
         return list(map(id, self._inherited)).index(id(inherited))
 
-    def for_child(self, reduction: Any) -> Call:
+    def for_child(self, reduction: Any, *, may_write: bool = True) -> Call:
         """While `reduction`'s package is starting a child: what loads there as a `Parcel`."""
 
         # As bytes, so that a failure to load them comes where it can be reported.
@@ -111,20 +119,26 @@ class Payload:
                 return messages.reduce_for_child(obj) if is_a_cells else NotImplemented
 
         inherited = bytes(Pickler.dumps(self._inherited))
-        return Call(Parcel, self.segment.for_child(reduction), self._head, inherited)
+        return Call(
+            Parcel, [segment.for_child(reduction) for segment in self.segments], may_write, self._head, inherited
+        )
 
 
 class Parcel:
-    def __init__(self, memory: Any, head: tuple[int, int], inherited: bytes) -> None:
-        self._memory, self._head, self._inherited = memory, head, inherited
+    def __init__(
+        self, sources: list[segments.Source], may_write: bool, head: tuple[int, int], inherited: bytes
+    ) -> None:
+        self._sources, self._may_write, self._head, self._inherited = sources, may_write, head, inherited
 
     def open(self) -> list[Any]:
         """Take on the sender's state, and return the payload's roots."""
-        memory, self._memory = self._memory, None
-        header: _Header = pickle.loads(memory[slice(*self._head)])
         here = receiver.current
-        here.memory, here.offsets = memory, header.offsets
-        here.memory_span = range(start := arrays.address_of(memory), start + len(memory))
+        here.memories = [source.map(may_write=self._may_write) for source in self._sources]
+        here.memory_spans = [range(start := arrays.address_of(each), start + len(each)) for each in here.memories]
+        here.is_read_only = any(memoryview(each).readonly for each in here.memories)
+        memory = here.memories[0]
+        header: _Header = pickle.loads(memory[slice(*self._head)])
+        here.places = header.places
         header.state.apply(here.patches)
         _begin_notebook(header)
         here.patches.add_to(sys.meta_path, own_modules.Finder(header.own_files), first=True)

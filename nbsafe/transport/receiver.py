@@ -11,10 +11,11 @@ from nbsafe.patching import Patches
 
 @dataclass
 class Receiver:
-    # The private mapping of the payload's segment, and where in it each array's memory starts.
-    memory: Any = None
-    offsets: list[int] = field(default_factory=list)
-    memory_span: range = range(0)
+    # The private mappings of the payload's segments, their addresses, and each array's mapping and offset.
+    memories: list[Any] = field(default_factory=list)
+    memory_spans: list[range] = field(default_factory=list)
+    places: list[tuple[int, int]] = field(default_factory=list)
+    is_read_only: bool = False
     # Locks, queues and shared tensors, which multiprocessing pickled for this child alone.
     inherited: list[Any] = field(default_factory=list)
     # Work that needs every global in place, such as compiling a numba function.

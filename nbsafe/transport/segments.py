@@ -3,10 +3,13 @@
 A segment has no name in any file system, so none outlives a killed kernel. A write to it shows through
 every mapping whose page has not been copied yet, so it is refilled only once no job holds it. Filling
 pages that are already there is several times faster than getting new ones, so a few are kept as spares.
+
+While a job holds a segment, another loader's payload borrows the large arrays that it finds there unchanged.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -24,8 +27,11 @@ from nbsafe.transport.reductions import Call
 _SMALLEST = 1 << 20
 _WORTH_A_THREAD = 32 << 20
 _MOST_SPARES = 3
+_CLOSE_ON_EXEC = 1
+_WORTH_BORROWING = 4 << 20
 
 _spares: list[Segment] = []
+_filled: weakref.WeakSet[Segment] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
@@ -33,6 +39,8 @@ class Segment:
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders = 0
+        # The (offset, source address, length) of the large pieces that it holds.
+        self._pieces: list[tuple[int, int, int]] = []
         try:
             if sys.platform == "win32":
                 self._name = f"nbsafe-{secrets.token_hex(16)}"
@@ -78,6 +86,18 @@ class Segment:
                 (self._address + offset + at, source + at, min(step, length - at)) for at in range(0, length, step)
             ]
             _copy_in_parallel(parts)
+        with _lock:
+            self._pieces = [piece for piece in pieces if piece[2] >= _WORTH_BORROWING]
+            _filled.add(self)
+
+    def offset_of(self, source: int, length: int) -> int | None:
+        """Where it has a copy that was made of this memory."""
+        inside = (at + source - low for at, low, size in self._pieces if low <= source <= low + size - length)
+        return next(inside, None)
+
+    def still_equals(self, offset: int, source: int, length: int) -> bool:
+        memcmp = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)).memcmp
+        return not memcmp(ctypes.c_void_p(self._address + offset), ctypes.c_void_p(source), ctypes.c_size_t(length))
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         self._mapping[offset : offset + len(data)] = data
@@ -90,6 +110,7 @@ class Segment:
         with _lock:
             self._holders -= 1
             if self._holders == 0:
+                self._pieces = []
                 _spares.append(self)
                 # One spare takes any job that a smaller one could, so the large ones are the ones to keep.
                 _spares.sort(key=lambda spare: spare.size)
@@ -104,10 +125,56 @@ class Segment:
             self._close_descriptor()
 
     def for_child(self, reduction: Any) -> Call:
-        """While `reduction`'s package is starting a child: what loads there as a private mapping."""
+        """While `reduction`'s package is starting a child: what loads there as a `Source`."""
         if sys.platform == "win32":
-            return Call(_map_privately, self._name, self.size)
-        return Call(_map_privately, reduction.DupFd(self._descriptor), self.size)
+            return Call(Source, self._name, self.size)
+        return Call(Source, reduction.DupFd(self._descriptor), self.size)
+
+
+class Source:
+    """In a child: a segment that is not mapped yet, so that a failure to map it comes where it can be reported."""
+
+    def __init__(self, origin: Any, size: int) -> None:
+        self._origin, self._size = origin if sys.platform == "win32" else origin.detach(), size
+
+    def map(self, *, may_write: bool) -> mmap.mmap:
+        """Windows, and Linux under a strict limit, charge for all of a copy-on-write view and not for a read-
+        only one.
+        """
+        try:
+            with contextlib.suppress(OSError):
+                if may_write:
+                    return self._map(mmap.ACCESS_COPY)
+            return self._map(mmap.ACCESS_READ)
+        except OSError as error:
+            raise NbSafeError(
+                f"The dataset's {self._size / 1e6:,.0f} MB of arrays could not be mapped ({error.strerror}).\n"
+                "Fix: lower num_workers, free some memory, or on Windows enlarge the paging file."
+            ) from None
+        finally:
+            if sys.platform != "win32":
+                os.close(self._origin)
+
+    def _map(self, access: int) -> mmap.mmap:
+        if sys.platform == "win32":
+            return mmap.mmap(-1, self._size, tagname=self._origin, access=access)
+        return mmap.mmap(self._origin, self._size, access=access)
+
+
+def borrow(source: int, length: int) -> tuple[Segment, int] | None:
+    """A segment that some job holds with an exact copy of this memory, and the offset there. The caller holds it."""
+    with _lock:
+        for segment in _filled if length >= _WORTH_BORROWING else ():
+            offset = segment.offset_of(source, length)
+            if offset is not None and segment.still_equals(offset, source, length):
+                segment.hold()
+                return segment, offset
+    return None
+
+
+def is_held(source: int, length: int) -> bool:
+    with _lock:
+        return any(segment.offset_of(source, length) is not None for segment in _filled)
 
 
 def acquire(size: int) -> Segment:
@@ -143,13 +210,16 @@ def drop_spares() -> None:
 def forget_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
+    _filled.clear()
     drop_spares()
 
 
 def anonymous_file() -> int:
     """A descriptor for a file that has no name; on Linux it takes no room in /dev/shm or on disk."""
-    if hasattr(os, "memfd_create"):
-        return int(os.memfd_create("nbsafe"))
+    # conda builds Python for a libc so old that `os.memfd_create` is missing, though the machine's libc has it.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    if create and (descriptor := create(b"nbsafe", _CLOSE_ON_EXEC)) >= 0:
+        return int(descriptor)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -172,13 +242,3 @@ def _copy_in_parallel(parts: list[tuple[int, int, int]]) -> None:
                 interrupt = error
     if interrupt:
         raise interrupt
-
-
-def _map_privately(source: Any, size: int) -> mmap.mmap:
-    if sys.platform == "win32":
-        return mmap.mmap(-1, size, tagname=source, access=mmap.ACCESS_COPY)
-    descriptor = source.detach()
-    try:
-        return mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
-    finally:
-        os.close(descriptor)

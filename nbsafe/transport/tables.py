@@ -1,50 +1,56 @@
-"""Long lists, dicts and arrays of immutable items, such as an image folder's (path, label) pairs.
+"""Long lists, dicts and arrays of plain data, such as an image folder's (path, label) pairs or a list of records.
 
 Pickling a million of them, and building them again in each worker, takes seconds. But immutable items can
 only change by being replaced, so a table that holds the very same objects as last time has the same content.
 Then the kernel sends the bytes that it made before, and a warm worker copies the table that it built before.
+
+Records, which are dicts and lists inside a table, can be edited. So the kernel checks what each of them holds too
+(`records.py`). A worker lends the same records to job after job, and builds them again once one has edited them.
 """
 
 from __future__ import annotations
 
-import itertools
 import marshal
-import operator
-import pathlib
 import pickle
 import secrets
 import sys
 import threading
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from nbsafe import introspect
 from nbsafe.graph.walk import Reach
-from nbsafe.transport import arrays, nans
+from nbsafe.transport import arrays, records
 from nbsafe.transport.reductions import Call, Reduction
 from nbsafe.transport.segments import Segment
 
-_SHORTEST = 10_000
+_SHORTEST, _WORTH_SHARING = 10_000, 200_000
 _MOST_KEPT = 8
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 @dataclass(eq=False)
-class _Table:
+class Table:
     key: str
     kind: type
     # Holding them keeps their addresses from being given to other objects.
     items: list[Any]
+    records: records.Records
     content: bytes
     is_marshalled: bool
+    # For the template to build. Checking records writes to their pages, which would then not stay shared.
+    is_worth_sharing: bool
     latest_payload: object = None
 
 
 _lock = threading.RLock()
-# In the kernel, the latest used last; and in a worker, by key.
-_sent: list[_Table] = []
-_built: dict[str, Any] = {}
+# In the kernel, the latest used last.
+_sent: list[Table] = []
+# In a worker: the tables by key, and the keys of those whose records a job has had since they were checked.
+_built: dict[str, tuple[Any, records.Records | None]] = {}
+_lent: set[str] = set()
+_newly_built: list[str] = []
 
 
 def in_reach(reach: Reach) -> list[Any]:
@@ -52,13 +58,20 @@ def in_reach(reach: Reach) -> list[Any]:
     return list({id(table): table for table in found if len(table) >= _SHORTEST}.values())[:_MOST_KEPT]
 
 
-def stand_ins(candidates: list[Any], regions: arrays.Regions) -> list[tuple[Any, Call]]:
+def stand_ins(candidates: list[Any], regions: arrays.Regions, *, with_records: bool) -> list[tuple[Any, Call]]:
     """Each candidate that is a table, with what loads as a copy of it."""
-    tables, kept = _tables_among(candidates, weakref.ref(regions))
+    found = among(candidates, weakref.ref(regions), with_records=with_records)
+    regions.tables += [table for _, table in found]
+    kept = [table.key for table in _sent]
     return [
-        (candidate, Call(_copy_of, t.key, kept, regions.add_buffer(pickle.PickleBuffer(t.content)), t.is_marshalled))
-        for candidate, t in tables
+        (candidate, Call(_copy_of, *_recipe(table), kept, regions.add_buffer(pickle.PickleBuffer(table.content))))
+        for candidate, table in found
     ]
+
+
+def share_records(tables: list[Table], pickled: Iterable[int]) -> bool:
+    """Whether a record is in two tables, or among these other objects' ids. It would arrive as two objects."""
+    return records.overlap([table.records for table in tables if table.records], pickled)
 
 
 def columns_in(reach: Reach) -> list[list[Any]]:
@@ -67,7 +80,7 @@ def columns_in(reach: Reach) -> list[list[Any]]:
 
 def reduce_column(array: Any, regions: arrays.Regions) -> Reduction | None:
     """For a long array of objects, such as a frame's strings."""
-    found = stand_ins([column], regions) if (column := _column(array)) else []
+    found = stand_ins([column], regions, with_records=False) if (column := _column(array)) else []
     return (_as_array, (found[0][1], array.shape, array.flags.writeable)) if found else None
 
 
@@ -85,17 +98,16 @@ def _as_array(items: list[Any], shape: tuple[int, ...], is_writeable: bool) -> A
 
 
 class Advance:
-    """The tables among these candidates, for idle workers to build before any job needs them."""
+    """Tables for idle processes to build before any job needs them."""
 
-    def __init__(self, candidates: list[Any]) -> None:
-        tables, self._kept = _tables_among(candidates, object())
-        self.size = sum(len(table.content) for _, table in tables)
+    def __init__(self, tables: list[Table]) -> None:
+        self._kept = [table.key for table in _sent]
         # One that is never refilled, so that it need not be held until every worker has read it.
-        self._segment = Segment(self.size or 1)
+        self._segment = Segment(sum(len(table.content) for table in tables))
         self._parts, start = [], 0
-        for _, table in tables:
+        for table in tables:
             self._segment.write(start, table.content)
-            self._parts.append((table.key, slice(start, start := start + len(table.content)), table.is_marshalled))
+            self._parts.append((_recipe(table), slice(start, start := start + len(table.content))))
 
     def for_child(self, reduction: Any) -> Call:
         return Call(_build_all, self._segment.for_child(reduction), self._parts, self._kept)
@@ -108,77 +120,91 @@ def forget() -> None:
     _sent.clear()
 
 
-def _tables_among(candidates: list[Any], payload: object) -> tuple[list[tuple[Any, _Table]], list[str]]:
-    """With the keys of all the tables that workers should keep."""
+def are_any_mutable() -> bool:
+    return any(table.records for table in _sent)
+
+
+def among(candidates: list[Any], payload: object, *, with_records: bool = True) -> list[tuple[Any, Table]]:
     tables = []
     with _lock:
         for candidate in candidates:
-            if table := _known(candidate) or _new(candidate, payload):
+            table = _known(candidate) or _new(candidate, payload, with_records=with_records)
+            if table and (with_records or not table.records):
                 table.latest_payload = payload
                 tables.append((candidate, table))
-        return tables, [table.key for table in _sent]
+    return tables
+
+
+def _recipe(table: Table) -> tuple[str, bool, bool]:
+    return table.key, table.is_marshalled, bool(table.records)
 
 
 def _items_of(container: Any) -> list[Any]:
     return container if type(container) is list else [*container, *container.values()]
 
 
-def _known(container: Any) -> _Table | None:
+def _known(container: Any) -> Table | None:
     items = _items_of(container)
     for table in _sent:
-        is_alike = table.kind is type(container) and len(table.items) == len(items)
-        if is_alike and all(map(operator.is_, table.items, items)):
+        if table.kind is type(container) and records.are_the_same(table.items, items) and table.records.are_unchanged():
             _sent[:] = [*(other for other in _sent if other is not table), table]
             return table
     return None
 
 
-def _new(container: Any, payload: object) -> _Table | None:
+def _new(container: Any, payload: object, *, with_records: bool) -> Table | None:
     # Another thread may edit the original, and `items` and `content` must tell of one moment.
     items = _items_of(container := container.copy())
-    if not items or not _are_immutable(_kinds_in([items[0], items[-1]])):
+    if not items or (ends := records.Records.within([items[0], items[-1]])) is None or (ends and not with_records):
         return None
-    if not _are_immutable(kinds := _kinds_in(items)):
+    if (found := records.Records.within(items)) is None:
         return None
-    parts = (part for item in items for part in (item if type(item) is tuple else (item,)))
-    if float in kinds and not nans.homes().keys().isdisjoint(map(id, parts)):
-        return None
-    content = marshal.dumps(container) if kinds <= _PLAIN else pickle.dumps(container, 5)
-    table = _Table(secrets.token_hex(8), type(container), items, content, kinds <= _PLAIN)
+    content = marshal.dumps(container) if found.is_marshallable else pickle.dumps(container, 5)
     # One of the same length that this payload does not hold is most likely this one before an edit or a shuffle.
     alike = (other for other in _sent if len(other.items) == len(items) and type(other.items[0]) is type(items[0]))
     twins = [other for other in alike if other.latest_payload != payload]
+    is_worth_sharing = len(items) >= _WORTH_SHARING and not found and not twins
+    table = Table(secrets.token_hex(8), type(container), items, found, content, found.is_marshallable, is_worth_sharing)
     others = [other for other in _sent if other not in twins]
     _sent[:] = [*others, *twins[-1:], table][-_MOST_KEPT:]
     return table
 
 
-def _kinds_in(items: list[Any]) -> set[type]:
-    kinds = set(map(type, items))
-    if tuple in kinds:
-        tuples = items if len(kinds) == 1 else (item for item in items if type(item) is tuple)
-        kinds = kinds - {tuple} | set(map(type, itertools.chain.from_iterable(tuples)))
-    return kinds
-
-
-def _are_immutable(kinds: set[type]) -> bool:
-    np = sys.modules.get("numpy")
-    numbers = (np.int64, np.int32, np.uint8, np.float32, np.float64, np.str_) if np else ()
-    return kinds <= {*_PLAIN, pathlib.PosixPath, pathlib.WindowsPath, *numbers}
-
-
-def _build(key: str, kept: list[str], content: memoryview, is_marshalled: bool) -> Any:
+def _build(key: str, is_marshalled: bool, has_records: bool, kept: list[str], content: memoryview) -> Any:
     for outdated in _built.keys() - set(kept):
         del _built[outdated]
     if key not in _built:
-        _built[key] = (marshal.loads if is_marshalled else pickle.loads)(content)
-    return _built[key]
+        table = (marshal.loads if is_marshalled else pickle.loads)(content)
+        _built[key] = table, records.Records.within(_items_of(table), is_trusted=True) if has_records else None
+        _newly_built.append(key)
+    return _built[key][0]
 
 
-def _build_all(memory: Any, parts: list[tuple[str, slice, bool]], kept: list[str]) -> None:
-    for key, part, is_marshalled in parts:
-        _build(key, kept, memoryview(memory)[part], is_marshalled)
+def _build_all(source: Any, parts: list[tuple[tuple[str, bool, bool], slice]], kept: list[str]) -> None:
+    memory = source.map(may_write=False)
+    for recipe, part in parts:
+        _build(*recipe, kept, memoryview(memory)[part])
 
 
-def _copy_of(key: str, kept: list[str], region: tuple[int, int], is_marshalled: bool) -> Any:
-    return _build(key, kept, arrays.region(*region), is_marshalled).copy()
+def _copy_of(key: str, is_marshalled: bool, has_records: bool, kept: list[str], region: tuple[int, int]) -> Any:
+    if key in _lent:
+        drop_edited()
+    table = _build(key, is_marshalled, has_records, kept, arrays.region(*region))
+    _lent.update([key] * has_records)
+    return table.copy()
+
+
+def has_built_any() -> bool:
+    """In a worker: since the last call."""
+    answer = bool(_newly_built)
+    _newly_built.clear()
+    return answer
+
+
+def drop_edited() -> bool:
+    """In a worker: forget the tables whose records a job has edited, and say whether there were any."""
+    edited = [key for key in _lent & _built.keys() if not ((found := _built[key][1]) and found.are_unchanged())]
+    _lent.clear()
+    for key in edited:
+        del _built[key]
+    return bool(edited)

@@ -49,7 +49,9 @@ def reduce_parameter(parameter: Any) -> Reduction | str:
 
 
 def reduce_alias(alias: Any) -> Reduction | str:
-    """A `type` statement's value may hold the alias itself, so the alias is made first and given its value afterwards."""
+    """A `type` statement's value may hold the alias itself, so the alias is made first and given its value
+    afterwards.
+    """
     if references.is_importable(alias):
         return str(alias.__name__)
     try:

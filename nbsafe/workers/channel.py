@@ -5,16 +5,20 @@ Each side holds one end of a socket pair or an anonymous duplex pipe, so there i
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import socket
 import sys
+import time
 from multiprocessing import connection
 from typing import Any
 
-_DESCRIPTORS_AT_ONCE = 200
-# In a worker: those that came with the job being loaded.
-_received: list[int] = []
+_DESCRIPTORS_AT_ONCE = 64
+_SECONDS_FOR_ROOM = 300
+_NO_ROOM = (errno.EMSGSIZE, errno.ENOBUFS, errno.ETOOMANYREFS)
+# In a worker: those that came with the latest message.
+received: list[int] = []
 
 
 class Passed:
@@ -24,7 +28,7 @@ class Passed:
         self._position = position
 
     def detach(self) -> int:
-        return _received[self._position]
+        return received[self._position]
 
 
 class Passing:
@@ -44,17 +48,32 @@ def send(line: Any, message: object, descriptors: list[int] | None = None) -> No
     if sys.platform != "win32" and descriptors:
         with _as_socket(line) as carrier:
             for start in range(0, len(descriptors), _DESCRIPTORS_AT_ONCE):
-                socket.send_fds(carrier, [b"."], descriptors[start : start + _DESCRIPTORS_AT_ONCE])
+                _send_descriptors(carrier, descriptors[start : start + _DESCRIPTORS_AT_ONCE])
+
+
+if sys.platform != "win32":
+
+    def _send_descriptors(carrier: socket.socket, descriptors: list[int]) -> None:
+        """When the socket's buffer is full, macOS fails where Linux waits. The worker makes room as it reads."""
+        deadline = time.monotonic() + _SECONDS_FOR_ROOM
+        while True:
+            try:
+                socket.send_fds(carrier, [b"."], descriptors)
+                return
+            except OSError as error:
+                if error.errno not in _NO_ROOM or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.005)
 
 
 def receive(line: Any) -> Any:
     message, count = pickle.loads(line.recv_bytes())
+    received.clear()
     if sys.platform != "win32" and count:
-        _received.clear()
         with _as_socket(line) as carrier:
             for _ in range(0, count, _DESCRIPTORS_AT_ONCE):
-                _received.extend(socket.recv_fds(carrier, 1, _DESCRIPTORS_AT_ONCE)[1])
-        for descriptor in _received:
+                received.extend(socket.recv_fds(carrier, 1, _DESCRIPTORS_AT_ONCE)[1])
+        for descriptor in received:
             os.set_inheritable(descriptor, False)
     return message
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable
 
 from nbsafe import origins
+from nbsafe.transport import receiver
 
 _WINDOWS_FAULTS = {
     0xC0000005: "an access violation",
@@ -23,6 +24,10 @@ _FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+) in (?P<function
 _NATIVE_FIX = (
     "The last call crashed in compiled code. Look for a damaged file or a bad argument there; "
     "with num_workers=0 it would end the kernel itself."
+)
+READ_ONLY_ADVICE = (
+    "The dataset's arrays are read-only in workers, since the system would not promise each worker room for a copy.\n"
+    "Fix: change a copy of the sample (.copy() or .clone()), lower num_workers, or on Windows enlarge the paging file."
 )
 DESCRIPTOR_ADVICE = (
     "The process has too many open files. Each tensor of a batch that is still held counts as one.\n"
@@ -36,6 +41,8 @@ def advice_for(error: BaseException) -> str:
     text = " ".join(str(argument) for argument in error.args if type(argument) is str)
     if "No space left" in text and ("torch_" in text or "shared memory" in text):
         return shared_memory_advice()
+    if "read-only" in text and receiver.current.is_read_only:
+        return READ_ONLY_ADVICE
     return DESCRIPTOR_ADVICE if "Too many open files" in text else ""
 
 

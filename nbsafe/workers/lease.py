@@ -35,11 +35,12 @@ class Lease:
         self._last_events: list[Event] = []
         self._lock = threading.RLock()
 
-    def begin(self, make_job: Callable[[], object], segment: Segment) -> None:
+    def begin(self, make_job: Callable[[], object], segments: list[Segment]) -> None:
         """`make_job` runs while handles can be passed to the worker. What it returns must load as a callable."""
         self._worker = pool.lend()
-        self._segment = segment
-        segment.hold()
+        self._segments = segments
+        for segment in segments:
+            segment.hold()
         self.pid, self.line = self._worker.pid, self._worker.line
         if sys.platform == "win32":
             self.sentinel = int(vars(self._worker.popen)["_handle"])
@@ -86,11 +87,19 @@ class Lease:
                     self._finish(self._worker.popen.returncode, "it died during a job")
             return self.returncode
 
+    def withdraw(self) -> bool:
+        """End the job if its worker is still importing, and so keep that worker."""
+        with self._lock, contextlib.suppress(EOFError, OSError):
+            if self.returncode is None and self.pid and self._worker.withdraw_job():
+                self._finish(0, "")
+                return True
+        return False
+
     def terminate(self) -> None:
         with self._lock:
             if self.pid is None:
                 self.returncode = 0
-            elif self.poll() is None:
+            elif self.poll() is None and not self.withdraw():
                 self._finish(-15, "its job did not stop when asked")
 
     kill = terminate
@@ -102,5 +111,6 @@ class Lease:
             worker.end(with_its_programs=True)
         self._last_events = worker.journal.read(to_the_end=True)
         self.returncode = 1 if exit_code is None else exit_code
-        self._segment.release()
+        for segment in self._segments:
+            segment.release()
         pool.take_back(worker, reason_to_retire)

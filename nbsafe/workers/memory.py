@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 from pathlib import Path
 
-_RESERVE = 512 << 20
+_RESERVE, _WORKER = 512 << 20, 256 << 20
 _CONTROL_GROUPS = (
     ("memory.max", "memory.current", "memory.stat"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
@@ -27,15 +28,29 @@ def available() -> int:
 
 
 def is_short() -> bool:
-    return available() < _RESERVE
+    return min(available(), _free_commit()) < _RESERVE
+
+
+def can_commit(size: int) -> bool:
+    """Whether copy-on-write views of this size in all leave room for the rest of the work."""
+    return size < max(_free_commit() // 2, _RESERVE)
 
 
 def room_for_workers() -> int:
-    """Waiting workers may take half of what is free."""
+    """Waiting workers may take half of what is free, both of memory and of commit."""
     version = getattr(sys.modules.get("torch"), "version", None)
-    # On Windows a CUDA build of torch commits memory for all of its libraries.
-    cost = 2 << 30 if sys.platform == "win32" and getattr(version, "cuda", None) else 256 << 20
-    return max(0, (available() - _RESERVE) // 2 // cost)
+    # A CUDA build of torch commits memory for all of its libraries, and touches little of it.
+    commit = 2 << 30 if getattr(version, "cuda", None) else 2 * _WORKER
+    return max(0, min((available() - _RESERVE) // _WORKER, (_free_commit() - _RESERVE) // commit) // 2)
+
+
+def _free_commit() -> int:
+    """Windows promises no more than memory and page file hold together, however little of it is touched."""
+    if sys.platform != "win32":
+        return sys.maxsize
+    # MEMORYSTATUSEX begins with its own size, and its fifth word is ullAvailPageFile.
+    status = (ctypes.c_uint64 * 8)(64)
+    return int(status[4]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else sys.maxsize
 
 
 def used_by(pid: int) -> int:

@@ -12,17 +12,20 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from multiprocessing import connection
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import interrupts, introspect, origins
 from nbsafe.reporting import reporter
 from nbsafe.settings import settings
 from nbsafe.transport import segments, tables
 from nbsafe.workers import folders, memory
 from nbsafe.workers.process import Worker
+from nbsafe.workers.progress import StallWatch
+from nbsafe.workers.templates import MODULES_OF_EVERY_JOB, Templates
 
 _ROUND_SECONDS = 1.0
-_SECONDS_TO_ANSWER = 3.0
+_SECONDS_TO_ANSWER, _SECONDS_TO_STALL = 3.0, 10.0
 _COSTLY_EPOCHS = 3
 
 
@@ -40,9 +43,10 @@ class Pool:
         self.retired: collections.deque[Retirement] = collections.deque(maxlen=50)
         self.retired_count = self.lent_count = 0
         self.is_open = False
+        self.templates = Templates()
         self._costly_epochs = 0
         # Library modules that jobs have needed, for a new worker to import while it waits.
-        self._modules: dict[str, None] = {}
+        self._modules: dict[str, None] = dict.fromkeys(MODULES_OF_EVERY_JOB)
         self._library_specs: dict[str, Any] = {}
         # Reentrant, since collecting an iterator can give a worker back in the middle of anything.
         self._lock = threading.RLock()
@@ -66,11 +70,24 @@ class Pool:
         """See that this many workers are ready or soon will be, as far as memory allows."""
         with self._lock:
             self.retire_outdated()
+            self._fork_again([worker for worker in self.idle if self.templates.would_do_better(worker, self._modules)])
             for worker in self.idle:
                 worker.idle_since = time.monotonic()
                 worker.preload(self._modules)
             for _ in range(min(count - len(self.idle), memory.room_for_workers())):
                 self.idle.append(self._launch())
+
+    def share_tables(self, shared: list[tables.Table]) -> bool:
+        """Have the template build these once, for workers that are then forked with them. False if there is none."""
+        with self._lock:
+            if (template := self.templates.for_new_worker(self._modules) if self.idle and shared else None) is None:
+                return False
+            if new := [table for table in shared if table.key not in template.tables]:
+                template.tables.update(table.key for table in new)
+                with contextlib.closing(tables.Advance(new)) as advance:
+                    template.load_ahead(advance.for_child)
+                self._fork_again(list(self.idle))
+            return True
 
     def load_ahead(self, make: Callable[[Any], object]) -> None:
         """Have each idle worker unpickle what `make` returns."""
@@ -85,19 +102,37 @@ class Pool:
             if not self.idle and not self.lent:  # they were stopped in the meantime
                 _free_memory()
 
-    def start_missing(self, count: int) -> None:
-        """For an epoch that is starting: launch at once all that it lacks, so that they import side by side."""
+    def start_missing(self, count: int, shared: list[tables.Table]) -> None:
+        """For an epoch that is starting: launch at once all that it lacks, and wait until they exist."""
         with self._lock:
             self.retire_outdated()
             self._retire_silent()
-            while len(self.idle) < count:
-                self.idle.append(self._launch())
+            self._fork_again([worker for worker in self.idle if self.templates.would_do_better(worker, self._modules)])
+        watch = StallWatch(_SECONDS_TO_STALL)
+        while True:
+            with self._lock, interrupts.deferred():
+                self._retire_dead()
+                while len(self.idle) < count:
+                    self.idle.append(self._launch())
+                self.share_tables(shared)
+                if sum(worker.pid > 0 for worker in self.idle) >= count:
+                    return
+                if (awaited := next((worker for worker in self.idle if not worker.pid), None)) is None:
+                    continue
+                assert awaited.template is not None
+                # A worker of its own makes the same import, and the epoch can say where that one stands.
+                if watch.is_stalled(awaited.template.pid):
+                    awaited.template.end()
+                    watch = StallWatch(_SECONDS_TO_STALL)
+            with contextlib.suppress(OSError, ValueError):  # another thread has retired it
+                connection.wait([awaited.line], _ROUND_SECONDS / 10)
 
     def lend(self) -> Worker:
         with self._lock:
             # The one that has served most has most of its imports done.
-            self.idle.sort(key=lambda worker: (worker.is_warming_up, -worker.jobs_done))
-            worker = self.idle.pop(0) if self.idle else self._launch()
+            self.idle.sort(key=lambda worker: (not worker.pid, -worker.jobs_done, worker.is_warming_up))
+            # Another thread's epoch may have taken the ones that were started for this one.
+            worker = self.idle.pop(0) if self.idle and self.idle[0].pid else self._launch(may_fork=False)
             self.lent.append(worker)
             self.lent_count += 1
             return worker
@@ -110,12 +145,15 @@ class Pool:
             may_stay = self.is_open and settings.reuse_workers and threading.main_thread().is_alive()
             if may_stay and not reason_to_retire:
                 worker.journal.clear()
+                if tables.are_any_mutable():
+                    worker.ask("tidy")
                 self.idle.append(worker)
                 return
             self._retire([worker], reason_to_retire or "reuse is off")
             if may_stay and memory.room_for_workers():
                 with contextlib.suppress(OSError):  # the next epoch tries again, and can report
                     self.idle.append(self._launch())
+            self.templates.end_unused([*self.idle, *self.lent])
 
     def note_epoch(self, retirements: list[str]) -> str:
         """Returns a reason to tell, once, when the jobs of several epochs in a row have cost workers."""
@@ -131,6 +169,8 @@ class Pool:
         with self._lock:
             count = len(self.idle)
             self._retire(list(self.idle), reason)
+            self.templates.current = None
+            self.templates.end_unused(self.lent)
             _free_memory()
             folders.remove_folders()
             keeper = None if self.lent else self._keeper
@@ -152,26 +192,36 @@ class Pool:
         with self._lock:
             if reloaded := self._reloaded_library():
                 self._retire(list(self.idle), f"the notebook reloaded {reloaded}")
-                self._doomed = list(self.lent)
+                self._doomed, self.templates.current = list(self.lent), None
             self._retire_dead()
-            environment = dict(os.environ)
             for worker in list(self.idle):
                 if worker in self._doomed:
                     self._retire([worker], "the notebook reloaded a library")
-                elif variable := worker.outdated_variable(environment):
+                elif variable := worker.outdated_variable():
                     self._retire([worker], f"the notebook changed {variable}, which is read at import")
+
+    def replace_outdated(self) -> None:
+        """So that the new ones can import before an epoch waits for them."""
+        with self._lock:
+            if any(worker.outdated_variable() for worker in self.idle):
+                self.warm_up(len(self.idle))
 
     def forget_after_fork(self) -> None:
         """A forked child must neither use the kernel's workers nor keep their lines open."""
-        for worker in (*self.idle, *self.lent):
+        for worker in (*self.idle, *self.lent, *self.templates.all):
             worker.popen.returncode = 0
             worker.close()
         is_open = self.is_open
         self.__init__()  # type: ignore[misc]
         self.is_open = is_open
 
-    def _launch(self) -> Worker:
-        worker = Worker()
+    def _fork_again(self, workers: list[Worker]) -> None:
+        """Replace them by forks that have what the template has loaded since. That does not count as retiring."""
+        self._end(workers)
+        self.idle += [self._launch() for _ in workers]
+
+    def _launch(self, *, may_fork: bool = True) -> Worker:
+        worker = Worker(self.templates.for_new_worker(self._modules) if may_fork else None)
         worker.preload(self._modules)
         if self._keeper is None:
             self._wake.clear()
@@ -180,6 +230,11 @@ class Pool:
         return worker
 
     def _retire(self, workers: list[Worker], reason: str) -> None:
+        self._end(workers)
+        self.retired += [Retirement(worker.pid, worker.jobs_done, reason) for worker in workers if worker.pid]
+        self.retired_count += sum(worker.pid > 0 for worker in workers)
+
+    def _end(self, workers: list[Worker]) -> None:
         for worker in workers:
             if worker in self.idle:
                 self.idle.remove(worker)
@@ -187,23 +242,25 @@ class Pool:
         for worker in workers:
             worker.end()
             worker.close()
-            self.retired.append(Retirement(worker.pid, worker.jobs_done, reason))
-            self.retired_count += 1
 
     def _retire_dead(self) -> None:
-        for worker in list(self.idle):
-            try:
-                worker.read_replies()
-                if worker.popen.poll() is not None:
-                    raise EOFError
-            except (EOFError, OSError):
+        for template in self.templates.all:
+            if template.is_dead():
+                template.end()
+        for worker in [worker for worker in self.idle if worker.is_dead()]:
+            worker.end()
+            if worker.pid or worker.template is None:
                 self._retire([worker], "it died while idle")
+                continue
+            self.templates.note_failure(worker.template)
+            with contextlib.suppress(OSError):  # the next epoch tries again, and can report
+                self._fork_again([worker])
 
     def _retire_silent(self) -> None:
         """A worker that is stopped or stuck would take a job and never begin it."""
         asked = [worker for worker in self.idle if not worker.is_warming_up]
         for worker in asked:
-            worker.ping()
+            worker.ask("ping")
         deadline = time.monotonic() + _SECONDS_TO_ANSWER
         for worker in asked:
             with contextlib.suppress(OSError):
@@ -238,6 +295,7 @@ class Pool:
                 if (self.idle or segments.spare_bytes()) and memory.is_short():
                     _free_memory()
                     self._retire(self.idle[:1], "the machine was short of memory")
+                self.templates.end_unused([*self.idle, *self.lent])
                 if not self.idle and not self.lent:
                     _free_memory()
                     self._keeper = None

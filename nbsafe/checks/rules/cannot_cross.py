@@ -1,7 +1,8 @@
 """An object that no other process can be given: a generator, a thread, a pool, or one that pickle refuses.
 
 No worker starts, and one error lists every such object. Under fork, where workers inherit it, only
-`nbsafe.check` mentions it. [`nbsafe.per_worker`](handles.md#any-other-object) is the cure for most. A global that only unused methods name, such as a `plot()` beside `__getitem__`, is no obstacle.
+`nbsafe.check` mentions it. [`nbsafe.per_worker`](handles.md#any-other-object) is the cure for most. A global that
+only unused methods name, such as a `plot()` beside `__getitem__`, is no obstacle.
 
 Bad:
 

@@ -170,7 +170,9 @@ def _library_sees_to_it(named: Node, subject: Subject) -> bool:
 
 
 def _draws_from(step: object, name: str) -> bool:
-    """Whether calling a library's step uses its generator for more than the test `rng.random() < self.p` where p is 0 or 1."""
+    """Whether calling a library's step uses its generator for more than the test `rng.random() < self.p` where
+    p is 0 or 1.
+    """
     methods = {m.__name__: m for cls in reversed(introspect.mro(type(step))) for m in introspect.methods(cls)}
     called = [
         method
@@ -223,7 +225,10 @@ def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
         own = [value for value in instance_dict(node.obj).values() if kinds.is_generator(value)]
         for generator in own or classes[id(cls)]:
             whole = recognisable(node)
-            fix = "In a worker_init_fn, seed it with torch.utils.data.get_worker_info().seed, as its library's manual says."
+            fix = (
+                "In a worker_init_fn, seed it with torch.utils.data.get_worker_info().seed, as its "
+                "library's manual says."
+            )
             what = f"{introspect.short_name(whole.obj)} with a random generator"
             found.setdefault(
                 id(generator), (generator, Finding(NAME, "warning", whole.path, what, outcome, fix, place_of(whole)))

@@ -107,7 +107,9 @@ def _only_chains(method: object) -> bool:
 
 
 def shares_one_position(subject: Subject) -> bool:
-    """Whether forked workers take turns at an unbuffered file, as they do without nbsafe, so that each record comes once."""
+    """Whether forked workers take turns at an unbuffered file, as they do without nbsafe, so that each record
+    comes once.
+    """
     is_stream = is_a(subject.dataset, sys.modules["torch.utils.data"].IterableDataset)
     if not is_stream or not subject.is_forked or subject.reach.live_words & {*_KNOWS_ITS_WORKER, "seek", "lseek"}:
         return False

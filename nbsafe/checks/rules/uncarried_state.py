@@ -1,7 +1,8 @@
 """Something that a forked worker would inherit, and that nbsafe cannot give to a spawned one.
 
 That is a value in a module that has changed since its import, cannot cross, and is read by code that workers
-run. It is a call that set something inside a library's C code. Or it is `hash()` of a string, which Python makes differ from one process to the next. The order of a set of strings
+run. It is a call that set something inside a library's C code. Or it is `hash()` of a string, which Python makes
+differ from one process to the next. The order of a set of strings
 follows from their hashes, so a set whose items get positions in a worker is reported too.
 
 Bad:

@@ -56,12 +56,15 @@ class _BatchPickler(reduction.ForkingPickler):
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         """Sharing a tensor moves its whole storage, so one sample would take all of the dataset along."""
+        if sys.platform == "win32" and tensor.is_cuda:
+            raise RuntimeError("Windows cannot share a CUDA tensor between processes.")
         if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_cpu or tensor.requires_grad:
             return NotImplemented
         with torch._C.DisableTorchFunction():
             # torch's reducer forgets these two flags, and the values would come back with the wrong sign.
             is_lazy = tensor.is_conj() or tensor.is_neg()
-            if not is_lazy and tensor.untyped_storage().data_ptr() not in receiver.current.memory_span:
+            address = tensor.untyped_storage().data_ptr()
+            if not is_lazy and not any(address in span for span in receiver.current.memory_spans):
                 return NotImplemented
             copy = torch.Tensor._make_subclass(type(tensor), tensor.detach().clone())
         vars(copy).update(vars(tensor))
@@ -106,7 +109,9 @@ def _cannot_return(message: Any, culprit: object, error: Exception) -> NbSafeErr
     node = next((node for node in reach.nodes if node.obj is culprit), None)
     node = node or next((node for node in reach.nodes if obstacles.foreseen(node.obj)), None)
     what = f"{node.path} ({introspect.short_name(node.obj)})" if node else "Something in the batch"
-    if node and isinstance(node.obj, torch.Tensor) and node.obj.requires_grad:
+    if isinstance(culprit, torch.Tensor) and (culprit.is_cuda or not culprit.is_cpu):
+        fix = "Return tensor.cpu(), and move the batch to the device in the training loop."
+    elif node and isinstance(node.obj, torch.Tensor) and node.obj.requires_grad:
         fix = "Return tensor.detach(), or compute it under torch.no_grad()."
     else:
         fix = (

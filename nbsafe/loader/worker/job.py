@@ -110,6 +110,9 @@ class Job:
             where = f"in DataLoader worker process {arguments[compat.WORKER_ID]}, while it was loading the dataset"
             output.event("failure", dumps(WorkerFailure(where=where), is_forked=False))
             return None
+        if receiver.current.is_read_only:
+            # A write to a tensor is then a crash, which the kernel has to explain.
+            output.event("read-only", None)
         arguments[compat.DATASET] = [dataset] if self.is_boxed else dataset
         if self.uses_hash:
             origins.notebook.namespace.setdefault("hash", _telling_hash(output))

@@ -38,7 +38,8 @@ class Unwinding:
 
     def _on_interrupt(self, number: int, frame: object) -> None:
         if self._stage == "fetching" or (self._stage and self._done.is_set()):
-            # The signal may come twice, from Jupyter and from the kernel, and the second must not cut the clean-up short.
+            # The signal may come twice, from Jupyter and from the kernel, and the second must not cut the clean-up
+            # short.
             self._stage = ""
             raise KeyboardInterrupt
 

@@ -1,4 +1,6 @@
-"""In a `Pool`'s worker: keep a note of the task in hand where the parent can read it, and send only errors that load."""
+"""In a `Pool`'s worker: keep a note of the task in hand where the parent can read it, and send only errors that
+load.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +41,10 @@ def run(
 
 
 def task_in(message: bytes) -> tuple[int, int]:
-    """The job and the number of a task or a result that cannot be loaded. They are the first two numbers in its pickle."""
+    """The job and the number of a task or a result that cannot be loaded.
+
+    They are the first two numbers in its pickle.
+    """
     job, number = itertools.islice((value for code, value, _ in pickletools.genops(message) if "INT" in code.name), 2)
     return int(job or 0), int(number or 0)
 

@@ -19,7 +19,8 @@ from nbsafe.origins import notebook
 from nbsafe.transport.handles.reopening import refuse
 from nbsafe.transport.reductions import Refusal
 
-_MOST_WINDOWS_DESCRIPTORS = 512
+# The C runtime's limit. It cannot list the open ones.
+_MOST_WINDOWS_DESCRIPTORS = 8192
 _look = threading.local()
 
 

@@ -37,16 +37,14 @@ def _plan_duckdb(connection: Any) -> Reopening:
         return closed()
     path, is_read_only = databases[0]
     what = f"duckdb connection to {descriptors.shown(path) if path else 'memory'}"
-    held = query(
-        "select 1 from duckdb_tables() where temporary or $memory union all select 1 from duckdb_views() where not internal and (temporary or $memory)".replace(
-            "$memory", str(not path)
-        )
-    )
+    unseen = f"where not internal and (temporary or {not path})"
+    held = query(f"select 1 from duckdb_tables() {unseen} union all select 1 from duckdb_views() {unseen}")
     if held or len(databases) > 1:
         raise refuse(
             what,
             "It has tables, views or attached databases that only this connection sees.",
-            "Write a function that connects and makes them, and pass that to nbsafe.per_worker. Or keep them in a file.",
+            "Write a function that connects and makes them, and pass that to nbsafe.per_worker. Or keep them in "
+            "a file.",
         )
     if path and not is_read_only:
         raise refuse(

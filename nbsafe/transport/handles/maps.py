@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import re
 import sys
+import tempfile
 import weakref
 from typing import Any
 
-from nbsafe.introspect import instance_dict, is_a
+from nbsafe.introspect import instance_dict, is_a, words_of
 from nbsafe.transport import arrays, receiver
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
@@ -34,18 +36,38 @@ def _linux_mapping(address: int) -> tuple[str, int, int, str]:
     return "", 0, 0, ""
 
 
+@functools.cache
+def _descriptor_slot() -> int | None:
+    """On POSIX an mmap keeps a descriptor of its file, and shows it nowhere. An experiment finds its place."""
+    with tempfile.TemporaryFile() as file:
+        file.truncate(mmap.PAGESIZE)
+        status = os.fstat(file.fileno())
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_DEFAULT) as mapping:
+            twins = {d for d, other in descriptors.open_descriptors() if os.path.samestat(status, other)}
+            numbers = _numbers_in(mapping)
+        first = object.__basicsize__ // ctypes.sizeof(ctypes.c_int)
+        return next((at for at in range(first, len(numbers)) if numbers[at] in twins - {file.fileno()}), None)
+
+
+def _numbers_in(mapping: mmap.mmap) -> list[int]:
+    return list(memoryview(bytes(words_of(mapping))).cast("i"))
+
+
 def _source(mapping: mmap.mmap) -> tuple[str, int | None]:
     """The mapped file's path, empty where there is none or it cannot be known, and its inode if known."""
     if mapping not in _sources:
-        address = arrays.address_of(mapping)
-        if sys.platform == "linux":
-            path, inode, _, _ = _linux_mapping(address)
-            is_file = inode and not path.startswith(("/dev/zero", "/memfd:"))
-            _sources[mapping] = (path.removesuffix(" (deleted)"), inode) if is_file else ("", None)
-        elif sys.platform == "win32":
-            _sources[mapping] = _windows_path(address), None
-        else:
-            _sources[mapping] = "", None
+        path, inode = "", None
+        if sys.platform == "win32":
+            path = _windows_path(arrays.address_of(mapping))
+        elif (slot := _descriptor_slot()) is not None and (descriptor := _numbers_in(mapping)[slot]) >= 0:
+            path, inode = descriptors.path_of(descriptor), os.fstat(descriptor).st_ino
+        elif sys.platform == "linux":  # one that was made with trackfd=False, or has no file
+            path, inode, _, _ = _linux_mapping(arrays.address_of(mapping))
+        _sources[mapping] = (
+            ("", None)
+            if inode == 0 or path.startswith(("/dev/zero", "/memfd:"))
+            else (path.removesuffix(" (deleted)"), inode)
+        )
     return _sources[mapping]
 
 
@@ -117,14 +139,14 @@ def plan_array(array: Any) -> Reopening | None:
             base = base.obj if type(base) is memoryview else instance_dict(base).get("base")
         if base is None:
             return None
-    if base is receiver.current.memory:
+    if any(base is memory for memory in receiver.current.memories):
         return None
     if base.closed:
         return closed()
     what, located, offset = _locate(base, "array mapped from", known_path)
     if located is None:
         return Reopening(what, None, "Copied once for all workers.") if what else None
-    # On macOS only numpy knows the mapping's file, so there the mapping cannot speak for itself.
+    # Where only numpy knows the mapping's file, the mapping cannot speak for itself.
     buffer = base if _source(base)[0] else Call(_map_file, located, offset, len(base))
     return Reopening(
         what, lambda: _reduce_mapped(array, buffer, arrays.address_of(base)), "Mapped again in each worker."

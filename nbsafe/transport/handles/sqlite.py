@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import pathlib
 import sys
+import urllib.parse
 from typing import Any
 
 from nbsafe.introspect import instance_dict, words_of
@@ -81,6 +83,11 @@ def _may_have_written(connection: Any, path: str) -> bool:
     return bool(connection.total_changes) and has_journal
 
 
+def _read_only_uri(path: str) -> str:
+    """Every separator is escaped, since sqlite would take the server of a UNC path for an authority, and refuse it."""
+    return f"file:{urllib.parse.quote(os.fsencode(path), safe='')}?mode=ro"
+
+
 def _connect(
     cls: Any,
     names: list[str],
@@ -92,7 +99,7 @@ def _connect(
     import sqlite3
 
     def address(name: str) -> str:
-        return pathlib.Path(sources[name].verified()).as_uri() + "?mode=ro" if name in sources else ":memory:"
+        return _read_only_uri(sources[name].verified()) if name in sources else ":memory:"
 
     sqlite3.converters.update(converters)
     connection = cls.__new__(cls)

@@ -27,7 +27,7 @@ from nbsafe.patching import Patches
 from nbsafe.state import importlib_bootstrap, undoing
 from nbsafe.state.process_settings import loggers
 from nbsafe.state.witness import witness
-from nbsafe.transport import receiver, tokens
+from nbsafe.transport import receiver, tables, tokens
 from nbsafe.transport.handles import descriptors
 
 _MOST_EVENT_DESCRIPTORS, _MOST_THREADS = 8, 128
@@ -84,12 +84,20 @@ class Inspector:
 
     def after_job(self) -> str:
         """Why this process must not serve again; empty if it may."""
-        memory = [weakref.ref(receiver.current.memory)] if receiver.current.memory is not None else []
+        memory = list(map(weakref.ref, receiver.current.memories))
         receiver.end()
         self._resources += undoing.undo_job()
         own = self._drop_own_modules()
         self._let_go()
         gc.collect()
+        self._has_new_objects |= tables.has_built_any()
+        # A job may have put anything into a table's records. Looking through them can wait unless something is amiss.
+        if (reason := self._left_behind(own, memory)) and tables.drop_edited():
+            gc.collect()
+            return self._left_behind(own, memory)
+        return reason
+
+    def _left_behind(self, own: list[tuple[str, weakref.ref[Any]]], memory: list[weakref.ref[Any]]) -> str:
         return (
             next((f"a library still holds {name} from its job" for name, alive in own if alive()), "")
             or ("a library still holds an array of its job" if any(alive() is not None for alive in memory) else "")
@@ -184,7 +192,9 @@ class Inspector:
         return ""
 
     def _is_a_librarys(self, thread: threading.Thread) -> bool:
-        """Whether a library keeps the thread, itself or in a pool or an event loop, and it runs nothing of the job's."""
+        """Whether a library keeps the thread, itself or in a pool or an event loop, and it runs nothing of the
+        job's.
+        """
         frame = sys._current_frames().get(thread.ident or 0)
         names = (
             [str(each.f_globals.get("__name__", "__main__")) for each, _ in traceback.walk_stack(frame)]

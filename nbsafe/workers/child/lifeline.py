@@ -6,11 +6,11 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import select
 import shutil
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterator
 
 _CHECK_SECONDS = 0.25
@@ -26,8 +26,8 @@ def use_folder(folder: str) -> None:
             config["tempdir"] = folder
 
 
-def watch_parent(parent: int, folder: str) -> None:
-    """Leave, and take the worker's temporary folder along, once the parent is gone."""
+def watch_parent(parent: int, folder: str, lifeline: int = -1) -> None:
+    """Leave, and take the worker's temporary folder along, once the parent is gone or the lifeline is closed."""
 
     def watch() -> None:
         if sys.platform == "win32":
@@ -36,8 +36,11 @@ def watch_parent(parent: int, folder: str) -> None:
             with contextlib.suppress(OSError):  # it is gone already
                 _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
         else:
-            while os.getppid() == parent:
-                time.sleep(_CHECK_SECONDS)
+            closing = select.poll()
+            if lifeline >= 0:
+                closing.register(lifeline, select.POLLIN)
+            while os.getppid() == parent and not closing.poll(_CHECK_SECONDS * 1000):
+                pass
         leave(folder)
 
     threading.Thread(target=watch, name="nbsafe-lifeline", daemon=True).start()
@@ -56,7 +59,7 @@ def tidy_when_terminated(folder: str) -> None:
 
 @contextlib.contextmanager
 def in_the_group_of(parent: int) -> Iterator[None]:
-    """The stop button signals the kernel's process group. It should reach a job and the programs that it starts, as in stock torch."""
+    """The stop button signals the kernel's process group. As in stock torch, it should reach a job and its programs."""
     if sys.platform == "win32":
         yield
         return

@@ -11,65 +11,118 @@ import pickle
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing import process, util
 from typing import Any
 
 from nbsafe.state.process_settings import Surroundings
+from nbsafe.transport import tables
 from nbsafe.workers import channel, pokes
+from nbsafe.workers.child import forking
 from nbsafe.workers.child import lifeline as life
 from nbsafe.workers.child.leftovers import Inspector
 
 
-def serve(handle: int, parent: int, folder: str, lifeline: int | None = None, tracker: int | None = None) -> None:
+def serve(
+    handle: int, kernel: int, folder: str, lifeline: int = -1, tracker: int = -1, is_template: bool = False
+) -> None:
     # Ignoring the signal outright would be inherited by the programs that a job starts.
     signal.signal(signal.SIGINT, lambda *_: None)
-    # A job may point its standard error elsewhere, so the journal has a descriptor of its own.
-    journal = os.dup(2)
-    faulthandler.enable(journal)
-    pokes.listen(journal)
-    life.watch_parent(parent, folder)
-    if lifeline is not None and tracker is not None:
+    if sys.platform != "win32":
         from multiprocessing import resource_tracker
 
-        life.arm_last_resort(lifeline)
         resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
     sys.modules["__mp_main__"] = sys.modules["__main__"]
-    first_environment = dict(os.environ)
-    line, inspector = channel.open_end(handle), Inspector()
+    ahead = _Ahead()
     try:
-        while True:
-            # On Windows a process's working folder cannot be deleted or renamed.
-            os.chdir(os.path.abspath(os.sep))
-            kind, *details = channel.receive(line)
-            ending = _run(inspector, parent, folder, journal, *details) if kind == "job" else None
-            if kind == "import":
-                _import(inspector, first_environment, *details)
-            elif kind == "load":
-                _load(inspector, *details)
-            channel.send(line, (inspector.variables_read(), ending))
-            inspector.prepare_for_next_job()
+        if sys.platform != "win32" and is_template:
+            handle, lifeline, folder = _serve_as_template(ahead, handle, lifeline)
+        _serve_as_worker(ahead, handle, kernel, folder, lifeline)
     except (EOFError, OSError):
         life.leave(folder)
 
 
-def _import(
-    inspector: Inspector, first: dict[str, str], modules: list[str], surroundings: Surroundings, removed: set[str]
-) -> None:
-    surroundings.environment = {name: first[name] for name in first.keys() - removed} | surroundings.environment
-    # A library may look for its settings in the environment or the folder as it is imported.
-    with contextlib.suppress(OSError):
-        surroundings.apply()
-    sys.path[:] = [entry for entry in surroundings.path if entry]
-    with inspector.working_ahead():
-        for name in modules:
-            # A job that needs it imports it again, where the failure can be reported.
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
+class _Ahead:
+    """The work that comes before any job, which a template and a worker do alike."""
+
+    def __init__(self) -> None:
+        self._first_environment = dict(os.environ)
+        self.inspector = Inspector()
+
+    def do(self, kind: str, details: list[Any], watching: Callable[[], Any] = contextlib.nullcontext) -> None:
+        if kind == "import":
+            modules = self._take_on(*details)
+            with self.inspector.working_ahead(), watching():
+                for name in modules:
+                    # A job that needs it imports it again, where the failure can be reported.
+                    with contextlib.suppress(Exception):
+                        importlib.import_module(name)
+        elif kind == "load":
+            with self.inspector.working_ahead(), contextlib.suppress(Exception):
+                pickle.loads(*details)
+        elif kind == "tidy":
+            tables.drop_edited()
+
+    def _take_on(self, modules: list[str], surroundings: Surroundings, removed: set[str]) -> list[str]:
+        """A library may look for its settings in the environment or the folder as it is imported."""
+        first = self._first_environment
+        surroundings.environment = {name: first[name] for name in first.keys() - removed} | surroundings.environment
+        with contextlib.suppress(OSError):
+            surroundings.apply()
+        sys.path[:] = [entry for entry in surroundings.path if entry]
+        return modules
 
 
-def _load(inspector: Inspector, pickled: bytes) -> None:
-    with inspector.working_ahead(), contextlib.suppress(Exception):
-        pickle.loads(pickled)
+if sys.platform != "win32":
+
+    def _serve_as_template(ahead: _Ahead, handle: int, lifeline: int) -> tuple[int, int, str]:
+        """It returns only in a forked worker, with that one's line, lifeline and folder."""
+        life.arm_last_resort(lifeline)
+        line, forker = channel.open_end(handle), forking.Forker()
+        while True:
+            os.chdir(os.sep)
+            forker.wait_for(line)
+            try:
+                kind, *details = channel.receive(line)
+            except (EOFError, OSError):
+                # Its workers see that too, and tidy up after themselves.
+                os._exit(0)
+            if kind == "fork" and (passed := forker.fork(channel.received)):
+                break
+            ahead.do(kind, details, forker.watching)
+            channel.send(line, (ahead.inspector.variables_read(), None))
+        line.close()
+        os.close(lifeline)
+        handle, lifeline, journal = passed
+        for stream in (1, 2):
+            os.dup2(journal, stream)
+        os.close(journal)
+        return handle, lifeline, details[0]
+
+
+def _serve_as_worker(ahead: _Ahead, handle: int, kernel: int, folder: str, lifeline: int) -> None:
+    # A job may point its standard error elsewhere, so the journal has a descriptor of its own.
+    journal = os.dup(2)
+    faulthandler.enable(journal)
+    pokes.listen(journal)
+    life.watch_parent(kernel if sys.platform == "win32" else os.getppid(), folder, lifeline)
+    life.arm_last_resort(lifeline)
+    line, inspector = channel.open_end(handle), ahead.inspector
+    while True:
+        # On Windows a process's working folder cannot be deleted or renamed.
+        os.chdir(os.path.abspath(os.sep))
+        kind, *details = channel.receive(line)
+        ending = None
+        if kind != "job":
+            ahead.do(kind, details)
+        # The only message that follows a job before its end is the one that withdraws it.
+        elif line.poll():
+            while channel.received:
+                os.close(channel.received.pop())
+        else:
+            ending = _run(inspector, kernel, folder, journal, *details)
+        channel.send(line, (inspector.variables_read(), ending))
+        inspector.prepare_for_next_job()
 
 
 def _run(inspector: Inspector, parent: int, folder: str, journal: int, job: bytes, authkey: bytes) -> tuple[int, str]:

@@ -1,0 +1,97 @@
+"""What the workers of one iterator have to tell, and what the kernel notices about them: output, findings, stalls."""
+
+from __future__ import annotations
+
+import sys
+import time
+import weakref
+from typing import Any
+
+from nbsafe.checks import examination
+from nbsafe.checks.rules import lost_cache
+from nbsafe.checks.subject import Subject, is_trial
+from nbsafe.findings import Finding
+from nbsafe.loader import stalls
+from nbsafe.loader.launching import WorkerHandle, most_lines
+from nbsafe.reporting import reporter
+from nbsafe.settings import settings
+from nbsafe.workers import crashes, pokes
+from nbsafe.workers.journal import Event
+from nbsafe.workers.pool import pool
+from nbsafe.workers.progress import StallWatch
+from nbsafe.workers.relay import Relay
+
+_SECONDS_FOR_A_STACK = 0.3
+
+
+class News:
+    def __init__(self, subject: Subject, members: list[WorkerHandle]) -> None:
+        """`members` is the supervisor's own list."""
+        self._members, self._loader = members, weakref.ref(subject.loader)
+        self._name, self._is_trial, self._dataset_id = subject.name, is_trial(subject.loader), id(subject.dataset)
+        self._relay = Relay(settings.max_output_lines)
+        self._lost_caches: set[Finding] = set()
+        self._has_told_of_a_stall = self._is_forked = self._are_arrays_read_only = False
+        # Pickled errors that came outside any batch.
+        self.failures: list[bytes] = []
+        # For the batch that is being awaited.
+        self.stall: StallWatch | None = None
+
+    def begin(self, *, is_forked: bool) -> None:
+        self._is_forked, self._relay = is_forked, Relay(most_lines(is_forked=is_forked))
+
+    def read(self) -> None:
+        for number, member in enumerate(self._members):
+            if events := member.events():
+                self._take(number, events)
+
+    def end_epoch(self) -> None:
+        self.read()
+        self._relay.end_epoch()
+        self._has_told_of_a_stall = False
+
+    def explain_death(self, number: int, exit_code: int) -> str:
+        last_words = self._relay.last_words.get(number, ())
+        text = crashes.explain_worker(number, self._members[number].pid or 0, exit_code, last_words)
+        return f"{text}\nA likely cause: {crashes.READ_ONLY_ADVICE}" if self._are_arrays_read_only else text
+
+    def watch_for_a_stall(self, iterator: Any) -> None:
+        self.stall = self.stall or StallWatch(settings.stall_seconds)
+        owed = [task[0] for _, task in sorted(getattr(iterator, "_task_info", {}).items()) if len(task) == 1]
+        number = next((number for number in owed if iterator._workers_status[number]), 0)
+        member = self._members[number]
+        if self._has_told_of_a_stall or not (pid := member.pid) or not self.stall.is_stalled(pid):
+            return
+        self._has_told_of_a_stall = True
+        self.read()
+        pokes.ask_for_stack(pid)
+        time.sleep(_SECONDS_FOR_A_STACK)
+        events = member.events()
+        dump = [event for event in events if event[0] == "native" and stalls.is_part_of_a_dump(event[1])]
+        self._take(number, [event for event in events if event not in dump])
+        waited, lines = time.monotonic() - self.stall.began, [line for _, line in dump]
+        print(stalls.message(self._name, number, waited, lines, is_forked=self._is_forked), file=sys.stderr, flush=True)
+
+    def tell_of_waste(self, *, was_aborted: bool) -> None:
+        """One epoch wastes nothing. A cache is lost, and a worker missed, only when the next one comes."""
+        lost, self._lost_caches = self._lost_caches, set()
+        again = [each for each in lost if not reporter.is_first_time((each.rule, each.path, self._dataset_id))]
+        reporter.tell(examination.report_of(self._name, again), self._loader())
+        has_run = self._members and not self._is_forked and not was_aborted and self._members[0].pid
+        if has_run and (reason := pool.note_epoch([member.retirement for member in self._members])):
+            print(
+                f"nbsafe: every epoch of {self._name} waits for new workers, since a worker is retired when {reason}. "
+                "End or close that before the dataset returns, or set persistent_workers=True.",
+                file=sys.stderr,
+            )
+
+    def _take(self, number: int, events: list[Event]) -> None:
+        for kind, content in self._relay.show(number, events):
+            if kind == "failure":
+                self.failures.append(content)
+            elif kind == "read-only":
+                self._are_arrays_read_only = True
+            elif content.rule == lost_cache.NAME:
+                self._lost_caches.add(content)
+            elif not self._is_trial:
+                reporter.tell(examination.report_of(self._name, [content]), self._loader())

@@ -1,0 +1,131 @@
+"""What works without nbsafe works with it, as quickly and as quietly."""
+
+import sys
+
+import pytest
+from harness import runs, wait_until
+
+POOL = "from nbsafe.workers.pool import pool"
+
+
+@pytest.mark.core
+def test_an_iterator_that_is_unused_or_dropped_costs_no_worker(spawn):
+    spawn.run(POOL, """
+        from tqdm.auto import tqdm
+        %nbsafe stop
+        def pid(i): return os.getpid()
+        loader = DataLoader(Each(pid, 40), None, num_workers=2)
+        first, retired = set(loader), pool.retired_count
+        unused = [iter(loader) for _ in range(3)]
+        next(iter(loader))
+        later = {pid for epoch in range(3) for pid in tqdm(loader)}
+    """)  # fmt: skip
+    assert spawn.value("(later == first, pool.retired_count - retired)") == (True, 0)
+    assert len(spawn.workers()) == 2
+
+
+def test_a_librarys_idle_thread_costs_no_worker(spawn, module):
+    source = """
+        import concurrent.futures, os
+        _threads = None
+        def item(i):
+            global _threads
+            _threads = _threads or concurrent.futures.ThreadPoolExecutor(1)
+            return _threads.submit(os.getpid).result()
+    """
+    module(spawn, source, installed=True)
+    assert spawn.value("len({load(lib.item, 1)[0] for _ in range(3)})") == 1
+
+
+def test_workers_that_are_retired_epoch_after_epoch_are_explained_once(spawn):
+    spawn.run("def leak(i): return os.open('left.txt', os.O_CREAT | os.O_RDWR)\nload(abs); None")
+    shown = spawn.run("for _ in range(5): load(Each(leak, 1), 1)")
+    assert shown.count("waits for new workers") == 1
+    assert "left.txt" in shown
+
+
+def test_under_fork_output_is_complete_and_logs_are_made_in_the_worker(fork):
+    shown = fork.run("""
+        import logging
+        class Noting(logging.Handler):
+            def emit(self, record):
+                with open("log.txt", "a") as file: print(os.getpid(), file=file)
+        log = logging.Logger("own")
+        log.addHandler(Noting())
+        def sample(i): print("line\\n" * 400, end=""); log.error("x"); return os.getpid()
+        assert set(load(sample)) == set(map(int, open("log.txt")))
+    """)
+    assert shown.count("line\n") == 1600
+
+
+def test_under_fork_a_stream_on_one_unbuffered_file_gives_each_record_once(fork):
+    fork.run("""
+        with open("rows", "wb") as file: file.write(bytes(range(200)))
+        class Stream(IterableDataset):
+            file = open("rows", "rb", buffering=0)
+            def __iter__(self):
+                while record := self.file.read(1): yield record[0]
+        assert sorted(load(Stream())) == list(range(200))
+    """)
+
+
+def test_an_endless_random_stream_is_not_told_that_it_repeats(nb):
+    shown = nb.run("""
+        class Noise(IterableDataset):
+            def __iter__(self):
+                while True: yield torch.rand(2)
+        assert len({float(x[0]) for x, _ in zip(DataLoader(Noise(), None, num_workers=2), range(8))}) == 8
+    """)
+    assert shown == ""
+
+
+@pytest.mark.core
+def test_the_stop_button_lets_a_worker_clean_up_and_reaches_its_programs(nb):
+    nb.run("""
+        import psutil, subprocess
+        def slow(i):
+            try:
+                program = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+                with open("half written", "w") as file: file.write(str(program.pid))
+                print("now", flush=True)
+                for _ in range(600): time.sleep(0.1)
+            finally:
+                os.rename("half written", "cleaned up")
+    """)
+    request = nb.send("load(Each(slow, 1), 1)")
+    assert wait_until((nb.folder / "half written").exists)
+    assert wait_until(lambda: (nb.folder / "half written").read_text())
+    (program,) = [child for child in nb.children() if child.pid == int((nb.folder / "half written").read_text())]
+    nb.manager.interrupt_kernel()
+    assert "KeyboardInterrupt" in nb.collect(request).error
+    assert (nb.folder / "cleaned up").exists()
+    assert wait_until(lambda: not runs(program), 20)
+
+
+@pytest.mark.parametrize("call", ["check(loader)", "compare(loader)", "tune(loader, seconds=4, workers=[0, 1])"])
+def test_the_tools_leave_the_users_data_as_it_was(nb, call):
+    nb.run(f"""
+        class Scaling(Each):
+            rows, cache = np.ones((8, 2)), {{}}
+            def __getitem__(self, i):
+                self.rows[i] *= 2
+                return self.cache.setdefault(i, self.rows[i])
+        loader = DataLoader(Scaling(abs, 8), 2, num_workers=1)
+        nbsafe.{call}
+        assert (Scaling.rows == 1).all() and not Scaling.cache
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_under_fork_a_mapped_tensor_is_not_read(fork):
+    fork.run("""
+        import psutil, warnings
+        np.zeros(64 << 20, "uint8").tofile("big")
+        with warnings.catch_warnings(action="ignore"): tensor = torch.from_numpy(np.memmap("big", mode="r"))
+        def sample(i): return int(tensor[i])
+        loader = DataLoader(Each(sample), num_workers=1, persistent_workers=True)
+        list(loader), list(loader)
+        (resident,) = [each.rss for each in psutil.Process().memory_maps() if each.path.endswith("/big")]
+        del loader
+    """)
+    assert fork.value("resident") < 16 << 20

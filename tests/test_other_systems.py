@@ -1,0 +1,131 @@
+"""What Windows, macOS and conda do differently, on the real thing where it can run and else on a substitute."""
+
+import contextlib
+import errno
+import mmap
+import os
+import socket
+import sqlite3
+import sys
+import threading
+from multiprocessing import connection
+
+import pytest
+
+from nbsafe.transport import segments
+from nbsafe.transport.handles import descriptors, maps, sqlite
+from nbsafe.transport.reductions import Refusal
+from nbsafe.workers import channel, memory
+
+pytestmark = pytest.mark.core
+LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+WINDOWS = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+
+
+@pytest.fixture
+def little_commit(spawn):
+    spawn.run("from nbsafe.workers import memory\nreal = memory._free_commit, memory._RESERVE")
+    spawn.run("memory._free_commit, memory._RESERVE = lambda: 40 << 20, 0")
+    yield spawn
+    spawn.run("memory._free_commit, memory._RESERVE = real")
+
+
+def test_without_commit_for_every_worker_arrays_are_read_only_and_a_write_is_explained(little_commit):
+    little_commit.run("array = np.arange(2 << 20); tensor = torch.arange(9)")
+    assert "Warning" not in little_commit.run("agree(lambda i: (array[i], tensor[i]))")
+    assert "paging file" in little_commit.execute("load(lambda i: array.fill(0))").text
+    assert "paging file" in little_commit.fails("load(lambda i: tensor.zero_())")
+    assert little_commit.value("load(lambda i: array.fill(0), 1)") == [None] * 4
+
+
+@LINUX
+def test_a_mapping_that_fails_is_named(spawn):
+    spawn.run("""
+        import psutil, resource
+        %nbsafe stop
+        (pid,) = load(Each(lambda i: os.getpid(), 1), 1)
+        resource.prlimit(pid, resource.RLIMIT_AS, (psutil.Process(pid).memory_info().vms + (32 << 20),) * 2)
+        array = np.ones(16 << 20)
+    """)
+    error = spawn.fails("load(lambda i: array[i], 1)")
+    assert "could not be mapped" in error
+    assert "exit()" not in error
+
+
+@WINDOWS
+def test_the_budget_counts_commit(monkeypatch):
+    assert 0 < memory._free_commit() < sys.maxsize
+    monkeypatch.setattr(memory, "available", lambda: 6 << 30)
+    monkeypatch.setattr(memory, "_free_commit", lambda: 40 << 30)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    assert memory.room_for_workers() >= 8
+
+
+@WINDOWS
+def test_a_cuda_tensor_in_a_batch_is_named(spawn):
+    spawn.run("class OnTheGpu(torch.Tensor): is_cuda = True")
+    error = spawn.fails("load(lambda i: {'x': torch.ones(1).as_subclass(OnTheGpu)})")
+    assert "['x']" in error
+    assert "tensor.cpu()" in error
+
+
+def test_a_high_descriptor_is_seen(tmp_path):
+    with open(tmp_path / "file", "wb") as file:
+        os.dup2(file.fileno(), 900)
+    try:
+        assert (900, os.path.normcase(os.path.realpath(tmp_path / "file"))) in descriptors.open_files()
+    finally:
+        os.close(900)
+
+
+def test_a_database_on_a_path_that_begins_with_two_separators(tmp_path):
+    path = str(tmp_path / "50% #1 笔记.db")
+    with contextlib.closing(sqlite3.connect(path)) as writer:
+        writer.execute("create table rows as select 7")
+    doubled = "\\\\?\\" + path if sys.platform == "win32" else "/" + path
+    with contextlib.closing(sqlite3.connect(sqlite._read_only_uri(doubled), uri=True)) as reader:
+        assert reader.execute("select * from rows").fetchall() == [(7,)]
+        with pytest.raises(sqlite3.OperationalError, match="readonly"):
+            reader.execute("delete from rows")
+
+
+@POSIX
+def test_a_mappings_file_is_found_without_proc_maps(tmp_path, monkeypatch):
+    monkeypatch.delattr(maps, "_linux_mapping")
+    for name in ("old", "new"):
+        (tmp_path / name).write_text(name)
+    with open(tmp_path / "old") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    function, arguments = maps._plan_mapping(mapping).reduce()
+    assert (function, function(*arguments)[:]) == (maps._map_file, b"old")
+    os.replace(tmp_path / "new", tmp_path / "old")
+    with pytest.raises(Refusal, match="replaced"):
+        maps._plan_mapping(mapping)
+
+
+@POSIX
+def test_many_descriptors_pass_a_socket_that_fails_when_it_is_full(monkeypatch):
+    send, tries = socket.send_fds, []
+
+    def as_on_macos(*arguments):
+        tries.append(len(arguments[2]))
+        if len(tries) % 3:
+            raise OSError(errno.EMSGSIZE, "Message too long")
+        return send(*arguments)
+
+    monkeypatch.setattr(socket, "send_fds", as_on_macos)
+    near, far = connection.Pipe()
+    with near, far, open(os.devnull) as file:
+        threading.Thread(target=channel.send, args=(near, "job", [file.fileno()] * 150), daemon=True).start()
+        assert far.poll(10)
+        assert (channel.receive(far), len(channel.received)) == ("job", 150)
+    while channel.received:
+        os.close(channel.received.pop())
+
+
+@LINUX
+def test_a_segment_stays_off_the_disk_without_pythons_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with open(segments.anonymous_file(), "rb") as file:
+        assert descriptors.path_of(file.fileno()).startswith("/memfd:")

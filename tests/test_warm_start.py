@@ -1,0 +1,124 @@
+"""Workers start early, and on Linux are forked from one clean process."""
+
+import sys
+
+import pytest
+from harness import wait_until
+
+LINUX = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a template")
+POOL = "from nbsafe.workers.pool import pool"
+ROUTES = pytest.mark.parametrize("forks", [pytest.param(True, marks=LINUX), False], ids=["forked", "spawned"])
+
+
+@ROUTES
+def test_a_process_imports_alongside_the_kernel_and_serves_the_first_epoch(new_kernel, module, forks):
+    kernel = new_kernel()
+    kernel.run(f"%config NbSafe.fork_warm_workers = {forks}")
+    assert kernel.children() == []
+    kernel.run("import torch")
+    early = {process.pid for process in kernel.templates() + kernel.workers()}
+    assert len(kernel.templates()) == forks
+    module(kernel.prepare(), "import os\nos.environ['LD_LIBRARY_PATH'] = 'set by an import'", installed=True)
+    kernel.run("os.environ.update(PYTHONHASHSEED='42', CUDA_VISIBLE_DEVICES='0')")
+    assert kernel.value(f"load(lambda i: os.getppid() if {forks} else os.getpid(), 1)[0]") in early
+
+    # A dataset's library is imported as soon as the dataset exists.
+    module(kernel, "import os\nopen(f'imported {os.getpid()}', 'w').close()\ndef item(i): return i", installed=True)
+    kernel.run("dataset = Each(lib.item)")
+    assert wait_until(lambda: len(list(kernel.folder.glob("imported *"))) > 1)
+
+    kernel.run("%config NbSafe.idle_seconds = 0.5")
+    assert wait_until(lambda: not kernel.templates() + kernel.workers())
+
+
+def test_under_fork_nothing_starts_early(fork):
+    fork.run("%nbsafe stop", "%reload_ext nbsafe", "dataset = Each(abs)")
+    assert fork.templates() + fork.workers() == []
+
+
+@ROUTES
+def test_the_stop_button_ends_no_process_that_is_still_importing(new_kernel, module, forks):
+    kernel = new_kernel()
+    kernel.run(f"%config NbSafe.fork_warm_workers = {forks}")
+    source = """
+        import os, sys
+        if "ipykernel" not in sys.modules:
+            open(f"importing {os.getpid()}", "w").close()
+            while not os.path.exists("go on"): pass
+        def item(i): return i
+    """
+    module(kernel.prepare(), source, installed=True)
+    for _ in range(2):
+        request = kernel.send("print('now'); load(lib.item, 1)")
+        assert wait_until(lambda: list(kernel.folder.glob("importing *")))
+        assert "KeyboardInterrupt" in kernel.collect(request, on_text=kernel.interrupt_on("now", 0.5)).error
+    importers = set(kernel.folder.glob("importing *"))
+    (kernel.folder / "go on").touch()
+    kernel.run(POOL)
+    assert kernel.value("(load(lib.item, 1), pool.retired_count)") == ([0, 1, 2, 3], 0)
+    assert set(kernel.folder.glob("importing *")) == importers
+
+
+@LINUX
+def test_generators_that_an_import_made_are_as_in_new_interpreters(spawn, module):
+    source = """
+        import os, random, numpy
+        IMPORTER = os.getpid()
+        _draws = [each.random for each in (random.Random(), numpy.random.default_rng(), numpy.random.RandomState())]
+        _seeded = [each.random for each in (random.Random(1), numpy.random.default_rng(1))]
+        def item(i): return IMPORTER != os.getpid(), [draw() for draw in _draws], [draw() for draw in _seeded]
+    """
+    module(spawn, source, installed=True)
+    spawn.run("%nbsafe stop")
+    (was_forked, ours, seeded), (_, theirs, also_seeded) = spawn.value("load(Each(lib.item, 2))")
+    assert was_forked
+    assert len({*ours, *theirs}) == 6
+    assert seeded == also_seeded
+
+
+UNSAFE = {
+    "a thread": """
+        import queue, threading
+        asked, answers = queue.Queue(), queue.Queue()
+        def serve():
+            while True: answers.put(asked.get())
+        threading.Thread(target=serve, daemon=True).start()
+        def item(i): asked.put(i); return answers.get(timeout=5) == i
+    """,
+    "a thread of compiled code": """
+        import ctypes, os
+        libc = ctypes.CDLL(None)
+        libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
+        _importer = os.getpid()
+        def item(i): return _importer == os.getpid()
+    """,
+    "an open file": """
+        import os
+        _file = os.open(__file__, os.O_RDONLY)
+        def item(i): return os.lseek(_file, 1, os.SEEK_CUR) == 1
+    """,
+}
+
+
+@LINUX
+@pytest.mark.parametrize("what", UNSAFE)
+def test_a_library_that_is_unsafe_to_fork_is_imported_by_each_worker(new_kernel, module, what):
+    kernel = new_kernel().prepare()
+    module(kernel, UNSAFE[what], installed=True)
+    assert kernel.value("load(Each(lib.item, 2))") == [True, True]
+    assert wait_until(lambda: len(kernel.templates()) == 1)
+
+
+@LINUX
+def test_workers_share_a_long_table_and_outlive_no_template(spawn):
+    spawn.run("""
+        table = [(str(i), i) for i in range(250_000)]
+        def item(i): return table[i], id(table[i])
+        first, second = (load(Each(lambda i: item(0), 2)) for _ in range(2))
+    """)
+    assert spawn.value("(len({*first, *second}), first[0][0])") == (1, ("0", 0))
+    workers = spawn.workers()
+    for template in spawn.templates():
+        template.kill()
+    assert wait_until(lambda: not set(workers) & set(spawn.workers()))
+    assert spawn.value("load(item)[3][0]") == ("3", 3)
