@@ -49,6 +49,7 @@ _UNWATCHED = (
     *("torch.distributed", "torch.multiprocessing", "torch.optim", "torch.autograd", "torch.onnx", "torch.ao"),
     *("torch._refs", "torch._prims", "torch._decomp", "torch._subclasses", "torch._higher_order_ops", "torch._export"),
 )
+_UNWATCHED_PREFIXES = tuple(f"{name}." for name in _UNWATCHED)
 # Every process uses these all the time, and their private state is caches and flags with twins in C.
 _FOUNDATIONS = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
 _RESOURCES = frozenset(
@@ -66,7 +67,7 @@ _OF_THE_KERNEL = frozenset({"nbsafe", "IPython", "ipykernel", "ipywidgets", "mat
 
 @functools.lru_cache(maxsize=16384)
 def is_watched(module: str) -> bool:
-    return not any(module == name or module.startswith(f"{name}.") for name in _UNWATCHED)
+    return not f"{module}.".startswith(_UNWATCHED_PREFIXES)
 
 
 def is_foundation(package: str) -> bool:

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import ctypes
 import dis
 import enum
 import functools
@@ -31,7 +30,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nbsafe import introspect, modules
-from nbsafe.graph import kinds
+from nbsafe.graph import dict_counters, kinds
 from nbsafe.introspect import MISSING, SCALAR_IDS, is_a
 from nbsafe.state import places, scope
 from nbsafe.state.places import SEQUENCES, Item, Place
@@ -41,10 +40,7 @@ _DEEPEST, _DEEPEST_IN_FOUNDATIONS = 6, 3
 _MOST_ENTERED, _LARGEST_ARRAY, _BATCH = 300, 1 << 16, 128
 # The key of a change to a list, a set or an array, which is taken as a whole.
 WHOLE: Any = object()
-_MEMORY = memoryview((ctypes.c_char * (sys.maxsize >> 12 << 3)).from_address(0)).cast("B").cast("Q")
-_HAS_COUNTERS = sys.version_info < (3, 13) and sys.maxsize > 1 << 32
 _STORE_TO_A_CELL = dis.opmap["STORE_DEREF"]
-_COUNTER_OFFSET = object.__basicsize__ + 8
 
 
 class Holder:
@@ -140,13 +136,13 @@ class _Batch:
         self._kind, self._holders, self._live = kind, holders, [holder.live for holder in holders]
         if kind == "counted":
             self._counters = operator.itemgetter(
-                *((id(live) + _COUNTER_OFFSET) // 8 for live in (*self._live, self._live[0]))
+                *((id(live) + dict_counters.OFFSET) // 8 for live in (*self._live, self._live[0]))
             )
         self._before = self._flat()
 
     def _flat(self) -> Any:
         if self._kind == "counted":
-            return self._counters(_MEMORY)
+            return self._counters(dict_counters.WORDS)
         if self._kind == "dicts":
             views: list[Any] = [*map(dict.keys, self._live), *map(dict.values, self._live)]
             return list(itertools.chain.from_iterable(views))
@@ -237,7 +233,7 @@ class Snapshot:
         self._taken.setdefault(id(holder.obj), holder)
         self.holders.append(holder)
         if is_a(holder.live, dict):
-            kind = "counted" if _HAS_COUNTERS else "dicts"
+            kind = "counted" if dict_counters.ARE_KEPT else "dicts"
         else:
             kind = (
                 "others" if gc.is_tracked(holder.live) and type(holder.live) is not contextvars.ContextVar else "single"

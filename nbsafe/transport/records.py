@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe import introspect
+from nbsafe.graph import dict_counters
 from nbsafe.transport import nans
 
 _PLAIN: frozenset[type] = frozenset({str, int, float, bool, bytes, type(None)})
@@ -29,9 +30,13 @@ class Records:
 
     def __init__(self, dicts: list[Any], lists: list[Any], *, is_marshallable: bool) -> None:
         self.is_marshallable = is_marshallable
+        self._containers = dicts + lists
+        self._counted = dicts if dict_counters.ARE_KEPT else []
+        self._addresses = _as_array(self._counted)
+        self._counts = self._read_counters() if self._counted else b""
         self._batches = [
             (batch := containers[at : at + _BATCH], _contents(batch))
-            for containers in (dicts, lists)
+            for containers in ([] if self._counted else dicts, lists)
             for at in range(0, len(containers), _BATCH)
         ]
         self._ids: Any = None
@@ -47,6 +52,7 @@ class Records:
             has_nan = float in kinds and not is_trusted and not nans.homes().keys().isdisjoint(map(id, items))
             if has_nan or not leaves <= _immutable_kinds():
                 return None
+            # The collector's view of a dict leaves out the keys only if all are plain strings.
             inner: list[Any] = []
             for kind in kinds & {dict, list, tuple}:
                 containers: list[Any] = items if len(kinds) == 1 else [item for item in items if type(item) is kind]
@@ -54,17 +60,29 @@ class Records:
                 if sum(map(len, containers)) > most:
                     return None
                 found.get(kind, []).extend(containers)
-                inner += itertools.chain.from_iterable(containers)
-                inner += itertools.chain.from_iterable(map(dict.values, containers)) if kind is dict else ()
+                inner += gc.get_referents(*containers)
             if not inner:
                 return cls(found[dict], found[list], is_marshallable=leaves <= _PLAIN)
             items = inner
         return None
 
     def __bool__(self) -> bool:
-        return bool(self._batches)
+        return bool(self._containers)
+
+    @property
+    def are_read_without_writing(self) -> bool:
+        """Gathering objects changes their reference counts, and so costs a forked worker its own copy of them."""
+        return not self._batches
+
+    def _read_counters(self) -> bytes:
+        np = sys.modules["numpy"]
+        # numpy takes no array at address 0, so this one starts at the counter's offset.
+        words = np.frombuffer(dict_counters.WORDS[dict_counters.OFFSET // 8 :], np.uint64)
+        return bytes(words[self._addresses // 8].tobytes())
 
     def are_unchanged(self) -> bool:
+        if self._counted and self._read_counters() != self._counts:
+            return False
         for batch, (held, lengths) in self._batches:
             held_now, lengths_now = _contents(batch)
             if lengths_now != lengths or not are_the_same(held_now, held):
@@ -74,14 +92,13 @@ class Records:
     def ids(self) -> Any:
         """Sorted."""
         if self._ids is None:
-            np = sys.modules["numpy"]
-            self._ids = np.sort(np.concatenate([np.frombuffer(_addresses(b), np.uintp) for b, _ in self._batches]))
+            self._ids = sys.modules["numpy"].sort(_as_array(self._containers))
         return self._ids
 
 
 def overlap(all_records: list[Records], other_ids: Iterable[int]) -> bool:
     np = sys.modules["numpy"]
-    earlier = [np.fromiter(other_ids, np.uintp)]
+    earlier = [np.fromiter(other_ids, np.intp)]
     for ids in (each.ids() for each in all_records):
         if any((ids[np.searchsorted(ids, others) % len(ids)] == others).any() for others in earlier):
             return True
@@ -90,13 +107,16 @@ def overlap(all_records: list[Records], other_ids: Iterable[int]) -> bool:
 
 
 def are_the_same(first: list[Any], second: list[Any]) -> bool:
+    """No other thread may be resizing either list."""
     return len(first) == len(second) and _addresses(first) == _addresses(second)
 
 
 def _addresses(items: list[Any]) -> bytes:
-    # The copy is this thread's own, so nothing can move its array while that is read.
-    items = items.copy()
     return ctypes.string_at(introspect.words_of(items)[object.__basicsize__ // _WORD + 1], len(items) * _WORD)
+
+
+def _as_array(items: list[Any]) -> Any:
+    return sys.modules["numpy"].frombuffer(_addresses(items), "intp")
 
 
 def _contents(containers: list[Any]) -> tuple[list[Any], list[int]]:

@@ -39,7 +39,7 @@ class Table:
     records: records.Records
     content: bytes
     is_marshalled: bool
-    # For the template to build. Checking records writes to their pages, which would then not stay shared.
+    # For the template to build, so that workers share its memory.
     is_worth_sharing: bool
     latest_payload: object = None
 
@@ -140,7 +140,7 @@ def _recipe(table: Table) -> tuple[str, bool, bool]:
 
 
 def _items_of(container: Any) -> list[Any]:
-    return container if type(container) is list else [*container, *container.values()]
+    return container.copy() if type(container) is list else [*container, *container.values()]
 
 
 def _known(container: Any) -> Table | None:
@@ -163,7 +163,7 @@ def _new(container: Any, payload: object, *, with_records: bool) -> Table | None
     # One of the same length that this payload does not hold is most likely this one before an edit or a shuffle.
     alike = (other for other in _sent if len(other.items) == len(items) and type(other.items[0]) is type(items[0]))
     twins = [other for other in alike if other.latest_payload != payload]
-    is_worth_sharing = len(items) >= _WORTH_SHARING and not found and not twins
+    is_worth_sharing = len(items) >= _WORTH_SHARING and found.are_read_without_writing and not twins
     table = Table(secrets.token_hex(8), type(container), items, found, content, found.is_marshallable, is_worth_sharing)
     others = [other for other in _sent if other not in twins]
     _sent[:] = [*others, *twins[-1:], table][-_MOST_KEPT:]

@@ -7,6 +7,7 @@ import multiprocessing.synchronize  # noqa: F401
 import numpy as np
 import torch
 
+import nbsafe.loader.worker.job  # noqa: F401
 from nbsafe.state.process_settings import ProcessState
 
 torch.set_num_threads(1)
