@@ -40,6 +40,8 @@ def _patch_torch(patches: Patches, torch: types.ModuleType) -> None:
             "behave as they do without nbsafe; %%worker_safe still works. Upgrade nbsafe.",
             stacklevel=2,
         )
+        if (early := sys.modules.get("nbsafe.workers.pool")) is not None:
+            early.pool.close()
         return
     from nbsafe.loader import patches as loader_patches
 

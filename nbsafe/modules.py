@@ -70,6 +70,10 @@ def file_of(module: object) -> str:
     return path if type(path) is str else ""
 
 
+def is_compiled(module: object) -> bool:
+    return is_a(module, types.ModuleType) and file_of(module).endswith(_EXTENSIONS)
+
+
 def stamp_of(path: str | os.PathLike[str]) -> tuple[int, int] | None:
     try:
         status = os.stat(path)

@@ -85,3 +85,11 @@ def module(folder):
         return home / f"{name}.py"
 
     return write
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        fixtures = getattr(item, "fixturenames", None)
+        starts_one = any(map(item.get_closest_marker, ("own_kernel", "ecosystem", "browser", "packaging")))
+        if fixtures is not None and not starts_one and {"shared_kernels", "new_kernel"}.isdisjoint(fixtures):
+            item.add_marker(pytest.mark.quick)

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 import psutil
 from jupyter_client.manager import KernelManager
 
-_WANTED = os.environ.get("NBSAFE_METHODS", "spawn forkserver fork").split()
+# A loader has the same warm workers under forkserver as under spawn, so that method has a lane of its own.
+_WANTED = os.environ.get("NBSAFE_METHODS", "spawn fork").split()
 METHODS = [name for name in _WANTED if name in multiprocessing.get_all_start_methods()]
 DEADLINE = 180 if sys.platform == "win32" else 90
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

@@ -2,6 +2,7 @@
 
 import ast
 import collections.abc
+import ctypes
 import functools
 import importlib.machinery
 import importlib.util
@@ -59,6 +60,12 @@ def image(folder):
     return images.open(folder / "a.tif")
 
 
+def started_process(_):
+    (process := SPAWN.Process()).start()
+    process.join(60)
+    return process
+
+
 INSTANCES = {
     "queue": lambda _: SPAWN.Queue(),
     "event": lambda _: SPAWN.Event(),
@@ -82,6 +89,9 @@ INSTANCES = {
     "frame": lambda _: pytest.importorskip("pandas").DataFrame(),
     "categorical": lambda _: pytest.importorskip("pandas").Categorical([]),
     "image": image,
+    "bit generator": lambda _: np.random.PCG64(),
+    "structure": lambda _: type("Point", (ctypes.Structure,), {"_fields_": []}),
+    "started process": started_process,
     "joined variable": joined_variable,
 }
 

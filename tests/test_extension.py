@@ -64,6 +64,7 @@ def test_without_repair_sidecars_work_and_plain_cells_get_a_warning(spawn):
     )
 
 
+@pytest.mark.own_kernel
 def test_terminal_ipython(folder):
     cells = [
         "%load_ext nbsafe",
@@ -83,6 +84,7 @@ def test_terminal_ipython(folder):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the prompt needs a console there")
+@pytest.mark.own_kernel
 def test_terminal_ipython_at_its_prompt(folder):
     typed = """
         %load_ext nbsafe

@@ -34,7 +34,7 @@ def test_the_architecture_page_names_every_part():
         for path in (ROOT / "nbsafe").iterdir()
         if not path.name.startswith(("_", "py."))
     }
-    layers = re.findall(r"(?m)^\| (`.*?) \|", read("docs/architecture.md"))
+    layers = re.findall(r"(?m)^\| (`.*?) \|", read("docs/architecture.md").split("## Layers")[1].split("##")[0])
     assert set(re.findall(r"`(.*?)`", " ".join(layers))) == parts
 
 

@@ -35,7 +35,7 @@ def test_without_commit_for_every_worker_arrays_are_read_only_and_a_write_is_exp
     little_commit.run("array = np.arange(2 << 20); tensor = torch.arange(9)")
     assert "Warning" not in little_commit.run("agree(lambda i: (array[i], tensor[i]))")
     assert "paging file" in little_commit.execute("load(lambda i: array.fill(0))").text
-    assert "paging file" in little_commit.fails("load(lambda i: tensor.zero_())")
+    assert "paging file" in little_commit.fails("load(lambda i: (array[i], tensor.zero_()))")
     assert little_commit.value("load(lambda i: array.fill(0), 1)") == [None] * 4
 
 

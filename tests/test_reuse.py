@@ -87,9 +87,9 @@ def test_a_job_does_not_begin_as_the_worker_that_the_last_one_was(spawn):
 
 def test_the_same_processes_serve_every_loader(new_kernel):
     kernel = new_kernel().prepare()
-    kernel.run("loader = DataLoader(range(2), num_workers=2)")
+    kernel.run("%nbsafe stop", "loader = DataLoader(range(2), num_workers=2)")
+    assert wait_until(lambda: len(kernel.workers()) == 2)
     warm = {worker.pid for worker in kernel.workers()}
-    assert len(warm) == 2
     assert kernel.value(PIDS) == warm == kernel.value(PIDS)
     assert kernel.value("__import__('multiprocessing').active_children()") == []
     assert kernel.value("len(set(load(lambda i: __import__('multiprocessing').current_process().name)))") == 2
@@ -206,4 +206,4 @@ def test_waiting_workers_are_capped_by_free_memory(new_kernel):
     kernel = new_kernel().prepare()
     kernel.run("import nbsafe.workers.memory as memory\nmemory._RESERVE = memory.available() - (700 << 20)")
     kernel.run("loader = DataLoader(range(9), num_workers=8)")
-    assert len(kernel.workers()) < 8
+    assert 0 < kernel.value("len(sys.modules['nbsafe.workers.pool'].pool.idle)") < 8

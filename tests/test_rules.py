@@ -303,8 +303,8 @@ def test_one_finding_can_be_ignored_without_its_rule(spawn):
 
 def test_a_fault_in_a_rule_costs_one_line_and_no_epoch(nb):
     nb.run(
-        "from nbsafe.checks.rules import RULES\nrule = RULES['mixed-dtypes']\ncheck, rule.check = rule.check, lambda _: 1 / 0"
+        "from nbsafe.checks.rules import RULES\nrule = RULES['repeated-stream']\ncheck, rule.check = rule.check, lambda _: 1 / 0"
     )
     shown = nb.execute("try: assert load(abs) == load(abs) == [0, 1, 2, 3]\nfinally: rule.check = check")
     assert (shown.error, len(shown.text.splitlines())) == ("", 1)
-    assert "skipped the rule mixed-dtypes" in shown.text
+    assert "skipped the rule repeated-stream" in shown.text

@@ -318,3 +318,12 @@ def test_a_library_outside_site_packages_is_imported_once(spawn, kind):
 def test_a_helper_that_hands_a_function_to_torch(spawn, module):
     module(spawn, "import os, torch.fx\n@torch.fx.wrap\ndef pid(i): return os.getpid()", installed=False)
     assert spawn.value("len({pid for _ in range(3) for pid in load(lib.pid)})") == 2
+
+
+def test_a_library_whose_folder_has_left_the_path_or_the_disk(spawn, module):
+    file = module(spawn, "hook = abs\ndef item(i): return hook(i)", installed=True)
+    spawn.run("sys.path.pop()\ndef doubled(i): return 2 * i\nlib.hook = doubled", "%nbsafe stop")
+    assert spawn.value("load(lib.item)") == [0, 2, 4, 6]
+    file.unlink()
+    spawn.run("%nbsafe stop")
+    assert spawn.value("load(abs)") == [0, 1, 2, 3]

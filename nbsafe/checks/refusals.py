@@ -144,6 +144,8 @@ def _wrap_maker(line: ast.Assign | ast.AnnAssign, node: Node) -> bool:
             for part, value in zip(target.elts, line.value.elts, strict=False)
             if syntax.word_of(part) == named.label
         ]
+    elif isinstance(target, ast.Tuple):
+        return False
     if named is not node:
         values = [item for value in values for item in _items_of(value)]
     calls = [value.body if isinstance(value, ast.IfExp) else value for value in values]

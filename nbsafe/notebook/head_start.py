@@ -33,7 +33,9 @@ class HeadStart:
     def after_cell(self, names: Iterable[str]) -> None:
         """`names` are the words of the cell. It may also have chosen the start method, or set a variable."""
         base = getattr(sys.modules.get("torch.utils.data"), "Dataset", None)
-        if base is None or not _are_wanted():
+        # With a torch that nbsafe does not know, the pool never opens.
+        pool = getattr(sys.modules.get("nbsafe.workers.pool"), "pool", None)
+        if base is None or pool is None or not pool.is_open or not _are_wanted():
             return
         values = {name: notebook.namespace.get(name) for name in names}
         new = {n: v for n, v in values.items() if introspect.is_a(v, base) and id(type(v)) not in self._classes_seen}
@@ -41,7 +43,6 @@ class HeadStart:
         with reporting.own_faults_skipped("getting workers ready"):
             from nbsafe.state import own_modules
             from nbsafe.transport import packing, reach
-            from nbsafe.workers.pool import pool
 
             if new or not self._has_begun:
                 self._start(own_modules.with_their_imports(packing.modules_in(reach.reach_of(new))))

@@ -18,9 +18,10 @@ from nbsafe import reporting
 from nbsafe.notebook import marking
 from nbsafe.origins import Cell, notebook
 from nbsafe.patching import Patches
-from nbsafe.sidecar import effects, registry, store
+from nbsafe.sidecar import earlier_cells, effects, registry, store
 from nbsafe.sidecar.marking import MarkedCell, tell_of_changes
-from nbsafe.sidecar.recorder import Run, recorder
+from nbsafe.sidecar.recorder import recorder
+from nbsafe.sidecar.running import Run
 from nbsafe.sidecar.statements import statements_of
 
 _TASK = "following the notebook's statements"
@@ -86,8 +87,8 @@ def install(patches: Patches, shell: Any) -> None:
     recorder.native_settings = process_settings.switches
     with reporting.own_faults_skipped(_TASK):
         for cell in notebook.cells:
-            recorder.add_earlier_cell(cell)
-        recorder.check_earlier_cells()
+            earlier_cells.add(cell)
+        earlier_cells.check()
     run_nodes, run_code, publish = shell.run_ast_nodes, shell.run_code, shell.display_pub.publish
 
     async def run_ast_nodes(nodes: list[ast.stmt], cell_name: str, *args: Any, **options: Any) -> Any:

@@ -19,7 +19,7 @@ from nbsafe.origins import notebook
 from nbsafe.sidecar import flaws, lambdas
 from nbsafe.sidecar.history import Flaw, Step, flaw_of, history
 from nbsafe.sidecar.imports import Import
-from nbsafe.sidecar.recorder import settings_behind
+from nbsafe.sidecar.running import settings_behind
 from nbsafe.sidecar.statements import is_builtin, last_name, running_nodes
 
 # Gives the module from which another cell's definition can be imported, or None if it has to be copied.

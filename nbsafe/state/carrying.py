@@ -13,6 +13,8 @@ Values are sent, and no call is ever made again, so a branch that the kernel did
 from __future__ import annotations
 
 import enum
+import importlib.machinery
+import os
 import subprocess
 import sys
 import types
@@ -20,7 +22,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import introspect, modules, origins
 from nbsafe.graph import edges, kinds
 from nbsafe.introspect import MISSING, instance_dict, is_a
 from nbsafe.origins import notebook
@@ -51,7 +53,8 @@ def needed_by(used_modules: set[str]) -> Carried:
         _learn_fresh_state(packages, carried)
         for snapshot in list(witness.snapshots.values()):
             is_whole = snapshot.package in packages and snapshot.package not in ("torch", "numpy", "builtins")
-            _add_edits(carried, _chosen(snapshot, is_whole=is_whole))
+            if snapshot.changes() and (is_whole or _can_be_imported(snapshot.package)):
+                _add_edits(carried, _chosen(snapshot, is_whole=is_whole))
         near = direct.union(
             *(
                 witness.snapshots[p].dependencies
@@ -64,6 +67,12 @@ def needed_by(used_modules: set[str]) -> Carried:
         carried.imports = [name for name, changed in effects if any(m.partition(".")[0] in libraries for m in changed)]
         carried.imports += _plugins_of(libraries, packages)
     return carried
+
+
+def _can_be_imported(package: str) -> bool:
+    """A package whose files are gone must not stop a dataset that has no use for it."""
+    loader = instance_dict(modules.loaded(package)).get("__loader__")
+    return not is_a(loader, importlib.machinery.SourceFileLoader) or os.path.exists(instance_dict(loader)["path"])
 
 
 def _with_dependencies(packages: set[str]) -> set[str]:

@@ -58,6 +58,9 @@ def is_set_on_first_use(change: Change) -> bool:
     itself.
     """
     functions, name = _functions_beside(change), change.name
+    # Compiled code cannot be read. A private flag of its own stands for something that it has set up in C.
+    if modules.is_compiled(change.holder.obj):
+        return change.new is True and name.startswith("_")
     writers = [function for function in functions if _writes(function, name)]
     called = {word for function in functions for word in function.__code__.co_names}
     return bool(writers) and all(

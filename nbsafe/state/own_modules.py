@@ -16,6 +16,7 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import io
+import os
 import pathlib
 import sys
 import types
@@ -179,6 +180,18 @@ def files() -> dict[str, Found]:
         folders = instance_dict(sys.modules[name]).get("__path__")
         is_edited = modules.stamp_of(known.path) != known.stamp
         found[name] = known.path, None if folders is None else list(folders), known.text if is_edited else None
+    return found
+
+
+def libraries_off_the_path(packages: Iterable[str]) -> dict[str, Found]:
+    """Those whose folder was on the import path only for their import, as `torch.hub` arranges."""
+    on_path = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)}
+    found: dict[str, Found] = {}
+    for name in set(packages) - sys.stdlib_module_names:
+        file, folders = modules.file_of(modules.loaded(name)), instance_dict(modules.loaded(name)).get("__path__")
+        home = os.path.dirname(file if folders is None else os.path.dirname(file))
+        if file and home not in on_path and type(folders) in (list, type(None)):
+            found[name] = file, folders, None
     return found
 
 

@@ -17,6 +17,7 @@ from nbsafe.graph.walk import Node, Reach
 from nbsafe.origins import Cell, notebook
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
+from nbsafe.state.witness import witness
 from nbsafe.transport import arrays, c_structures, messages, module_state, nans, packing, receiver, segments
 from nbsafe.transport.pickler import Options, Pickler
 from nbsafe.transport.reductions import Call
@@ -28,6 +29,7 @@ class _Header:
 
     state: ProcessState
     own_files: dict[str, own_modules.Found]
+    libraries: dict[str, own_modules.Found]
     edited_packages: set[str]
     # The modules to import for their effects, the user's own, and the edits that wait for each library.
     module_state: tuple[list[str], list[str], dict[str, bytes]]
@@ -80,6 +82,7 @@ class Payload:
         header = _Header(
             ProcessState.capture(),
             own_modules.files(),
+            own_modules.libraries_off_the_path([*witness.snapshots, *witness.unseen]),
             modules.edited,
             (state.imports, state.own, state.waiting),
             {file: linecache.getlines(file) for file in pickler.files if file in notebook.cell_numbers},
@@ -142,6 +145,7 @@ class Parcel:
         header.state.apply(here.patches)
         _begin_notebook(header)
         here.patches.add_to(sys.meta_path, own_modules.Finder(header.own_files), first=True)
+        here.patches.add_to(sys.meta_path, own_modules.Finder(header.libraries))
         modules.edited.update(header.edited_packages)
         module_state.take_on(*header.module_state)
         # Collecting while a million new objects arrive would double the time, and find nothing.

@@ -47,7 +47,7 @@ def watch_parent(parent: int, folder: str, lifeline: int = -1) -> None:
 
 
 def tidy_when_terminated(folder: str) -> None:
-    """For a forked worker. A kernel that is restarted terminates its children, and may then be killed itself."""
+    """A kernel that is restarted terminates its children, and may then be killed itself."""
 
     def tidy(number: int, frame: object) -> None:
         shutil.rmtree(folder, ignore_errors=True)
@@ -58,13 +58,14 @@ def tidy_when_terminated(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def in_the_group_of(parent: int) -> Iterator[None]:
+def in_the_group_of(parent: int, folder: str) -> Iterator[None]:
     """The stop button signals the kernel's process group. As in stock torch, it should reach a job and its programs."""
     if sys.platform == "win32":
         yield
         return
     with contextlib.suppress(OSError):
         os.setpgid(0, os.getpgid(parent))
+    tidy_when_terminated(folder)
     try:
         yield
     finally:

@@ -131,7 +131,7 @@ def _run(inspector: Inspector, parent: int, folder: str, journal: int, job: byte
         multiprocessing.current_process().authkey = authkey
         identity, work = pickle.loads(job)
         _become(parent, folder, authkey, *identity)
-        with life.in_the_group_of(parent):
+        with life.in_the_group_of(parent, folder):
             reason = work(journal) or ""
         for stream in (1, 2):
             os.dup2(journal, stream)
