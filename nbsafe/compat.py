@@ -91,6 +91,7 @@ INSTANCE_ATTRIBUTES = {
     "queue": ("_reader", "_writer", "_thread", "_ignore_epipe", "_notempty", "_sem", "_wlock", "_rlock"),
     "bit generator": ("_seed_seq",),
     "structure": ("_fields_",),
+    "array type": ("_length_",),
     "started process": ("_sentinel",),
     "event": ("_flag._semlock._is_zero",),
     "process": ("_target", "_args", "_popen", "_parent_pid", "_closed", "_start_method", "_identity", "_config"),

@@ -89,6 +89,7 @@ INSTANCES = {
     "frame": lambda _: pytest.importorskip("pandas").DataFrame(),
     "categorical": lambda _: pytest.importorskip("pandas").Categorical([]),
     "image": image,
+    "array type": lambda _: ctypes.c_int * 2,
     "bit generator": lambda _: np.random.PCG64(),
     "structure": lambda _: type("Point", (ctypes.Structure,), {"_fields_": []}),
     "started process": started_process,

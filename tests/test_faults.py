@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from harness import METHODS, Kernel, wait_until
 
+pytestmark = pytest.mark.own_kernel
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and mounts")
 STAGES = ["pickling", "loading", "worker_init_fn", "fetching", "collating", "returning"]
 KILLED = "exited with code" if sys.platform == "win32" else "was killed"

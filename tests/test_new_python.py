@@ -12,7 +12,7 @@ FEATURES = {
             def __init__(self, item: T): self.item = item
             def map[U](self, change) -> "Box[U]": return Box(change(self.item))
         def first[T](items: list[T]) -> T: return items[0]
-        def sample(i): return first([Box(i).map(str).item]), Box.__type_params__, first.__type_params__
+        def sample(i): return first([Box(i).map(str).item]), str(Box.__type_params__), str(first.__type_params__)
     """),
     "a recursive alias": ((3, 12), """
         type Tree[T] = T | list[Tree[T]]

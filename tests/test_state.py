@@ -327,3 +327,21 @@ def test_a_library_whose_folder_has_left_the_path_or_the_disk(spawn, module):
     file.unlink()
     spawn.run("%nbsafe stop")
     assert spawn.value("load(abs)") == [0, 1, 2, 3]
+
+
+def test_a_thread_behind_a_weak_reference_in_a_helper_stops_no_dataset(spawn, module):
+    module(spawn, "watched = None\ndef item(i): return i", installed=False)
+    spawn.run("import threading, weakref\nlib.watched = {weakref.ref(threading.main_thread())}")
+    assert spawn.value("load(lib.item)") == [0, 1, 2, 3]
+
+
+def test_a_patch_that_pickle_rejects_stops_no_dataset_that_has_no_use_for_it(spawn, module):
+    module(spawn, "hook = abs", installed=True)
+    spawn.run("""
+        import functools
+        def wrapper(stock): pass
+        lib.hook = functools.partial(wrapper, sys.__unraisablehook__)
+        stock, sys.unraisablehook = sys.unraisablehook, print
+        try: assert load(abs) == [0, 1, 2, 3]
+        finally: sys.unraisablehook, lib.hook = stock, abs
+    """)

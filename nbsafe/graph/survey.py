@@ -71,7 +71,9 @@ def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
         defaults = [*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()]
         return [*defaults, *(value for _, value in introspect.closure(obj)), *vars(obj).values()], id(obj.__code__)
     if is_a(obj, type):
-        members = introspect.class_dict(obj).items() if origins.is_notebook_code(obj) else ()
+        members = list(introspect.class_dict(obj).items()) if origins.is_notebook_code(obj) else []
+        # The function behind deferred annotations holds the class's whole namespace, in which Python keeps its notes.
+        members = [(name, value) for name, value in members if not name.startswith("__annotate")]
         held = [value for name, value in members if not name.startswith("__") or introspect.functions_in(value)]
         return [*held, *filter(origins.is_notebook_code, introspect.mro(obj)[1:])], None
     package = introspect.package_name(obj)

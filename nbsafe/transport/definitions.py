@@ -107,7 +107,8 @@ def _is_news(key: object, stamp: int | None, is_present: bool) -> bool:
 
 def _is_layout(member: object, cls: type) -> bool:
     kinds = types.MemberDescriptorType, types.GetSetDescriptorType
-    return type(member) in kinds and member.__objclass__ is cls  # type: ignore[attr-defined]
+    # From Python 3.15 on, all classes share one `__dict__` and one `__weakref__`, which claim to be `object`'s.
+    return type(member) in kinds and any(member.__objclass__ is owner for owner in (cls, object))  # type: ignore[attr-defined]
 
 
 def _make_function(token: Token, code: types.CodeType, namespace: dict[str, Any], name: str, closure: Any) -> Any:

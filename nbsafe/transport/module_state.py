@@ -70,6 +70,18 @@ class ModuleState:
         if self._is_missed(edit, change):
             self.missed[edit.label] = refusal
 
+    def lose_what_holds(self, refused: set[int]) -> bool:
+        """For edits in which no walk finds the fault: only pickling each one alone shows it. False if none has one."""
+        failures = [
+            (edit, refusal)
+            for edit in self.in_the_payload
+            for obj, refusal in self._pickled([edit]).refused
+            if obj is None or id(obj) in refused
+        ]
+        for edit, refusal in failures:
+            self.lose(edit, refusal)
+        return bool(failures)
+
     def _is_missed(self, edit: Edit, change: Change | None) -> bool:
         if change is None:
             return self._is_new.get(edit, False) and not self._reach.live_words.isdisjoint(edit.value)

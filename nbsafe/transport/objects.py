@@ -167,6 +167,21 @@ def is_single_dispatch(function: types.FunctionType) -> bool:
     return function.__code__.co_qualname == "singledispatch.<locals>.wrapper" and "registry" in vars(function)
 
 
+def _reduce_lazy_import(lazy: Any) -> Reduction:
+    """A worker may need the module, so the import is made here too, where what it needs can be followed."""
+    try:
+        return _itself, (lazy.resolve(),)
+    except ImportError:
+        # It stays lazy, and so fails only if the code does reach it.
+        return _make_lazy_import, (repr(lazy).split("'")[1],)
+
+
+def _make_lazy_import(name: str) -> object:
+    scope: dict[str, object] = {"__name__": "__main__"}
+    exec(f"lazy import {name} as module", scope)
+    return dict(scope.items())["module"]
+
+
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
 _REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction | str]] = {
     # cloudpickle drops the file name, and with it the source in tracebacks.
@@ -186,8 +201,7 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction | str]] = {
     **dict.fromkeys(
         [("typing", name) for name in ("TypeVar", "ParamSpec", "TypeVarTuple")], type_hints.reduce_parameter
     ),
-    # A worker needs the module as soon as it runs this code, so the import is made here too, where it can be followed.
-    ("builtins", "lazy_import"): lambda lazy: (_itself, (lazy.resolve(),)),
+    ("builtins", "lazy_import"): _reduce_lazy_import,
     ("rdkit.Chem.rdchem", "Mol"): _reduce_molecule,
     ("_struct", "Struct"): lambda packer: (type(packer), (packer.format,)),
     ("random", "SystemRandom"): lambda source: (type(source), ()),

@@ -70,7 +70,7 @@ def made_for_fork(obj: object) -> Refusal | None:
         return None
     return Refusal(
         f"multiprocessing {introspect.short_name(obj)}",
-        "It was made for forked processes, and these workers are spawned.",
+        "A SemLock created in a fork context cannot be opened by a spawned process.",
         'Make it with multiprocessing.get_context("spawn"), or after set_start_method("spawn").',
     )
 

@@ -54,12 +54,18 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
             pickler.substitute(tables.stand_ins(tables.in_reach(reach), pickler.regions, with_records=keeps_records))
         try:
             _dump(pickler, preamble, roots)
+            if pickler.refused:
+                _make_way(pickler, roots, state)
+                continue
         except NeedsByValue:
             options.use_sidecars = False
             continue
-        if pickler.refused:
-            _make_way(pickler, roots, state)
-        elif state and _has_unforeseen(pickler.modules, state):
+        except Blocked:
+            # What was done to a module is no reason to stop a dataset that can cross.
+            if state and state.lose_what_holds({id(obj) for obj, _ in pickler.refused}):
+                continue
+            raise
+        if state and _has_unforeseen(pickler.modules, state):
             state = ModuleState(state.used | pickler.modules, reach)
         elif any(table.records for table in pickler.regions.tables) and tables.share_records(
             pickler.regions.tables, pickler.memo.copy()

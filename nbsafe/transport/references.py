@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import importlib
 import sys
@@ -100,11 +101,20 @@ def reduce_named(obj: Any, name: str, edited: Edited) -> Any:
         return MISSING
     if type(obj) is typing.NewType:
         return typing.NewType, (obj.__name__, obj.__supertype__)
+    if type(obj) is vars(builtins).get("sentinel"):
+        return _make_sentinel, (name, repr(obj))
     if introspect.class_attribute(type(obj), "__reduce_ex__") is object.__reduce_ex__:
         return blank, (type(obj),), instance_dict(obj)
     raise Refusal(
         introspect.short_name(obj), "It pickles only as its name in the notebook.", "Define it in a .py file."
     )
+
+
+def _make_sentinel(name: str, shown: str) -> object:
+    """It takes its module from the code that makes it, and is pickled by that on its way back."""
+    if type(known := notebook.namespace.get(name)) is vars(builtins)["sentinel"]:
+        return known
+    return eval("sentinel(name, repr=shown)", {"__name__": "__main__", "name": name, "shown": shown})
 
 
 def reduce_made_up_module(module: types.ModuleType) -> Reduction:

@@ -9,6 +9,7 @@ import typing
 from typing import Any
 
 from nbsafe import origins
+from nbsafe.introspect import MISSING
 from nbsafe.transport import references
 from nbsafe.transport.reductions import Reduction
 
@@ -34,17 +35,17 @@ def reduce_forward_reference(reference: Any) -> Reduction:
 def reduce_parameter(parameter: Any) -> Reduction | str:
     if references.is_importable(parameter):
         return str(parameter.__name__)
-    options = {
-        name: getattr(parameter, name)
-        for name in ("covariant", "contravariant", "infer_variance")
-        if getattr(parameter, name, False)
-    }
+    variances = ("covariant", "contravariant", "infer_variance")
+    options: dict[str, Any] = {name: True for name in variances if getattr(parameter, f"__{name}__", False)}
     constraints: tuple[Any, ...] = ()
     # A bound may name the class that is being sent, or nothing that exists. It plays no part when the code runs.
     with contextlib.suppress(NameError):
         constraints = getattr(parameter, "__constraints__", ())
         bound = getattr(parameter, "__bound__", None)
         options |= {"bound": bound.__name__ if origins.is_notebook_code(bound) else bound} if bound is not None else {}
+        default = parameter.__default__ if getattr(parameter, "has_default", bool)() else MISSING
+        if default is not MISSING:
+            options["default"] = default.__name__ if origins.is_notebook_code(default) else default
     return functools.partial(parameter.__class__, parameter.__name__, *constraints, **options), ()
 
 

@@ -32,12 +32,16 @@ def _reopener(kind: str) -> Reopener:
             raise writable(what, 'mode "r"')
         if getattr(file, "is_stream", False):
             raise refuse(what, "It reads a stream, which gives each byte to one reader.", PER_WORKER)
-        source = name if "://" in name else Call(descriptors.locate_named(name, what)[0].verified)
+        source = _found(name, what)
         shown = {option: value for attribute, option in _OPTIONS[kind].items() if (value := getattr(file, attribute))}
-        options = {option: os.fsdecode(value) if isinstance(value, bytes) else value for option, value in shown.items()}
+        options = {
+            option: _found(os.fsdecode(value), what) if isinstance(value, (bytes, str)) else value
+            for option, value in shown.items()
+        }
         if kind == "TabixFile":
             # It does not show its parser, but a row does, and a second iterator leaves the first where it is.
-            row = next((row for contig in file.contigs for row in file.fetch(contig, multiple_iterators=True)), "")
+            apart = os.path.exists(name) or "://" in name
+            row = next((row for contig in file.contigs for row in file.fetch(contig, multiple_iterators=apart)), "")
             if type(row) is not str:
                 raise refuse(what, "It was opened with a parser, which it does not show.", PER_WORKER)
         if kind == "VariantFile":
@@ -51,6 +55,11 @@ def _reopener(kind: str) -> Reopener:
         )
 
     return plan
+
+
+def _found(name: str, what: str) -> object:
+    """What loads as the file's full path, since the notebook may have left the folder where it was opened."""
+    return name if "://" in name else Call(descriptors.locate_named(name, what)[0].verified)
 
 
 def _open_variants(cls: Any, source: str, options: dict[str, Any], samples: list[str]) -> Any:
