@@ -148,3 +148,14 @@ def test_a_named_sidecar_runs_under_torchrun(spawn):
         folder=spawn.folder,
     )
     assert [(spawn.folder / f"total{rank}").read_text() for rank in range(2)] == ["14", "14"]
+
+
+def test_a_helper_that_keeps_a_manager_reaches_a_process(spawn, module):
+    module(spawn, "manager = None\ndef note(shared): shared['seen'] = True", installed=False)
+    spawn.run("""
+        import multiprocessing
+        with multiprocessing.Manager() as lib.manager:
+            child = multiprocessing.Process(target=lib.note, args=(shared := lib.manager.dict(),))
+            child.start(); child.join(60)
+            assert dict(shared) == {"seen": True}
+    """)

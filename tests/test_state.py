@@ -345,3 +345,9 @@ def test_a_patch_that_pickle_rejects_stops_no_dataset_that_has_no_use_for_it(spa
         try: assert load(abs) == [0, 1, 2, 3]
         finally: sys.unraisablehook, lib.hook = stock, abs
     """)
+
+
+def test_an_attribute_of_a_librarys_c_structure(spawn, module):
+    module(spawn, "import ctypes\nclass Pixel(ctypes.Structure): _fields_ = [('x', ctypes.c_int)]", installed=True)
+    spawn.run("lib.Pixel.scale = 3\ndef sample(i): return lib.Pixel.scale")
+    assert spawn.value("load(sample) + load(sample)") == [3] * 8

@@ -45,6 +45,8 @@ def lineage(cls: type) -> list[tuple[str, str]]:
 
 def belongs_to_multiprocessing(cls: type) -> bool:
     """Locks, queues, connections and shared values: they pickle only while a child is started, and for it alone."""
+    if any(name == "BaseManager" for _, name in lineage(cls)):  # only its proxies pickle
+        return False
     return (
         any(
             module.partition(".")[0] in ("multiprocessing", "multiprocess")

@@ -16,6 +16,7 @@ from nbsafe import introspect
 from nbsafe.checks import examination
 from nbsafe.checks.refusals import refused
 from nbsafe.findings import NbSafeError
+from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 from nbsafe.processes.child import pool_worker
 from nbsafe.processes.child.boot import Boot
@@ -93,7 +94,7 @@ class _Child:
         else:
             journal = self._reduction.DupFd(self._journal.descriptor)
         parcel: Call = self._payload.for_child(self._reduction)
-        return Boot, (parcel, journal, vars(settings), self._pool_queues, self._in_child)
+        return Boot, (parcel, journal, vars(settings), self._pool_queues, self._in_child, notebook.is_kernel)
 
     def launch(self, launch: Callable[[Any], Any]) -> Any:
         try:

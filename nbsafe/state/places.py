@@ -98,11 +98,17 @@ def write(owner: Any, key: Any, value: Any) -> None:
         owner.set(value) if value is not MISSING else None
     elif is_a(owner, type) or type(introspect.class_attribute(type(owner), key)) in _NATIVE_FIELDS:
         # A class caches its lookups, so its dict must not be written directly.
-        base: Any = type if is_a(owner, type) else object
+        base = _with_native_setter(type(owner))
         with contextlib.suppress(AttributeError if value is MISSING else ()):  # type: ignore[arg-type]
             base.__delattr__(owner, key) if value is MISSING else base.__setattr__(owner, key, value)
     else:
         write(namespace_of(owner), Item(key), value)
+
+
+def _with_native_setter(cls: type) -> Any:
+    """Python refuses to pass over a `__setattr__` that is written in C, as a ctypes structure's metaclass has."""
+    setters = ((base, introspect.class_dict(base).get("__setattr__")) for base in introspect.mro(cls))
+    return next(base for base, setter in setters if type(setter) is types.WrapperDescriptorType)
 
 
 _NATIVE_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)

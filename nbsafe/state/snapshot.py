@@ -54,7 +54,8 @@ class Holder:
         self.original = self.seen = self.contents()
 
     def contents(self) -> Any:
-        is_container = type(self.live) is dict or self.has_items
+        # A ctypes structure's namespace is a subclass of dict.
+        is_container = is_a(self.live, dict) or self.has_items
         return places.copy_of(self.live if is_container else places.entries_of(self.live))
 
     def differences(self, old: Any, new: Any) -> list[Change]:

@@ -37,6 +37,11 @@ _KNOWN: dict[tuple[str, str], tuple[str, str, str]] = {
     ("threading", "Thread"): ("thread", "A thread runs only in the process that started it.", PER_WORKER),
     ("subprocess", "Popen"): ("subprocess", "It is a child of the notebook's process.", PER_WORKER),
     ("concurrent.futures._base", "Executor"): ("executor", *_POOL),
+    ("multiprocessing.managers", "BaseManager"): (
+        "manager",
+        "It looks after a process of the notebook's.",
+        "Keep only what it made, such as manager.dict().",
+    ),
     ("multiprocessing.pool", "Pool"): ("pool", *_POOL),
     ("torch.utils.data.dataloader", "_BaseDataLoaderIter"): (
         "DataLoader iterator",

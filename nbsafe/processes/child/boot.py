@@ -16,6 +16,7 @@ from nbsafe.patching import Patches
 from nbsafe.settings import settings
 from nbsafe.transport import receiver
 from nbsafe.transport.payload import Parcel
+from nbsafe.workers.child import lifeline
 from nbsafe.workers.child.output import Output
 
 
@@ -29,8 +30,9 @@ class Boot:
         options: dict[str, Any],
         pool_queues: list[int],
         install: Callable[[Patches], None],
+        is_the_kernels: bool,
     ) -> None:
-        self._install = install
+        self._install, self._is_the_kernels = install, is_the_kernels
         self._parcel, self._options, self._pool_queues = parcel, options, pool_queues
         self._journal = journal.detach()
         if sys.platform == "win32":
@@ -39,7 +41,9 @@ class Boot:
             self._journal = msvcrt.open_osfhandle(self._journal, os.O_WRONLY)
 
     def _bootstrap(self, parent_sentinel: int) -> int:
-        threading.Thread(target=_leave_with, args=(parent_sentinel,), name="nbsafe-lifeline", daemon=True).start()
+        # A grandchild may outlive its parent, as it does without nbsafe. When the kernel ends, that parent ends it.
+        if self._is_the_kernels:
+            threading.Thread(target=_leave_with, args=(parent_sentinel,), name="nbsafe-lifeline", daemon=True).start()
         vars(settings).update(self._options)
         patches = Patches()
         output = Output(self._journal, None, patches)
@@ -68,4 +72,4 @@ class Boot:
 
 def _leave_with(parent_sentinel: int) -> None:
     connection.wait([parent_sentinel])
-    os._exit(1)
+    lifeline.leave("")
