@@ -106,14 +106,18 @@ def goals(wanted: argparse.Namespace) -> None:
 
         return take
 
+    def among_libraries(kernel: Any) -> list[float]:
+        kernel.run("import pandas, torchvision\nfrom transformers import AutoModel, AutoTokenizer")
+        return epochs("tiny")(kernel)[:1]
+
     def four_loaders(kernel: Any) -> list[float]:
         kernel.run(f"dataset = {workloads.DATA['1 GB array']}", workloads.FOUR_LOADERS)
         return [measure(kernel, "gigabytes")]
 
     forked, spawned = ["nbsafe", "fork"], ["nbsafe, spawning", "spawn"]
     compare({"Run All, s": 1.3}, forked, 7, run_all, is_bare=True)
-    compare({"Run All where workers are spawned, s": 0.7}, spawned, 7, run_all, is_bare=True)
-    compare({"10 training epochs, s": 1.05}, forked, 5, train)
+    compare({"Run All where workers are spawned, s": 0.7}, spawned, 5, run_all, is_bare=True)
+    compare({"10 training epochs, s": 1.05}, forked, 3, train)
     for data, speed, memory in (
         ("tiny", 0.5, 1.5),
         ("1 GB array", 0, 2),
@@ -121,6 +125,7 @@ def goals(wanted: argparse.Namespace) -> None:
         ("1.28 M dicts", 5, 0),
     ):
         compare({f"{data}: later epoch, ms": speed, f"{data}: memory, GB": memory}, forked, 1, epochs(data))
+    compare({"tiny, with transformers and pandas: later epoch, ms": 0.5}, forked, 1, among_libraries)
     compare({"four loaders at once on the array: memory, GB": 0}, forked, 1, four_loaders)
 
 
@@ -146,7 +151,7 @@ def under_fork(wanted: argparse.Namespace) -> None:
                 )
                 return [measure(kernel, "median(lambda: first_batch(loader))")]
 
-            (ours,), (stock,) = in_turns(3, ["nbsafe under fork", "fork"], take)
+            (ours,), (stock,) = in_turns(1, ["nbsafe under fork", "fork"], take)
             row(name, is_persistent, ours, stock, ours / stock)
 
 
@@ -170,14 +175,6 @@ def scaling(wanted: argparse.Namespace) -> None:
         for name in sorted(workloads.DATA):
             kernel.run("loader = None", f"loader = make({workloads.DATA[name]})", "first_batch(loader)")
             row(name, measure(kernel, "median(lambda: first_batch(loader))"))
-    for contender in ("nbsafe", "fork"):
-        with notebook(contender) as kernel:
-            kernel.run("import pandas, torchvision\nfrom transformers import AutoModel, AutoTokenizer")
-            kernel.run(f"first_batch({workloads.DATA['tiny']})")
-            row(
-                f"tiny, with transformers and pandas: {contender}",
-                measure(kernel, "median(lambda: first_batch(loader))"),
-            )
 
 
 def throughput(wanted: argparse.Namespace) -> None:

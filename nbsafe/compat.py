@@ -81,6 +81,7 @@ PYTHON_NAMES = (
     "multiprocessing.util:_args_from_interpreter_flags",
     "os:environ._data",
     "random:_inst",
+    "random:_urandom",
     "sys:_base_executable",
     "sys:_current_frames",
     "tarfile:_Stream",

@@ -87,9 +87,12 @@ def module(folder):
     return write
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         fixtures = getattr(item, "fixturenames", None)
+        if "new_kernel" in (fixtures or ()):
+            item.add_marker(pytest.mark.own_kernel)
         starts_one = any(map(item.get_closest_marker, ("own_kernel", "ecosystem", "browser", "packaging")))
-        if fixtures is not None and not starts_one and {"shared_kernels", "new_kernel"}.isdisjoint(fixtures):
+        if fixtures is not None and not starts_one and "shared_kernels" not in fixtures:
             item.add_marker(pytest.mark.quick)

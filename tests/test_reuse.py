@@ -207,3 +207,21 @@ def test_waiting_workers_are_capped_by_free_memory(new_kernel):
     kernel.run("import nbsafe.workers.memory as memory\nmemory._RESERVE = memory.available() - (700 << 20)")
     kernel.run("loader = DataLoader(range(9), num_workers=8)")
     assert 0 < kernel.value("len(sys.modules['nbsafe.workers.pool'].pool.idle)") < 8
+
+
+def test_a_library_that_was_purged_and_imported_again(spawn, module):
+    file = module(spawn, "def item(i): return 'old'", installed=True)
+    spawn.run("load(lib.item); load(lib.item)")
+    file.write_text("def item(i): return 'upgraded'")
+    spawn.run(f"del sys.modules[lib.__name__]\nimport {file.stem} as lib")
+    assert spawn.value("load(lib.item)") == ["upgraded"] * 4
+
+
+def test_a_clone_beside_the_notebook_is_used_and_not_the_installed_copy(spawn, folder):
+    for home, answer in (folder / "site-packages", "installed"), (folder, "clone"):
+        (package := home / f"twice_{spawn.process.pid}").mkdir(parents=True)
+        (package / "__init__.py").write_text(f"def item(i): return {answer!r}")
+        for number in range(60):
+            (package / f"part_{number}.py").touch()
+    spawn.run(f"sys.path[:] = ['', *sys.path, os.path.abspath('site-packages')]\nimport {package.name} as lib")
+    assert spawn.value("load(lib.item)") == ["clone"] * 4

@@ -65,7 +65,7 @@ def test_generators_that_an_import_made_are_as_in_new_interpreters(spawn, module
         import os, random, numpy
         IMPORTER = os.getpid()
         _draws = [each.random for each in (random.Random(), numpy.random.default_rng(), numpy.random.RandomState())]
-        _seeded = [each.random for each in (random.Random(1), numpy.random.default_rng(1))]
+        _seeded = [each.random for each in (random.Random(1), numpy.random.default_rng(1 << 120))]
         def item(i): return IMPORTER != os.getpid(), [draw() for draw in _draws], [draw() for draw in _seeded]
     """
     module(spawn, source, installed=True)

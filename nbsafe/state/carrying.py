@@ -12,6 +12,7 @@ Values are sent, and no call is ever made again, so a branch that the kernel did
 
 from __future__ import annotations
 
+import collections
 import enum
 import importlib.machinery
 import os
@@ -245,16 +246,18 @@ def _is_a_builtin(value: object) -> bool:
     return introspect.is_scalar(value) or (is_a(value, type) and introspect.module_name(value) == "builtins")
 
 
+@noted
 def _edit_of_a_sequence(change: Change) -> Edit:
     """Additions go one by one, since the rest may be the entries of plug-ins that a worker has not imported."""
     place, items = change.holder.place, change.new
     if type(items) is list and len(items) < 2000 and len(added := set(map(id, change.added))):
         kept = [id(item) for item in items if id(item) not in added]
         if kept == list(map(id, change.old)) or (is_a(change.holder.obj, set) and len(kept) == len(change.old)):
+            counts = collections.Counter(map(places.likeness, items))
             return Edit(
                 "insert",
                 place,
-                [(at, item, places.count_of(item, items)) for at, item in enumerate(items) if id(item) in added],
+                [(at, item, counts[places.likeness(item)]) for at, item in enumerate(items) if id(item) in added],
             )
     return Edit("refill", place, items)
 

@@ -54,6 +54,9 @@ class Source:
         return self._verdicts[code]
 
 
+_PLAIN_LOADERS = (importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader)
+
+
 def source_of(name: str) -> Source:
     known = origins.module_text(name)
     return _read(known, instance_dict(sys.modules[name]).get("__package__") or "") if known else Source()
@@ -184,14 +187,16 @@ def files() -> dict[str, Found]:
 
 
 def libraries_off_the_path(packages: Iterable[str]) -> dict[str, Found]:
-    """Those whose folder was on the import path only for their import, as `torch.hub` arranges."""
-    on_path = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)}
+    """Those that the path may not lead to again: a clone in the working folder, or what `torch.hub` has imported."""
+    on_path = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and entry}
     found: dict[str, Found] = {}
     for name in set(packages) - sys.stdlib_module_names:
-        file, folders = modules.file_of(modules.loaded(name)), instance_dict(modules.loaded(name)).get("__path__")
-        home = os.path.dirname(file if folders is None else os.path.dirname(file))
-        if file and home not in on_path and type(folders) in (list, type(None)):
-            found[name] = file, folders, None
+        held = instance_dict(modules.loaded(name))
+        loader, folders = held.get("__loader__"), held.get("__path__")
+        if type(loader) in _PLAIN_LOADERS and vars(loader)["name"] == name and type(folders) in (list, type(None)):
+            file = vars(loader)["path"]
+            if os.path.dirname(file if folders is None else os.path.dirname(file)) not in on_path:
+                found[name] = file, folders, None
     return found
 
 

@@ -191,16 +191,17 @@ def _with_inserted(items: list[Any], additions: list[tuple[int, Any, int]]) -> l
     """Each addition has the number of its equals in the kernel, since the user's own module has just added its
     items again.
     """
-    items = list(items)
+    items, counts = list(items), collections.Counter(map(likeness, items))
     for position, item, count in additions:
-        if count_of(item, items) < count:
+        if counts[likeness(item)] < count:
             items.insert(position, item)
+            counts[likeness(item)] += 1
     return items
 
 
-def count_of(item: object, items: list[Any]) -> int:
-    is_value = introspect.is_scalar(item)
-    return sum(other is item or (is_value and type(other) is type(item) and other == item) for other in items)
+def likeness(item: object) -> object:
+    """A key under which equal scalars, and nothing else but the very same object, count as one."""
+    return (type(item), item) if introspect.is_scalar(item) else id(item)
 
 
 def _refresh_in_place(old: Any, new: Any) -> None:

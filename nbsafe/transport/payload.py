@@ -144,8 +144,7 @@ class Parcel:
         here.places = header.places
         header.state.apply(here.patches)
         _begin_notebook(header)
-        here.patches.add_to(sys.meta_path, own_modules.Finder(header.own_files), first=True)
-        here.patches.add_to(sys.meta_path, own_modules.Finder(header.libraries))
+        here.patches.add_to(sys.meta_path, own_modules.Finder(header.libraries | header.own_files), first=True)
         modules.edited.update(header.edited_packages)
         module_state.take_on(*header.module_state)
         # Collecting while a million new objects arrive would double the time, and find nothing.

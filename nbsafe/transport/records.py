@@ -1,13 +1,12 @@
 """The dicts and lists inside a table, and whether any has been edited. A million must take a fraction of a second.
 
-So no loop here runs in Python. What the containers hold is gathered by one call into C, and compared by identity,
+So no loop here runs in Python. What the containers hold is gathered by loops in C, and compared by identity,
 since `==` would take 1.0 for 1 and run the values' own code.
 """
 
 from __future__ import annotations
 
 import ctypes
-import gc
 import itertools
 import pathlib
 import sys
@@ -52,7 +51,6 @@ class Records:
             has_nan = float in kinds and not is_trusted and not nans.homes().keys().isdisjoint(map(id, items))
             if has_nan or not leaves <= _immutable_kinds():
                 return None
-            # The collector's view of a dict leaves out the keys only if all are plain strings.
             inner: list[Any] = []
             for kind in kinds & {dict, list, tuple}:
                 containers: list[Any] = items if len(kinds) == 1 else [item for item in items if type(item) is kind]
@@ -60,7 +58,7 @@ class Records:
                 if sum(map(len, containers)) > most:
                     return None
                 found.get(kind, []).extend(containers)
-                inner += gc.get_referents(*containers)
+                inner += _held_by(containers)
             if not inner:
                 return cls(found[dict], found[list], is_marshallable=leaves <= _PLAIN)
             items = inner
@@ -119,12 +117,16 @@ def _as_array(items: list[Any]) -> Any:
     return sys.modules["numpy"].frombuffer(_addresses(items), "intp")
 
 
-def _contents(containers: list[Any]) -> tuple[list[Any], list[int]]:
-    """What they hold, and how much each does. The collector's view of a dict may leave out its keys."""
-    held = gc.get_referents(*containers)
+def _held_by(containers: list[Any]) -> list[Any]:
+    """For containers of one type. The collector would be quicker, but does not see into an instance's dict."""
+    held = list(itertools.chain.from_iterable(containers))
     if type(containers[0]) is dict:
-        held += itertools.chain.from_iterable(containers)
-    return held, list(map(len, containers))
+        held += itertools.chain.from_iterable(map(dict.values, containers))
+    return held
+
+
+def _contents(containers: list[Any]) -> tuple[list[Any], list[int]]:
+    return _held_by(containers), list(map(len, containers))
 
 
 def _immutable_kinds() -> set[type]:

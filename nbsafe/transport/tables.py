@@ -160,6 +160,11 @@ def _new(container: Any, payload: object, *, with_records: bool) -> Table | None
     if (found := records.Records.within(items)) is None:
         return None
     content = marshal.dumps(container) if found.is_marshallable else pickle.dumps(container, 5)
+    # Beside a running cell, a record may have been edited after it was found plain and before it was first noted.
+    if found and threading.current_thread() is not threading.main_thread():
+        again = records.Records.within(items)
+        if again is None or not found.are_unchanged() or len(again.ids()) != len(found.ids()):
+            return None
     # One of the same length that this payload does not hold is most likely this one before an edit or a shuffle.
     alike = (other for other in _sent if len(other.items) == len(items) and type(other.items[0]) is type(items[0]))
     twins = [other for other in alike if other.latest_payload != payload]
@@ -188,7 +193,7 @@ def _build_all(source: Any, parts: list[tuple[tuple[str, bool, bool], slice]], k
 
 def _copy_of(key: str, is_marshalled: bool, has_records: bool, kept: list[str], region: tuple[int, int]) -> Any:
     if key in _lent:
-        drop_edited()
+        drop_edited({key})
     table = _build(key, is_marshalled, has_records, kept, arrays.region(*region))
     _lent.update([key] * has_records)
     return table.copy()
@@ -201,10 +206,10 @@ def has_built_any() -> bool:
     return answer
 
 
-def drop_edited() -> bool:
+def drop_edited(keys: set[str] = _lent) -> bool:
     """In a worker: forget the tables whose records a job has edited, and say whether there were any."""
-    edited = [key for key in _lent & _built.keys() if not ((found := _built[key][1]) and found.are_unchanged())]
-    _lent.clear()
+    edited = [key for key in keys & _built.keys() if not ((found := _built[key][1]) and found.are_unchanged())]
+    _lent.difference_update(keys.copy())
     for key in edited:
         del _built[key]
     return bool(edited)

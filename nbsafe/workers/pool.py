@@ -20,7 +20,7 @@ from nbsafe.reporting import reporter
 from nbsafe.settings import settings
 from nbsafe.transport import segments, tables
 from nbsafe.workers import folders, memory
-from nbsafe.workers.process import Worker
+from nbsafe.workers.process import Template, Worker
 from nbsafe.workers.progress import StallWatch
 from nbsafe.workers.templates import MODULES_OF_EVERY_JOB, Templates
 
@@ -80,7 +80,7 @@ class Pool:
     def share_tables(self, shared: list[tables.Table]) -> bool:
         """Have the template build these once, for workers that are then forked with them. False if there is none."""
         with self._lock:
-            if (template := self.templates.for_new_worker(self._modules) if self.idle and shared else None) is None:
+            if (template := self._template() if self.idle and shared else None) is None:
                 return False
             if new := [table for table in shared if table.key not in template.tables]:
                 template.tables.update(table.key for table in new)
@@ -215,13 +215,19 @@ class Pool:
         self.__init__()  # type: ignore[misc]
         self.is_open = is_open
 
+    def _template(self) -> Template | None:
+        # An import that ended the template would take its workers along, so one with a running job imports nothing.
+        is_busy = any(worker.template is self.templates.current is not None for worker in self.lent)
+        return self.templates.for_new_worker(() if is_busy else self._modules)
+
     def _fork_again(self, workers: list[Worker]) -> None:
         """Replace them by forks that have what the template has loaded since. That does not count as retiring."""
         self._end(workers)
-        self.idle += [self._launch() for _ in workers]
+        for _ in workers:
+            self.idle.append(self._launch())
 
     def _launch(self, *, may_fork: bool = True) -> Worker:
-        worker = Worker(self.templates.for_new_worker(self._modules) if may_fork else None)
+        worker = Worker(self._template() if may_fork else None)
         worker.preload(self._modules)
         if self._keeper is None:
             self._wake.clear()
@@ -272,6 +278,10 @@ class Pool:
         """A reload gives a module a new spec. The user's own modules are imported afresh for each job anyway."""
         known = self._library_specs
         changed = [name for name, (held, spec) in known.items() if held.get("__spec__") is not spec and spec]
+        # So does a new import, after the old module was deleted from `sys.modules`.
+        for name in self._modules.keys() & known.keys():
+            spec = introspect.instance_dict(sys.modules.get(name)).get("__spec__")
+            changed += [name] * bool(spec and known[name][1] and spec is not known[name][1])
         for name in (*changed, *(set(sys.modules) - known.keys())):
             held = introspect.instance_dict(sys.modules.get(name))
             known[name] = held, held.get("__spec__")

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from multiprocessing import connection
 
+from nbsafe.state import own_modules
 from nbsafe.state.process_settings import Surroundings
 from nbsafe.state.witness import witness
 from nbsafe.workers import channel, folders, starting
@@ -75,7 +76,8 @@ class Worker:
             surroundings, first = Surroundings.capture(), self._first_environment
             removed = first.keys() - surroundings.environment.keys()
             surroundings.environment = dict(surroundings.environment.items() - first.items())
-            self.ask("import", new, surroundings, removed)
+            packages = [*witness.snapshots, *witness.unseen]
+            self.ask("import", own_modules.libraries_off_the_path(packages), new, surroundings, removed)
 
     def load_ahead(self, make: Callable[[channel.Passing], object]) -> None:
         """Have it unpickle what `make` returns, for what that leaves there."""
@@ -92,7 +94,9 @@ class Worker:
             return False
         # The process looks for this before it begins a job. If it is still busy now, it is sure to see it.
         self.ask("withdrawn")
-        return self._is_busy_before_its_job()
+        if is_withdrawn := self._is_busy_before_its_job():
+            self._unanswered[-2] = "withdrawn job", {}
+        return is_withdrawn
 
     def _is_busy_before_its_job(self) -> bool:
         while self._unanswered and self._unanswered[0][0] != "job" and self.line.poll():
@@ -118,10 +122,11 @@ class Worker:
 
     def _read_reply(self) -> tuple[int, str] | None:
         variables, ending = channel.receive(self.line)
-        _, environment = self._unanswered.popleft()
+        kind, environment = self._unanswered.popleft()
+        ending = ending if kind == "job" else None
         variables += _READ_IN_A_JOB if ending else []
         self._read = {name: environment.get(name) for name in variables if environment} | self._read
-        return ending  # type: ignore[no-any-return]
+        return ending
 
     def is_dead(self) -> bool:
         """For one that has no job."""

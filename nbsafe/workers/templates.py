@@ -36,7 +36,8 @@ class Templates:
     def would_do_better(self, worker: Worker, modules: Collection[str]) -> bool:
         """Whether a new fork is the cheaper way to these modules. One that has served may have compiled something."""
         is_unused = worker.template is not None and not worker.jobs_done
-        return is_unused and self.are_in_use and self._may_have_libraries and not worker.imported.issuperset(modules)
+        lacks = _packages(modules) - _packages(worker.imported) - sys.stdlib_module_names - {"numpy"}
+        return is_unused and self.are_in_use and self._may_have_libraries and bool(lacks)
 
     def note_failure(self, template: Template) -> None:
         """It has refused to fork, or has died or hung before it did."""
@@ -54,3 +55,7 @@ class Templates:
             self.current = None if template is self.current else self.current
             template.end()
             template.close()
+
+
+def _packages(modules: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in modules}

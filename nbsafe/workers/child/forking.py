@@ -32,7 +32,6 @@ from nbsafe.transport.handles import descriptors
 
 # A worker's pid, and later its exit code.
 NUMBER = struct.Struct("i")
-_LARGEST_CHOSEN_SEED = 1 << 64
 # This allocator, which pyarrow brings, looks after its thread across a fork.
 _THREADS_THAT_MAY_BE_LOST = frozenset({"jemalloc_bg_thd"})
 
@@ -65,12 +64,19 @@ if sys.platform != "win32":
                     (self._unseeded.add if a is None else self._unseeded.discard)(generator)
                 seed(generator, a, *args, **options)
 
+            def draw_and_note(size: int) -> bytes:
+                drawn.add(int.from_bytes(entropy := os.urandom(size)))
+                return entropy
+
+            drawn: set[int] = set()
             patches.set(random.Random, "seed", seed_and_note)
+            # numpy takes its seeds from the system through this.
+            patches.set(random, "_urandom", draw_and_note)
             try:
                 yield
             finally:
                 patches.undo()
-            self._unseeded_of_numpy += _unseeded_of_numpy()
+            self._unseeded_of_numpy += _seeded_from(drawn)
             opened = [number for number, status in descriptors.open_descriptors() if number not in before]
             self._is_fit &= all(map(_may_be_shared, opened)) and not _has_threads()
 
@@ -90,6 +96,9 @@ if sys.platform != "win32":
                     return None
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            except OSError:  # The workers that it has already must not suffer for that.
+                _close(*passed)
+                return None
             finally:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
             os.setpgid(0, 0)
@@ -97,7 +106,7 @@ if sys.platform != "win32":
             for generator in self._unseeded:
                 generator.seed()
             for bits in self._unseeded_of_numpy:
-                bits.state = type(bits)().state
+                type(bits).__init__(bits)
             return workers_own
 
         def _report_ends(self, *_: object) -> None:
@@ -133,11 +142,11 @@ def _may_be_shared(descriptor: int) -> bool:
     return is_device and descriptors.path_of(descriptor) in ("/dev/null", "/dev/urandom", "/dev/random")
 
 
-def _unseeded_of_numpy() -> list[Any]:
+def _seeded_from(drawn: set[int]) -> list[Any]:
     cls = getattr(sys.modules.get("numpy.random"), "BitGenerator", ())
     found = [obj for obj in gc.get_objects() if is_a(obj, cls)]
     seeds = [getattr(bits._seed_seq, "entropy", 0) for bits in found]
-    return [bits for bits, seed in zip(found, seeds, strict=True) if type(seed) is int and seed > _LARGEST_CHOSEN_SEED]
+    return [bits for bits, seed in zip(found, seeds, strict=True) if type(seed) is int and seed in drawn]
 
 
 def _report(descriptor: int, number: int) -> None:

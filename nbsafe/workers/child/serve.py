@@ -15,6 +15,7 @@ from collections.abc import Callable
 from multiprocessing import process, util
 from typing import Any
 
+from nbsafe.state import own_modules
 from nbsafe.state.process_settings import Surroundings
 from nbsafe.transport import tables
 from nbsafe.workers import channel, pokes
@@ -51,12 +52,14 @@ class _Ahead:
 
     def do(self, kind: str, details: list[Any], watching: Callable[[], Any] = contextlib.nullcontext) -> None:
         if kind == "import":
-            modules = self._take_on(*details)
+            finder, modules = own_modules.Finder(details[0]), self._take_on(*details[1:])
+            sys.meta_path.insert(0, finder)
             with self.inspector.working_ahead(), watching():
                 for name in modules:
                     # A job that needs it imports it again, where the failure can be reported.
-                    with contextlib.suppress(Exception):
+                    with contextlib.suppress(Exception, SystemExit):
                         importlib.import_module(name)
+            sys.meta_path.remove(finder)
         elif kind == "load":
             with self.inspector.working_ahead(), contextlib.suppress(Exception):
                 pickle.loads(*details)
@@ -119,6 +122,7 @@ def _serve_as_worker(ahead: _Ahead, handle: int, kernel: int, folder: str, lifel
         elif line.poll():
             while channel.received:
                 os.close(channel.received.pop())
+            ending = 0, ""
         else:
             ending = _run(inspector, kernel, folder, journal, *details)
         channel.send(line, (inspector.variables_read(), ending))
