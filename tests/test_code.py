@@ -229,6 +229,8 @@ if sys.version_info >= (3, 12):
 @pytest.mark.parametrize("heading", ["", "%%worker_safe\n"], ids=["plain", "marked"])
 @pytest.mark.parametrize("name", CODE)
 def test_code(nb, name, heading):
+    if "jit.script" in CODE[name] and not nb.value("hasattr(torch.jit, 'script')"):
+        pytest.skip("this torch has no TorchScript")
     nb.run(heading + textwrap.dedent(CODE[name]).lstrip())
     nb.run("agree(sample)", "assert list(DataLoader(range(4), None, num_workers=2, collate_fn=sample))")
 
