@@ -159,11 +159,16 @@ class Kernel:
         self.silently(f"""
             get_ipython().reset(new_session=True)
             def forget():
-                import gc, os, sys
+                import gc, os, re, sys
                 from nbsafe import origins, reporting, settings
                 sys.path[:] = [entry for entry in sys.path if not entry.startswith(origins.notebook.folder)]
                 for name in origins.notebook.sidecar_modules:
                     sys.modules.pop(name, None)
+                # What an earlier test did to its own libraries would otherwise go to every later test's workers.
+                for name in [name for name in sys.modules if re.match(r"lib\\d+_\\d+$|twice_", name)]:
+                    del sys.modules[name]
+                    sys.modules["nbsafe.state.witness"].witness.snapshots.pop(name, None)
+                    getattr(getattr(sys.modules.get("nbsafe.workers.pool"), "pool", None), "_modules", {{}}).pop(name, None)
                 sys.modules["nbsafe.sidecar.registry"].sidecars.clear()
                 os.chdir({str(folder)!r})
                 origins.notebook.reset(get_ipython().user_ns, is_kernel=True, folder=os.getcwd())

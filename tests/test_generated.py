@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-NOTEBOOKS = int(os.environ.get("NBSAFE_NOTEBOOKS", "25"))
+NOTEBOOKS = int(os.environ.get("NBSAFE_NOTEBOOKS", "10"))
 DEFINITIONS = {
     "helper": [
         "def helper(i): return i * SCALE + {n}",

@@ -43,6 +43,7 @@ def test_a_pool_raises_instead_of_hanging(nb, task, words):
 def test_forked_pool_workers_do_not_read_each_others_records(fork):
     fork.run("""
         import multiprocessing
+        running = iter(DataLoader(range(2), num_workers=1))
         with open("rows", "wb") as file: file.write(bytes(range(200)))
         file = open("rows", "rb", buffering=0)
         def read(i): file.seek(i); time.sleep(0.001); return file.read(1)[0]

@@ -56,6 +56,10 @@ class WorkerHandle:
         return self._popen.pid  # type: ignore[no-any-return]
 
     @property
+    def returncode(self) -> int | None:
+        return self._popen.returncode  # type: ignore[no-any-return]
+
+    @property
     def waitable(self) -> Any:
         return self._popen.sentinel if self._journal else self._popen.line
 

@@ -289,7 +289,8 @@ class Pool:
             (
                 name
                 for name in changed
-                if name in sys.modules and (name in self._modules or not origins.is_own_module(name))
+                if name in sys.modules and name not in origins.notebook.sidecar_modules
+                if name in self._modules or not origins.is_own_module(name)
             ),
             None,
         )
