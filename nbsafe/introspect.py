@@ -202,3 +202,9 @@ def words_of(obj: object) -> ctypes.Array[ctypes.c_size_t]:
     count = type_field(type(obj), "__basicsize__") // ctypes.sizeof(ctypes.c_size_t)
     words: ctypes.Array[ctypes.c_size_t] = (ctypes.c_size_t * count).from_address(id(obj))
     return type(words).from_buffer_copy(words)
+
+
+def addresses_in(items: list[Any]) -> bytes:
+    """The addresses of a list's items, which change if any is replaced or moved. No thread may be resizing it."""
+    word = ctypes.sizeof(ctypes.c_void_p)
+    return ctypes.string_at(words_of(items)[object.__basicsize__ // word + 1], list.__len__(items) * word)

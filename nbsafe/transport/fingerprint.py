@@ -21,7 +21,6 @@ from nbsafe.transport.reach import reach_of
 
 # Up to these sizes every byte and every item counts. Beyond them a sample does, since this runs at every epoch.
 _EXACT_UP_TO, _SUMMED_UP_TO, _LONGEST_EXACT, _SAMPLE = 1 << 22, 1 << 26, 20_000, 256
-_WORD = ctypes.sizeof(ctypes.c_size_t)
 _ROW = 4099  # a prime, so that rows of usual sizes which trade places change the column sums
 
 
@@ -109,8 +108,7 @@ def _order_checksum(container: Any) -> int:
     """Of the addresses in a list, which shows any item that was replaced or moved."""
     if not is_a(container, list):
         return 0
-    items = introspect.words_of(container)[object.__basicsize__ // _WORD + 1]
-    return zlib.crc32(ctypes.string_at(items, list.__len__(container) * _WORD))
+    return zlib.crc32(introspect.addresses_in(container))
 
 
 def _value_checksum(value: object) -> int:

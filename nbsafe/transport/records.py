@@ -6,7 +6,6 @@ since `==` would take 1.0 for 1 and run the values' own code.
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import pathlib
 import sys
@@ -21,7 +20,6 @@ _PLAIN: frozenset[type] = frozenset({str, int, float, bool, bytes, type(None)})
 _DEEPEST = 6
 # Taken at a time, so that what a comparison gathers stays in the processor's cache.
 _BATCH = 2048
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 class Records:
@@ -106,15 +104,11 @@ def overlap(all_records: list[Records], other_ids: Iterable[int]) -> bool:
 
 def are_the_same(first: list[Any], second: list[Any]) -> bool:
     """No other thread may be resizing either list."""
-    return len(first) == len(second) and _addresses(first) == _addresses(second)
-
-
-def _addresses(items: list[Any]) -> bytes:
-    return ctypes.string_at(introspect.words_of(items)[object.__basicsize__ // _WORD + 1], len(items) * _WORD)
+    return len(first) == len(second) and introspect.addresses_in(first) == introspect.addresses_in(second)
 
 
 def _as_array(items: list[Any]) -> Any:
-    return sys.modules["numpy"].frombuffer(_addresses(items), "intp")
+    return sys.modules["numpy"].frombuffer(introspect.addresses_in(items), "intp")
 
 
 def _held_by(containers: list[Any]) -> list[Any]:

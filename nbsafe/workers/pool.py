@@ -70,7 +70,7 @@ class Pool:
         """See that this many workers are ready or soon will be, as far as memory allows."""
         with self._lock:
             self.retire_outdated()
-            self._fork_again([worker for worker in self.idle if self.templates.would_do_better(worker, self._modules)])
+            self._catch_up_with_the_template()
             for worker in self.idle:
                 worker.idle_since = time.monotonic()
                 worker.preload(self._modules)
@@ -107,7 +107,7 @@ class Pool:
         with self._lock:
             self.retire_outdated()
             self._retire_silent()
-            self._fork_again([worker for worker in self.idle if self.templates.would_do_better(worker, self._modules)])
+            self._catch_up_with_the_template()
         watch = StallWatch(_SECONDS_TO_STALL)
         while True:
             with self._lock, interrupts.deferred():
@@ -219,6 +219,9 @@ class Pool:
         # An import that ended the template would take its workers along, so one with a running job imports nothing.
         is_busy = any(worker.template is self.templates.current is not None for worker in self.lent)
         return self.templates.for_new_worker(() if is_busy else self._modules)
+
+    def _catch_up_with_the_template(self) -> None:
+        self._fork_again([worker for worker in self.idle if self.templates.would_do_better(worker, self._modules)])
 
     def _fork_again(self, workers: list[Worker]) -> None:
         """Replace them by forks that have what the template has loaded since. That does not count as retiring."""
