@@ -60,6 +60,27 @@ def test_the_stop_button_ends_no_process_that_is_still_importing(new_kernel, mod
 
 
 @LINUX
+@pytest.mark.parametrize(
+    "pressure",
+    ["%config NbSafe.idle_seconds = 0", "from nbsafe.workers import memory; memory._RESERVE = 1 << 60"],
+    ids=["no idle time", "no free memory"],
+)
+def test_a_worker_that_an_epoch_waits_for_is_not_ended_as_idle(new_kernel, module, pressure):
+    kernel = new_kernel().prepare()
+    source = """
+        import os, sys, time
+        if "ipykernel" not in sys.modules:
+            open(f"importing {os.getpid()}", "w").close()
+            time.sleep(1.5)
+        def item(i): return i
+    """
+    module(kernel, source, installed=True)
+    kernel.run(pressure, "%nbsafe stop")
+    assert kernel.value("load(lib.item, 1)") == [0, 1, 2, 3]
+    assert wait_until(lambda: not kernel.templates() + kernel.workers())
+
+
+@LINUX
 def test_generators_that_an_import_made_are_as_in_new_interpreters(spawn, module):
     source = """
         import os, random, numpy

@@ -15,13 +15,14 @@ from dataclasses import dataclass
 from multiprocessing import connection
 from typing import Any
 
-from nbsafe import interrupts, introspect, origins
+from nbsafe import interrupts, origins
 from nbsafe.reporting import reporter
 from nbsafe.settings import settings
 from nbsafe.transport import segments, tables
 from nbsafe.workers import folders, memory
 from nbsafe.workers.process import Template, Worker
 from nbsafe.workers.progress import StallWatch
+from nbsafe.workers.reloads import Reloads
 from nbsafe.workers.templates import MODULES_OF_EVERY_JOB, Templates
 
 _ROUND_SECONDS = 1.0
@@ -44,10 +45,10 @@ class Pool:
         self.retired_count = self.lent_count = 0
         self.is_open = False
         self.templates = Templates()
-        self._costly_epochs = 0
+        self._costly_epochs = self._waiting_epochs = 0
         # Library modules that jobs have needed, for a new worker to import while it waits.
         self._modules: dict[str, None] = dict.fromkeys(MODULES_OF_EVERY_JOB)
-        self._library_specs: dict[str, Any] = {}
+        self._reloads = Reloads()
         # Reentrant, since collecting an iterator can give a worker back in the middle of anything.
         self._lock = threading.RLock()
         self._keeper: threading.Thread | None = None
@@ -104,10 +105,21 @@ class Pool:
 
     def start_missing(self, count: int, shared: list[tables.Table]) -> None:
         """For an epoch that is starting: launch at once all that it lacks, and wait until they exist."""
+        with contextlib.ExitStack() as waiting:
+            with self._lock, interrupts.deferred():
+                self._waiting_epochs += 1
+                waiting.callback(self._end_wait)
+            with self._lock:
+                self.retire_outdated()
+                self._retire_silent()
+                self._catch_up_with_the_template()
+            self._wait_for_workers(count, shared)
+
+    def _end_wait(self) -> None:
         with self._lock:
-            self.retire_outdated()
-            self._retire_silent()
-            self._catch_up_with_the_template()
+            self._waiting_epochs -= 1
+
+    def _wait_for_workers(self, count: int, shared: list[tables.Table]) -> None:
         watch = StallWatch(_SECONDS_TO_STALL)
         while True:
             with self._lock, interrupts.deferred():
@@ -190,7 +202,7 @@ class Pool:
 
     def retire_outdated(self) -> None:
         with self._lock:
-            if reloaded := self._reloaded_library():
+            if reloaded := self._reloads.next_library(self._modules):
                 self._retire(list(self.idle), f"the notebook reloaded {reloaded}")
                 self._doomed, self.templates.current = list(self.lent), None
             self._retire_dead()
@@ -277,32 +289,14 @@ class Pool:
         self._retire_dead()
         self._retire([w for w in asked if w in self.idle and w.is_warming_up], "it did not answer")
 
-    def _reloaded_library(self) -> str | None:
-        """A reload gives a module a new spec. The user's own modules are imported afresh for each job anyway."""
-        known = self._library_specs
-        changed = [name for name, (held, spec) in known.items() if held.get("__spec__") is not spec and spec]
-        # So does a new import, after the old module was deleted from `sys.modules`.
-        for name in self._modules.keys() & known.keys():
-            spec = introspect.instance_dict(sys.modules.get(name)).get("__spec__")
-            changed += [name] * bool(spec and known[name][1] and spec is not known[name][1])
-        for name in (*changed, *(set(sys.modules) - known.keys())):
-            held = introspect.instance_dict(sys.modules.get(name))
-            known[name] = held, held.get("__spec__")
-        return next(
-            (
-                name
-                for name in changed
-                if name in sys.modules and name not in origins.notebook.sidecar_modules
-                if name in self._modules or not origins.is_own_module(name)
-            ),
-            None,
-        )
-
     def _keep(self) -> None:
         while True:
             self._wake.wait(min(_ROUND_SECONDS, max(settings.idle_seconds / 4, 0.05)))
             with self._lock:
                 self._wake.clear()
+                # An epoch would start again what was ended here, for ever if an import takes longer than a round.
+                if self._waiting_epochs:
+                    continue
                 self._retire_dead()
                 oldest = time.monotonic() - settings.idle_seconds
                 self._retire([w for w in self.idle if w.idle_since < oldest], "it was idle for too long")
