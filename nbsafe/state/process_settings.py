@@ -184,6 +184,9 @@ class ProcessState:
     def apply(self, patches: Patches) -> None:
         self.surroundings.apply()
         importlib.invalidate_caches()
+        # Imports and reopened handles repeat their warnings. A filter that makes errors must wait until they are done.
+        filters: Any = warnings.filters
+        filters[:0] = [each for each in self._filters() if each[0] == "ignore"]
         for name, switch in _SWITCHES.items():
             patches.when_imported(switch.module, functools.partial(self._set_switch, name, patches))
 
@@ -197,11 +200,14 @@ class ProcessState:
                     switch.write(module, value)
         warnings.resetwarnings()
         filters: Any = warnings.filters
-        filters += [(a, m, _category(*name), module, line) for a, m, name, module, line in self.warning_filters]
+        filters += self._filters()
         for name in {name for name, _ in loggers()} | self.loggers.keys():
             logger = logging.getLogger(name)
             logger.level, logger.disabled = self.loggers.get(name, (logging.NOTSET, False))
         logging.disable(self.logging_disabled_up_to)
+
+    def _filters(self) -> list[tuple[Any, ...]]:
+        return [(action, text, _category(*name), *place) for action, text, name, *place in self.warning_filters]
 
     def _set_switch(self, name: str, patches: Patches, module: object) -> None:
         switch = _SWITCHES[name]
