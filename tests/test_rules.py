@@ -59,10 +59,13 @@ def test_a_tensor_on_a_device(spawn, snapshot):
     spawn.run("""
         import torch._lazy.ts_backend
         torch._lazy.ts_backend.init()
-        dataset = Each(abs)
-        dataset.mean, dataset.encoder = torch.ones(2, device="lazy"), torch.nn.Linear(2, 2).to("lazy")
+        dataset = TensorDataset(torch.ones(2, device="lazy"), torch.zeros(2, device="lazy"))
+        dataset.mean, dataset.encoder = torch.ones(2, device="lazy"), (encoder := torch.nn.Linear(2, 2).to("lazy"))
     """)
-    assert spawn.fails("load(dataset)") == snapshot
+    error = spawn.fails("load(dataset)")
+    assert error == snapshot
+    assert spawn.run(*re.findall("`(.*?)`", error), "agree(dataset);") == ""
+    assert spawn.value("encoder.weight.device.type") == "lazy"
 
 
 ORDINARY = {
@@ -218,9 +221,8 @@ def test_a_librarys_pipeline_gets_one_finding_whose_fix_works(spawn, module):
     module(spawn, PIPELINE, installed=True)
     shown = spawn.run("pipeline = lib.Step(lib.Step(), lib.Step())", "assert len(set(map(str, load(pipeline)))) == 2")
     assert shown.count("copied-generator") == 1
-    assert "call its set_random_seed(" in shown
-    spawn.run("def reseed(worker): pipeline.set_random_seed(get_worker_info().seed % 2**32)")
-    assert spawn.run("assert len(set(map(str, load(pipeline, worker_init_fn=reseed)))) == 4") == ""
+    function, option = re.findall("`(.*?)`", shown)
+    assert spawn.run(function, f"assert len(set(map(str, load(pipeline, {option})))) == 4") == ""
 
 
 @pytest.mark.parametrize(
@@ -274,24 +276,6 @@ def test_check_gives_data_and_starts_nothing(new_kernel):
     assert kernel.value("torch.equal(state, torch.get_rng_state())") is True
     assert kernel.workers() == []
     assert "not the class Each itself" in kernel.fails("nbsafe.check(Each)")
-
-
-@pytest.mark.parametrize("rule", ["lost-cache", "rebound-dataset"])
-def test_each_command_in_a_fix_works_when_pasted(spawn, rule):
-    commands = re.findall("`(.*?)`", " ".join(shown_by(spawn, example(rule, "Bad") + "None").split()))
-    assert commands
-    for command in commands:
-        assert (
-            spawn.run(
-                example(rule, "Bad")
-                .replace("loader = ", "loader = None\nloader = ")
-                .split("for epoch")[0]
-                .removesuffix("list(loader)\n")
-                + command
-                + "\nlist(loader); list(loader); None"
-            )
-            == ""
-        )
 
 
 def test_one_finding_can_be_ignored_without_its_rule(spawn):

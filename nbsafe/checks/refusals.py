@@ -1,31 +1,20 @@
-"""Say that an object cannot cross in the user's own terms: the object that they made, and their line with the
-cure in it.
-"""
+"""Say that an object cannot cross in the user's own terms: the object that they made, and where they made it."""
 
 from __future__ import annotations
 
 import ast
-import copy
 import sys
 import types
-from typing import NamedTuple
 
 from nbsafe import introspect, origins
-from nbsafe.checks import syntax
+from nbsafe.checks import fixes, syntax
 from nbsafe.findings import Finding
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Node, Reach
-from nbsafe.origins import Cell, notebook
-from nbsafe.sidecar.history import history
 from nbsafe.transport import obstacles
 from nbsafe.transport.reductions import PER_WORKER, Refusal
 
 _PARTS_OF_OTHERS = frozenset({*sys.stdlib_module_names, "_cffi_backend", "cffi"})
-
-
-class _Assignment(NamedTuple):
-    cell: Cell
-    node: ast.Assign | ast.AnnAssign
 
 
 def refused(node: Node, refusal: Refusal) -> Finding:
@@ -44,7 +33,11 @@ def refused(node: Node, refusal: Refusal) -> Finding:
         )
     fix = refusal.fix
     if PER_WORKER in fix:
-        fix = fix.replace(PER_WORKER, _per_worker_fix(whole))
+        fix = fix.replace(PER_WORKER, fixes.per_worker(whole))
+    elif refusal.command and (it := fixes.expression_of(node)):
+        fix = f"{fix} Here that is `{it}.{refusal.command}`."
+    elif refusal.is_open_for_writing and (change := fixes.read_only(node)):
+        fix = f"If nothing writes to it, close it and change {change}. Write from the training loop."
     return Finding(refusal.rule, "error", whole.path, refusal.what, refusal.reason, fix, place_of(whole))
 
 
@@ -72,113 +65,6 @@ def recognisable(node: Node) -> Node:
             break
         found, is_private = link.parent, False
     return found
-
-
-def _per_worker_fix(node: Node) -> str:
-    needs_import = "" if notebook.namespace.get("nbsafe") is sys.modules["nbsafe"] else "Add `import nbsafe`. "
-    name = introspect.short_name(node.obj)
-    for made in filter(None, map(_assignment_of, _names_for(node))):
-        line = copy.deepcopy(made.node)
-        if _wrap_maker(line, node):
-            return (
-                f"{needs_import}Make it once in each process, by changing cell {made.cell.number}, line "
-                f"{line.lineno} to `{ast.unparse(line)}`"
-            )
-    return (
-        f"{needs_import}Make it once in each process: where you call {name}(...), call "
-        f"nbsafe.per_worker({name}, ...) instead."
-    )
-
-
-def _names_for(node: Node) -> list[Node]:
-    """The attribute or global that holds it, perhaps in a container; then the notebook's own name for it."""
-    named = next((link for link in node.lineage() if link.step not in ("item", "key")), node)
-    given = [Node(each.obj, None, "global", name) for each in (node, named) if (name := origins.name_of(each.obj, ""))]
-    return [named, *given]
-
-
-def _assignment_of(named: Node) -> _Assignment | None:
-    label = str(named.label)
-    if named.step == "global":
-        steps = history.made_by.get(label, [])[:1]
-        scopes: list[tuple[Cell, ast.AST]] = [(step.statement.cell, step.statement.node) for step in steps]
-    elif named.parent is not None and named.step in ("attribute", "member"):
-        owner = named.parent.obj if named.step == "member" else type(named.parent.obj)
-        classes = [cls for cls in introspect.mro(owner) if origins.is_notebook_code(cls)]
-        cells = [(cell, cls) for cls in classes for cell in list(origins.cells_of(cls))[:1]]
-        scopes = [
-            (c, n)
-            for c, cls in cells
-            for n in ast.walk(c.tree)
-            if isinstance(n, ast.ClassDef) and n.name == cls.__name__
-        ]
-        scopes += [(cell, cell.tree) for cell in reversed(notebook.cells) if f".{label}" in cell.source]
-    else:
-        return None
-    for cell, scope in scopes:
-        for line in ast.walk(scope):
-            if isinstance(line, (ast.Assign, ast.AnnAssign)) and line.value is not None:
-                targets = [part for target in _targets(line) for part in getattr(target, "elts", [target])]
-                if label in map(syntax.word_of, targets) and any(
-                    isinstance(part, ast.Call) for part in ast.walk(line.value)
-                ):
-                    return _Assignment(cell, line)
-    return None
-
-
-def _targets(line: ast.Assign | ast.AnnAssign) -> list[ast.expr]:
-    return line.targets if isinstance(line, ast.Assign) else [line.target]
-
-
-def _wrap_maker(line: ast.Assign | ast.AnnAssign, node: Node) -> bool:
-    """Put `per_worker` around the call in the line that made this object.
-
-    False if there is no telling which that is.
-    """
-    named = _names_for(node)[0]
-    values = [line.value]
-    target = _targets(line)[0]
-    if isinstance(target, ast.Tuple) and isinstance(line.value, ast.Tuple):
-        values = [
-            value
-            for part, value in zip(target.elts, line.value.elts, strict=False)
-            if syntax.word_of(part) == named.label
-        ]
-    elif isinstance(target, ast.Tuple):
-        return False
-    if named is not node:
-        values = [item for value in values for item in _items_of(value)]
-    calls = [value.body if isinstance(value, ast.IfExp) else value for value in values]
-    for call in (call for call in calls if isinstance(call, ast.Call)):
-        made = copy.deepcopy(call)
-        # An argument that is itself made by a call may be the very thing that cannot cross.
-        is_nested = any(isinstance(part, ast.Call) for part in ast.walk(made) if part is not made)
-        free = sorted({part.id for part in ast.walk(made) if isinstance(part, ast.Name)} & _loop_variables(line))
-        whole = ast.parse(
-            f"lambda {', '.join(f'{name}={name}' for name in free)}: {ast.unparse(made)}", mode="eval"
-        ).body
-        call.func = ast.Attribute(ast.Name("nbsafe"), "per_worker")
-        call.args, call.keywords = ([whole], []) if is_nested else ([made.func, *made.args], made.keywords)
-    return bool(calls) and all(isinstance(call, ast.Call) for call in calls)
-
-
-def _items_of(value: ast.expr | None) -> list[ast.expr | None]:
-    match value:
-        case ast.ListComp(item) | ast.DictComp(_, item):
-            return [item]
-        case ast.List(items) | ast.Tuple(items) | ast.Dict(_, items):
-            return list(items)
-    return [None]
-
-
-def _loop_variables(line: ast.stmt) -> set[str]:
-    return {
-        name.id
-        for part in ast.walk(line)
-        if isinstance(part, ast.comprehension)
-        for name in ast.walk(part.target)
-        if isinstance(name, ast.Name)
-    }
 
 
 def is_opened_on_first_use(node: Node, reach: Reach) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe import compat, introspect, origins
+from nbsafe.checks import fixes
 from nbsafe.checks.refusals import is_opened_on_first_use, place_of, recognisable, refused
 from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node, Reach
@@ -54,6 +55,13 @@ class Subject:
     @property
     def dataset(self) -> Any:
         return next(iter(self.roots.values()))
+
+    @property
+    def loader_in_code(self) -> str:
+        return self.name if self.name.isidentifier() else "loader"
+
+    def update_command(self, *changes: str) -> str:
+        return f"`{fixes.imports_for('nbsafe')}nbsafe.update({', '.join([self.loader_in_code, *changes])})`"
 
     @property
     def is_forked(self) -> bool:

@@ -13,11 +13,12 @@ from nbsafe.introspect import instance_dict, is_a
 
 # Their objects stand for a value that their `repr` spells out.
 _VALUE_PACKAGES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})
+# Each with the code that seeds one in place, so that all who hold it see that.
 GENERATORS = {
-    ("numpy.random._generator", "Generator"): "np.random.default_rng(seed)",
-    ("numpy.random.mtrand", "RandomState"): "np.random.RandomState(seed % 2**32)",
-    ("random", "Random"): "random.Random(seed)",
-    ("torch._C", "Generator"): "torch.Generator().manual_seed(seed)",
+    ("numpy.random._generator", "Generator"): "{it}.bit_generator.state = type({it}.bit_generator)({seed}).state",
+    ("numpy.random.mtrand", "RandomState"): "{it}.seed({seed} % 2**32)",
+    ("random", "Random"): "{it}.seed({seed})",
+    ("torch._C", "Generator"): "{it}.manual_seed({seed})",
 }
 # Copying one of these would cut it off from the process that it belongs to. A copy of the generator
 # behind `from random import random`, for one, is not seeded for each worker.
@@ -86,8 +87,8 @@ def views_a_mapping(array: Any) -> bool:
     return is_a(array, mmap.mmap)
 
 
-def generator_maker(obj: object) -> str | None:
-    """The code that makes a generator like this one from `seed`, if it is a random generator with a state."""
+def seeding_code(obj: object) -> str | None:
+    """None unless it is a random generator with a state."""
     if not any(introspect.package_name(base) in ("numpy", "random", "torch") for base in introspect.mro(type(obj))):
         return None
     names = lineage(type(obj))
@@ -95,7 +96,7 @@ def generator_maker(obj: object) -> str | None:
 
 
 def is_generator(obj: object) -> bool:
-    return generator_maker(obj) is not None
+    return seeding_code(obj) is not None
 
 
 def generator_state(generator: Any) -> int:

@@ -18,6 +18,8 @@ class Refusal(Exception):
     def __init__(self, what: str, reason: str, fix: str, rule: str = "cannot-cross") -> None:
         super().__init__(f"{what}: {reason}")
         self.what, self.reason, self.fix, self.rule = what, reason, fix, rule
+        # With these, a finding can give the fix as code. The command is a call of one of the object's methods.
+        self.command, self.is_open_for_writing = "", False
 
 
 class Call:

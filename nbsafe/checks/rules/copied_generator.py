@@ -47,7 +47,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from nbsafe import introspect, origins
-from nbsafe.checks import syntax
+from nbsafe.checks import fixes, syntax
 from nbsafe.checks.refusals import place_of, recognisable
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
@@ -58,7 +58,7 @@ from nbsafe.settings import settings
 from nbsafe.state import scope
 
 NAME = "copied-generator"
-_MOST_HOLDERS = 32
+_MOST_HOLDERS, _MOST_SEEDED = 32, 3
 # Those of albumentations and of MONAI.
 _SEEDERS = ("set_random_seed", "set_random_state")
 _RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "bit_generator", "spawn", *_SEEDERS})
@@ -68,18 +68,47 @@ def check(subject: Subject) -> Iterator[Finding]:
     if not (outcome := _outcome(subject)):
         return
     running_for = functools.cache(functools.partial(_running_for_holders, subject))
+    found: dict[Node, tuple[str, str]] = {}
     for node in subject.live_nodes():
-        if not (maker := kinds.generator_maker(node.obj)) or _is_harmless(node, subject, running_for):
+        if not (code := kinds.seeding_code(node.obj)) or _is_harmless(node, subject, running_for):
             continue
         what = "random generator"
-        fix = f"replace it by {maker}. Or draw from torch.rand or np.random.rand, which torch seeds for each worker."
         # A pipeline has a generator in each step, and one method that seeds them all.
         for link in list(node.lineage()):
             if method := next((name for name in _SEEDERS if callable(introspect.attribute(link.obj, name))), None):
                 node, what = link, f"{introspect.short_name(link.obj)} with random generators"
-                fix = f"call its {method}(seed % 2**32)."
-        fix = f"In a worker_init_fn, take seed = torch.utils.data.get_worker_info().seed and {fix}"
+                code = f"{{it}}.{method}({{seed}} % 2**32)"
+        found[node] = what, code
+    function = _function_that_seeds({node: code for node, (_, code) in found.items()}, subject)
+    for node, (what, code) in found.items():
+        seeding = code.format(it="it", seed="torch.utils.data.get_worker_info().seed")
+        fix = (
+            f"Run `{function}`, and pass `worker_init_fn=seed_generators` to the DataLoader."
+            if function
+            else f"Seed it in a worker_init_fn, as in {seeding}."
+        )
+        if what == "random generator":
+            fix += " Or draw from torch.rand or np.random.rand, which torch seeds for each worker."
         yield Finding(NAME, "warning", node.path, what, outcome, fix, place_of(node))
+
+
+def _function_that_seeds(codes: dict[Node, str], subject: Subject) -> str:
+    """A worker_init_fn for all of them, since a loader takes only one. Empty if it cannot be written."""
+    roots = {next(iter(subject.roots)): "worker.dataset"}
+    places = [fixes.expression_of(node, roots) for node in codes]
+    earlier = subject.roots.get(".worker_init_fn")
+    earlier_name = "" if earlier is None else origins.name_of(earlier, "")
+    is_chained = earlier is None or earlier_name not in ("", "seed_generators")
+    if not 0 < len(places) <= _MOST_SEEDED or not all(places) or not is_chained:
+        return ""
+    # Workers' seeds are consecutive numbers, so those of one worker's generators lie far apart.
+    seeds = ["worker.seed", *(f"(worker.seed + {1000 * number})" for number in range(1, len(places)))]
+    steps = [
+        f"{fixes.imports_for('torch')}worker = torch.utils.data.get_worker_info()",
+        *(code.format(it=it, seed=seed) for code, it, seed in zip(codes.values(), places, seeds, strict=True)),
+        *[f"{earlier_name}(number)"] * bool(earlier_name),
+    ]
+    return f"def seed_generators(number): {'; '.join(steps)}"
 
 
 def _is_harmless(node: Node, subject: Subject, running_for: Callable[[str], list[syntax.Running]]) -> bool:

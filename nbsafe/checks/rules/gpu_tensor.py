@@ -25,9 +25,11 @@ import sys
 from collections.abc import Iterator
 
 from nbsafe import introspect
+from nbsafe.checks import fixes
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
+from nbsafe.graph.walk import Node
 from nbsafe.transport import obstacles
 
 NAME = "gpu-tensor"
@@ -50,6 +52,18 @@ def check(subject: Subject) -> Iterator[Finding]:
         else:
             outcome = refusal.reason if refusal else "Each worker takes its own share of the GPU's memory to use it."
         is_error = refusal is not None and not subject.is_forked and not node.is_guarded
-        yield Finding(
-            NAME, "error" if is_error else "warning", holder.path, what, outcome, obstacles.GPU_FIX, place_of(holder)
-        )
+        fix = obstacles.GPU_FIX + (f" Here that is `{command}`." if (command := _moving(holder)) else "")
+        yield Finding(NAME, "error" if is_error else "warning", holder.path, what, outcome, fix, place_of(holder))
+
+
+def _moving(node: Node) -> str:
+    torch, parent = sys.modules["torch"], node.parent
+    if parent and introspect.is_a(parent.obj, tuple):
+        are_tensors = type(parent.obj) is tuple and all(introspect.is_a(each, torch.Tensor) for each in parent.obj)
+        it = fixes.expression_of(parent) if are_tensors and parent.step in ("attribute", "global") else ""
+        return it and f"{it} = tuple(each.cpu() for each in {it})"
+    it = fixes.expression_of(node)
+    if introspect.is_a(node.obj, torch.Tensor):
+        return it and f"{it} = {it}.cpu()"
+    # A model moves in place, and the notebook may be training this very one.
+    return f"{fixes.imports_for('copy')}{it} = copy.deepcopy({it}).cpu()" if it and node.step != "global" else ""

@@ -66,10 +66,10 @@ def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
     """The user's dicts, lists and cached functions that workers' code names."""
     if NAME in settings.ignore or instance_dict(subject.loader).get("persistent_workers"):
         return []
-    loader = subject.name if subject.name.isidentifier() else "loader"
+    loader, keeping = subject.loader_in_code, subject.update_command("persistent_workers=True")
     outcome = "Workers fill their own copies of it, which are thrown away after every epoch, so no epoch gets faster."
     fix = (
-        f"Keep the workers, with `nbsafe.update({loader}, persistent_workers=True)`. Or fill it once in the notebook, "
+        f"Keep the workers, with {keeping}. Or fill it once in the notebook, "
         f"with `for i in range(len({loader}.dataset)): {loader}.dataset[i]`. Or keep it in files."
     )
     found = [

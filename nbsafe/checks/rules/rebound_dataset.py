@@ -44,13 +44,12 @@ def check(subject: Subject) -> Iterator[Finding]:
         if new is old or introspect.qualified_name(new) != introspect.qualified_name(old) or origins.name_of(old, ""):
             continue
         if not edges.holds(new, lambda held: held is old) and fingerprint.stamp(old) != fingerprint.stamp(new):
-            loader = subject.name if subject.name.isidentifier() else "loader"
             yield Finding(
                 NAME,
                 "warning",
                 ".dataset",
                 f"the earlier {name}",
                 f"{name} now names a new {introspect.short_name(new)}, but {subject.name} still loads the old one.",
-                f"Run the cell that made the loader again, or call `nbsafe.update({loader}, dataset={name})`.",
+                f"Run the cell that made the loader again, or call {subject.update_command(f'dataset={name}')}.",
                 origins.place_of_assignment(name),
             )

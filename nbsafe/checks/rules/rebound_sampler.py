@@ -45,15 +45,20 @@ def check(subject: Subject) -> Iterator[Finding]:
         if old is None or old is new or not given_names.is_list(new) or origins.name_of(old, ""):
             continue
         if fingerprint.stamp(old) != fingerprint.stamp(new):
-            loader = subject.name if subject.name.isidentifier() else "loader"
-            in_place = f"Change the list in place, as in {name}[:] = ..., or call" if type(old) is list else "Call"
+            is_the_sampler = path.count(".") == 1
+            command = (
+                subject.update_command(f"{path[1:]}={name}")
+                if is_the_sampler
+                else f"`{subject.loader_in_code}{path} = {name}`"
+            )
+            in_place = f" Next time, change the list in place: {name}[:] = ..." if type(old) is list else ""
             yield Finding(
                 NAME,
                 "warning",
                 path,
                 f"the earlier {name}",
                 f"{name} now names a new {introspect.short_name(new)}, but the sampler still draws from the old one.",
-                f"{in_place} nbsafe.update({loader}, {path.split('.')[1]}=...) with a new sampler.",
+                f"Make the sampler and the loader again, or run {command}.{in_place}",
                 origins.place_of_assignment(name),
             )
     given_names.watch(subject.loader)

@@ -64,7 +64,6 @@ def check(subject: Subject) -> Iterator[Finding]:
     outermost = [
         p for p in sorted(changed, key=len) if not any(p != o and p.startswith((f"{o}.", f"{o}[")) for o in changed)
     ]
-    loader = subject.name if subject.name.isidentifier() else "loader"
     for path in outermost[:_MOST_NAMED]:
         yield Finding(
             NAME,
@@ -72,5 +71,5 @@ def check(subject: Subject) -> Iterator[Finding]:
             path,
             "",
             "It has changed, but the persistent workers still have it as it was when they started.",
-            f"Call nbsafe.update({loader}) after such a change, or set persistent_workers=False.",
+            f"Call {subject.update_command()} after such a change, or set persistent_workers=False.",
         )

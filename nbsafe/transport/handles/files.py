@@ -107,6 +107,7 @@ def _plan_text(file: io.TextIOWrapper) -> Reopening:
             what or "text file",
             "It was left in the middle of a for loop or a next(), after which Python cannot tell its position.",
             "Read those lines with .readline(), or call .seek(0) on it.",
+            "seek(0)",
         ) from None
     made = file.buffer, file.encoding, file.errors, _newline(file), position
     return Reopening(what, lambda: (_open_text, made, instance_dict(file) or None, None, None, set_attributes))

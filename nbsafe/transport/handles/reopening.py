@@ -25,16 +25,20 @@ def reopen_with(what: str, function: Callable[..., Any], *args: Any) -> Reopenin
     return Reopening(what, lambda: (function, args))
 
 
-def refuse(what: str, reason: str, fix: str) -> Refusal:
-    return Refusal(what, reason, fix, rule="refused-handle")
+def refuse(what: str, reason: str, fix: str, command: str = "") -> Refusal:
+    refusal = Refusal(what, reason, fix, rule="refused-handle")
+    refusal.command = command
+    return refusal
 
 
 def writable(what: str, how_to_read: str) -> Refusal:
-    return refuse(
+    refusal = refuse(
         what,
         "It is open for writing, and a second writer in each worker could damage the file.",
         f"Close it, and if the dataset reads from it, open it with {how_to_read}. Write from the training loop.",
     )
+    refusal.is_open_for_writing = True
+    return refusal
 
 
 def closed(name: object = None, *, is_true: bool = True) -> Reopening:

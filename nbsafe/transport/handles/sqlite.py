@@ -56,9 +56,8 @@ def _plan_connection(connection: Any) -> Reopening:
     # With autocommit=False a transaction is always open, so only the file's journal tells of writes.
     always_open = getattr(connection, "autocommit", None) is False and not _may_have_written(connection, files["main"])
     if connection.in_transaction and not always_open and files["main"]:
-        raise refuse(
-            what, "It has changes that are not committed, which workers would not see.", "Call .commit() on it."
-        )
+        reason = "It has changes that are not committed, which workers would not see."
+        raise refuse(what, reason, "Call .commit() on it.", "commit()")
     if temporary:
         raise refuse(what, "It has temporary tables, which only this connection sees.", "Make them ordinary tables.")
     sources = {name: descriptors.locate_named(path, what)[0] for name, path in files.items() if path}
