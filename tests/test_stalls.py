@@ -1,5 +1,7 @@
 """No wait is silent, and a pool raises where it would hang."""
 
+import os
+
 import pytest
 
 pytestmark = pytest.mark.core
@@ -15,6 +17,7 @@ def test_a_stuck_worker_is_shown_once_and_the_epoch_goes_on(nb):
     assert "in wait_for_the_server" in shown
 
 
+@pytest.mark.skipif("WINEPREFIX" in os.environ, reason="Wine gives the caller's CPU time for every other process.")
 def test_a_slow_worker_that_is_busy_is_no_alarm(nb):
     shown = nb.run("%config NbSafe.stall_seconds = 1.5", """
         def sample(i):
