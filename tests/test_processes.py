@@ -159,3 +159,23 @@ def test_a_helper_that_keeps_a_manager_reaches_a_process(spawn, module):
             child.start(); child.join(60)
             assert dict(shared) == {"seen": True}
     """)
+
+
+def test_a_tensor_is_shared_with_a_process_that_would_start_without_nbsafe(spawn, module):
+    module(spawn, "def fill(tensors):\n    for tensor in tensors: tensor.fill_(1)", installed=False)
+    spawn.run("""
+        import multiprocessing
+        def filled_by(target):
+            tensors = [torch.zeros(1) for _ in range(100)]
+            child = multiprocessing.Process(target=target, args=(tensors,))
+            child.start(); child.join(80)
+            return child.exitcode, int(sum(tensors))
+    """)
+    assert spawn.value("[filled_by(lib.fill), filled_by(lambda given: lib.fill(given))]") == [(0, 100), (0, 0)]
+
+
+def test_a_pool_returns_a_cells_lambda_and_refuses_a_modules_as_it_does_without_nbsafe(spawn, module):
+    module(spawn, "def make(): return lambda: 1", installed=False)
+    spawn.run("import multiprocessing\npool = multiprocessing.Pool(1)\ndef make(): return lambda: 2")
+    assert spawn.value("pool.apply_async(make).get(80)()") == 2
+    assert spawn.fails("with pool: pool.apply_async(lib.make).get(80)").startswith("MaybeEncodingError")

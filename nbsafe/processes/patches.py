@@ -106,7 +106,7 @@ def _reduce_notebook_code(package: Any, obj: object) -> Any:
     if False in forked:
         return spawning.reduce_for_them(obj, or_by_name=True in forked)
     if not notebook.is_kernel:
-        return messages.reduce_from_child(obj, only_to_parent=False)
+        return messages.reduce_from_child(obj, only_to_parent=False) if messages.is_from_a_cell(obj) else NotImplemented
     # A queue may be filled before its readers are started. A forked one has the code, and finds it by name.
     method = package.get_start_method(allow_none=True) or package.get_all_start_methods()[0]
     if forked or method == "fork" or package.parent_process() is not None:

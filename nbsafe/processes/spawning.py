@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any
 
-from nbsafe import introspect
+from nbsafe import introspect, origins
 from nbsafe.checks import examination
 from nbsafe.checks.refusals import refused
 from nbsafe.findings import NbSafeError
@@ -24,6 +24,7 @@ from nbsafe.settings import settings
 from nbsafe.transport import messages, segments
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
+from nbsafe.transport.reach import reach_of
 from nbsafe.transport.reductions import Call
 from nbsafe.workers.journal import Journal
 from nbsafe.workers.pool import pool
@@ -38,6 +39,8 @@ def start(package: Any, process: Any, stock_start: Callable[[Any], None], in_chi
 
     def launch_with_payload(_: object) -> Any:
         del process._Popen
+        if package.__name__ == "multiprocessing":
+            _share_tensors_as_stock_does(process)
         try:
             payload = Payload({"process": process}, for_tasks=True)
         except Blocked as blocked:
@@ -49,6 +52,26 @@ def start(package: Any, process: Any, stock_start: Callable[[Any], None], in_chi
         stock_start(process)
     finally:
         vars(process).pop("_Popen", None)
+
+
+def _share_tensors_as_stock_does(process: Any) -> None:
+    """A process that is given none of the notebook's code starts without nbsafe too. It then shares the tensors that it
+    is given, and its caller may read results from them.
+    """
+
+    def given(*, exhaustive: bool) -> list[Any]:
+        reach = reach_of({"process": process}, exhaustive=exhaustive, follow_code=False)
+        return [node.obj for node in reach.nodes if not node.is_guarded]
+
+    tensor_class: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    # The first look samples long containers, which keeps a start with a million records quick.
+    if not any(introspect.is_a(obj, tensor_class) for obj in given(exhaustive=False)):
+        return
+    objects = given(exhaustive=True)
+    if not any(origins.is_notebook_code(obj) or origins.is_notebook_code(type(obj)) for obj in objects):
+        for tensor in objects:
+            if introspect.is_a(tensor, tensor_class) and tensor.is_cpu and str(tensor.layout) == "torch.strided":
+                tensor.untyped_storage().share_memory_()
 
 
 def reduce_for_them(definition: object, *, or_by_name: bool) -> Any:

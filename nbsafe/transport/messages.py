@@ -19,12 +19,19 @@ _loaded: dict[tokens.Token, tuple[int, Any]] = {}
 
 def needs_help(obj: object) -> bool:
     """Whether stock pickle would fail on this object, or name something that the other side does not have."""
+    if is_from_a_cell(obj):
+        return True
+    if not introspect.is_definition(obj):
+        return False
+    return references.must_go_by_value(obj, set()) if isinstance(obj, type) else not references.is_importable(obj)
+
+
+def is_from_a_cell(obj: object) -> bool:
+    """Whether it is notebook code, a wrapper of such code, or a definition that has come here by value."""
     if not introspect.is_definition(obj):
         wrapped = introspect.instance_dict(obj).get("__wrapped__") if callable(obj) else None
         return origins.is_notebook_code(wrapped) and not origins.is_notebook_code(type(obj))
-    if origins.is_notebook_code(obj) or registry.owner_of(obj) or tokens.known(obj):
-        return True
-    return references.must_go_by_value(obj, set()) if isinstance(obj, type) else not references.is_importable(obj)
+    return bool(origins.is_notebook_code(obj) or registry.owner_of(obj) or tokens.known(obj))
 
 
 def reduce_instance(pickler: Any, obj: object) -> Any:
