@@ -143,3 +143,10 @@ def test_workers_share_a_long_table_and_outlive_no_template(spawn):
         template.kill()
     assert wait_until(lambda: not set(workers) & set(spawn.workers()))
     assert spawn.value("load(item)[3][0]") == ("3", 3)
+
+
+def test_an_optimizer_makes_workers_import_no_compiler(new_kernel):
+    kernel = new_kernel().prepare()
+    kernel.run("torch.optim.SGD([torch.ones(1)])", "heavy = {'torch._dynamo', 'torch.distributed.tensor'}")
+    assert kernel.value("bool(heavy & sys.modules.keys())")
+    assert kernel.value("load(lambda i: sorted(heavy & sys.modules.keys()))") == [[]] * 4

@@ -82,7 +82,8 @@ class Witness:
         is_for_effect = True
         package, compared = name.partition(".")[0], list[Snapshot]()
         with self.lock, reporting.own_faults_skipped("watching an import"):
-            if is_seen and scope.is_watched(name):
+            # A part that is not watched itself, such as torch's compiler, still changes the parts that are.
+            if is_seen and scope.is_watched(package):
                 # Libraries import their own parts on first use, hundreds of times, and those look after their own.
                 others = list(self.snapshots.values())
                 is_inner = package in self.snapshots or package in sys.stdlib_module_names
