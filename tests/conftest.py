@@ -31,6 +31,8 @@ def shared_kernels(private_home):
 def _shared(kernels, method, folder):
     if method not in kernels:
         kernels[method] = Kernel(folder, method)
+        # Beginning a notebook collects garbage, and going through torch's objects would take most of a test's time.
+        kernels[method].silently("import gc, torch; gc.freeze()")
     try:
         kernels[method].begin_notebook(folder)
     except AssertionError:  # an earlier test left it hung or dead, and has failed for that
