@@ -120,7 +120,11 @@ def test_a_sidecar_imports_without_nbsafe_and_runs_nothing_else(spawn):
         ("open(sys.modules[Scaled.__module__].__file__, 'a').write('SCALE = 0')", 2, False),
     ],
 )
-def test_workers_import_a_sidecar_only_while_it_says_what_the_notebook_says(spawn, change, expected, imports):
+@pytest.mark.parametrize("is_one_statement", [False, True])
+def test_workers_import_a_sidecar_only_while_it_says_what_the_notebook_says(
+    spawn, change, expected, imports, is_one_statement
+):
+    lines = [change, "batches = list(DataLoader(Scaled(), None, num_workers=1))"]
     spawn.run(
         "SCALE, TABLE = 2, [1]\ndef helper(): return TABLE[0]",
         f"""
@@ -131,9 +135,9 @@ def test_workers_import_a_sidecar_only_while_it_says_what_the_notebook_says(spaw
             def value(self): return helper() * SCALE + self.offset
             def __getitem__(self, i): return self.value(), {WHERE} is not None
         """,
-        change,
+        *(["\n    ".join(["for epoch in range(1):", *lines])] if is_one_statement else lines),
     )
-    assert spawn.value("list(DataLoader(Scaled(), None, num_workers=1))") == [[expected, imports]]
+    assert spawn.value("batches") == [[expected, imports]]
 
 
 def test_instances_of_earlier_runs_still_work_and_pickle(nb):

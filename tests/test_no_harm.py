@@ -1,5 +1,6 @@
 """What works without nbsafe works with it, as quickly and as quietly."""
 
+import signal
 import sys
 
 import pytest
@@ -129,3 +130,20 @@ def test_under_fork_a_mapped_tensor_is_not_read(fork):
         del loader
     """)
     assert fork.value("resident") < 16 << 20
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there the stop button never reaches more than the kernel")
+def test_an_interrupt_that_reaches_only_the_kernel_lets_a_worker_clean_up(nb):
+    nb.run("""
+        def slow(i):
+            try:
+                open("begun", "w").close()
+                time.sleep(60)
+            finally:
+                open("cleaned up", "w").close()
+    """)
+    request = nb.send("load(Each(slow, 1), 1)")
+    assert wait_until((nb.folder / "begun").exists)
+    nb.process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in nb.collect(request).error
+    assert (nb.folder / "cleaned up").exists()

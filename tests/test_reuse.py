@@ -135,6 +135,15 @@ def test_a_variable_that_a_library_read_at_import(spawn, module):
     spawn.run("del os.environ['LIB_FLAVOUR']")
 
 
+def test_a_variable_that_a_library_read_as_only_workers_imported_it(spawn, module):
+    name = module(spawn, LIBRARY, installed=True).stem
+    spawn.run(f"del lib, sys.modules[{name!r}]", f"def flavour(i): return __import__({name!r}).FLAVOUR")
+    assert spawn.value("load(flavour)") == [None] * 4
+    spawn.run("os.environ['LIB_FLAVOUR'] = 'new'")
+    assert spawn.value("load(flavour)") == ["new"] * 4
+    spawn.run("del os.environ['LIB_FLAVOUR']")
+
+
 def test_a_library_that_a_job_imports_loses_the_kernels_settings_and_costs_no_worker(spawn, module):
     settings = module(spawn, "OPTIONS = {'width': 1}", installed=True).stem
     spawn.run("lib.OPTIONS['width'] = 2; settings = lib")

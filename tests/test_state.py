@@ -351,3 +351,9 @@ def test_an_attribute_of_a_librarys_c_structure(spawn, module):
     module(spawn, "import ctypes\nclass Pixel(ctypes.Structure): _fields_ = [('x', ctypes.c_int)]", installed=True)
     spawn.run("lib.Pixel.scale = 3\ndef sample(i): return lib.Pixel.scale")
     assert spawn.value("load(sample) + load(sample)") == [3] * 8
+
+
+def test_a_call_into_compiled_code_is_told_unless_it_fills_a_container(spawn, module):
+    module(spawn, "from gc import enable as set_mode\nPATHS = []\ndef paths(i): return PATHS", installed=True)
+    assert "nbsafe" not in spawn.run("lib.PATHS.append('extra')", "assert load(lib.paths) == [['extra']] * 4")
+    assert "worker_init_fn=lambda _: lib.set_mode()" in spawn.run("lib.set_mode()", "load(lib.paths)")

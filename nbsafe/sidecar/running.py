@@ -15,6 +15,7 @@ import pathlib
 import sys
 import types
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -265,7 +266,10 @@ class Run:
         }
         if not (packages or step.edits or step.reads_input or self.has_shown_a_value) and self._calls_native_code():
             packages = set(self._settings)
-            recorder.hidden_settings[ast.unparse(self.bare_calls[0].func)] = min(packages), self.statement
+            path = ast.unparse(self.bare_calls[0].func)
+            # The methods of a list or a dict are compiled too, but a library's snapshot sees what they do.
+            if not is_a(effects.resolve(notebook.namespace, path.split(".")[:-1]), (list, dict, set, deque)):
+                recorder.hidden_settings[path] = min(packages), self.statement
         step.edits |= {f"<settings of {package}>" for package in packages - _NO_SETTINGS - {""}}
 
     def versions(self, names: Iterable[str]) -> dict[str, list[Step]]:
