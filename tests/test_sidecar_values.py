@@ -137,6 +137,17 @@ def test_lambdas_and_closures_pickle_without_nbsafe(spawn):
     assert script(spawn.folder, source + "print([f(1) for fs in again.values() for f in fs])") == "[10, 2, 3, 6]"
 
 
+def test_a_lambda_in_a_statement_that_reads_data_opens_without_that_data(spawn):
+    (data := spawn.folder / "data.txt").write_text("rows")
+    spawn.run(
+        "import pathlib, pickle",
+        "%%worker_safe\nparts = [pathlib.Path('data.txt').read_text(), lambda x: x + 1]",
+        "pathlib.Path('saved').write_bytes(pickle.dumps(parts))",
+    )
+    data.unlink()
+    assert script(spawn.folder, "import pickle; print(pickle.load(open('saved', 'rb'))[1](1))") == "2"
+
+
 def test_a_later_change_is_told_once_for_a_named_file(spawn):
     cell = "%%worker_safe data\nclass Rows:\n    def __getitem__(self, i): return self.seen.setdefault(i, SIZE)\nrows = Rows(); rows.seen = {}"
     assert spawn.run("SIZE = 1", cell) == "nbsafe: wrote data.py with Rows, rows.\n"
