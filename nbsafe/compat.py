@@ -65,6 +65,7 @@ PYTHON_NAMES = (
     "abc:_get_dump",
     "ctypes:_Pointer",
     "ctypes:c_int._type_",
+    "multiprocessing.heap:BufferWrapper._heap._arenas",
     "multiprocessing.pool:Pool._handle_results",
     "multiprocessing.pool:Pool._join_exited_workers",
     "functools:_lru_cache_wrapper",

@@ -94,6 +94,17 @@ def test_what_is_shared_stays_shared(nb):
     """)
 
 
+def test_views_of_a_shared_array_stay_shared(nb):
+    nb.run("""
+        import multiprocessing
+        array = np.ctypeslib.as_array(multiprocessing.Array("f", 8).get_obj())[::2]
+        tensor = torch.from_numpy(np.frombuffer(multiprocessing.RawArray("d", 4)))
+        def fill(i): array[i] = tensor[i] = i + 1
+        load(fill)
+    """)
+    assert nb.value("[array.tolist(), tensor.tolist()]") == [[1, 2, 3, 4]] * 2
+
+
 def test_the_file_system_sharing_strategy(new_kernel):
     kernel = new_kernel().prepare()
     kernel.run(

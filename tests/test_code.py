@@ -299,3 +299,18 @@ def test_after_reset_and_with_an_editors_file(nb):
     nb.run(
         "child = multiprocessing.Process(target=lambda: None); child.start(); child.join(60); assert child.exitcode == 0"
     )
+
+
+def test_a_singleton_and_weak_proxies(nb):
+    nb.run("""
+        import weakref
+        class Config:
+            only = None
+            def __new__(cls):
+                cls.only = cls.only or super().__new__(cls)
+                return cls.only
+        config = Config()
+        config.size = 3
+        proxies = weakref.proxy(config), weakref.proxy(Each(abs))
+    """)
+    assert nb.value("agree(lambda i: (Config() is config, proxies[0].size))") == [(True, 3)] * 4

@@ -85,3 +85,9 @@ def test_a_handle_that_is_opened_on_first_use_may_have_been_looked_at(spawn, mod
         assert load(dataset) == [True] * 4
     """)
     assert shown == ""
+
+
+def test_the_advice_keeps_what_later_statements_did_to_the_object(spawn):
+    spawn.run("class Holder:\n    def __getstate__(self): raise TypeError('no')")
+    spawn.run("holder = Holder()", "holder.scale = 2")
+    assert "also does what workers need of `holder.scale = 2`" in spawn.fails("load(lambda i: holder.scale)")

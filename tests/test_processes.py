@@ -179,3 +179,22 @@ def test_a_pool_returns_a_cells_lambda_and_refuses_a_modules_as_it_does_without_
     spawn.run("import multiprocessing\npool = multiprocessing.Pool(1)\ndef make(): return lambda: 2")
     assert spawn.value("pool.apply_async(make).get(80)()") == 2
     assert spawn.fails("with pool: pool.apply_async(lib.make).get(80)").startswith("MaybeEncodingError")
+
+
+def test_a_pools_workers_share_the_notebooks_locks_and_shared_memory(nb):
+    nb.run("""
+        import multiprocessing
+        lock, count, replies = multiprocessing.Lock(), multiprocessing.Value("i"), multiprocessing.Queue()
+        filled = np.frombuffer(multiprocessing.RawArray("d", 3))
+        def take(queue):
+            global replies
+            replies = queue
+        def fill(i):
+            with lock: count.value += 1
+            filled[i] = i + 1
+            replies.put(i)
+        with multiprocessing.Pool(1, take, [replies]) as pool:
+            pool.map_async(fill, range(3)).get(80)
+            answers = [replies.get(timeout=20) for _ in range(3)]
+    """)
+    assert nb.value("(count.value, filled.tolist(), answers)") == (3, [1, 2, 3], [0, 1, 2])

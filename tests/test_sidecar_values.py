@@ -40,6 +40,11 @@ print("<found>", found)"""
 FAITHFUL = {
     "an edit through a function": "cfg = {'n': 1}\ndef double(c): c['n'] *= 2\ndouble(cfg)\n# %%\n%%worker_safe data\nx = [cfg]",
     "an edit through another name": "steps = [1]\nheld = {'steps': steps}\n# %%\nsteps.append(2)\ndel steps\n# %%\n%%worker_safe data\nx = held",
+    "one record of many edited": "rows = [{'y': n != 2377} for n in range(5000)]\nfor row in rows:\n    if not row['y']: row['y'] = 9\n# %%\n%%worker_safe data\nx = rows[2377]",
+    "one record of many edited by a function": "rows = [[n] for n in range(5000)]\ndef mend(rows): rows[2377][0] = 0\nmend(rows)\n# %%\n%%worker_safe data\nx = rows[2377]",
+    "one item of many edited by a library": "import operator\nimport numpy as np\nrows, items = np.ones(200_000), [1] * 5000\nrows[12346] = np.nan\nnp.nan_to_num(rows, copy=False);\noperator.setitem(items, 2377, 0)\n# %%\n%%worker_safe data\nx = float(rows.sum()), sum(items)",
+    "an iterator that was moved on": "import csv\nreader = csv.reader(['name', 'a', 'b'])\nheader = next(reader)\nnext(reader)\nrows = list(reader)\n# %%\n%%worker_safe data\nx = rows",
+    "an import that draws": "open('draws.py', 'w').write('import random; random.random(); N = 4')\nfrom draws import N\n# %%\n%%worker_safe data\nx = [N]",
     "a name rebound after its use": "n = 1\nfirst = [n]\nn = 2\n# %%\n%%worker_safe data\nx = first, n",
     "a loop": "%%worker_safe data\nx = {}\nfor size in (1, 2):\n    print(size)\n    x[size] = size * size",
     "a name that only a loop binds": "%%worker_safe data\nfor x in range(3): pass",
@@ -76,6 +81,9 @@ REPORTED = {
     "no seed repeats": ("order = np.random.permutation(9)", "order"),
     "something else each time": ("def now(): return time.time()\nstart = now()", "start"),
     "whose order differs": ("classes = list(set('abc'))", "classes"),
+    "goes through a set": ("counts = __import__('collections').Counter()\nfor text in ('abc', 'bcd'): counts.update(set(text))", "counts"),
+    "set of strings": ("rare = list(dict.fromkeys('abc').keys() - {'a'})", "rare"),
+    "draws random numbers": ("import random\nrandom.seed(0)\nopen('draws_too.py', 'w').write('import random; random.random()')\nimport draws_too\ndrawn = random.random()", "drawn"),
     "outside any statement": ("import threading\nbox = []\nthreading.Timer(0.3, box.append, [1]).start()\n# %%\ntime.sleep(1)", "box"),
     "`%run`": ("open('setup.py', 'w').write('N = 1')\n%run setup.py", "N"),
     "downloads": ("""

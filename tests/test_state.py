@@ -357,3 +357,26 @@ def test_a_call_into_compiled_code_is_told_unless_it_fills_a_container(spawn, mo
     module(spawn, "from gc import enable as set_mode\nPATHS = []\ndef paths(i): return PATHS", installed=True)
     assert "nbsafe" not in spawn.run("lib.PATHS.append('extra')", "assert load(lib.paths) == [['extra']] * 4")
     assert "worker_init_fn=lambda _: lib.set_mode()" in spawn.run("lib.set_mode()", "load(lib.paths)")
+
+
+def test_a_set_of_numbers_is_told_only_if_its_order_changes(spawn):
+    spawn.run("ids = set(range(5))\ndef nth(i): return list(ids)[i]")
+    assert "nbsafe" not in spawn.run("agree(nth)")
+    spawn.run("ids = set(range(100)); ids -= set(range(100)) - {3, 17, 40, 66, 97}")
+    assert "sorted(...)" in spawn.run("assert load(nth) != load(nth, 0)")
+
+
+def test_a_property_whose_attribute_a_library_does_not_pickle_is_told(spawn, module):
+    library = """
+        class Model:
+            def __init__(self): self._trainer, self._cache = [3], [1]
+            def __getstate__(self): return vars(self) | {"_trainer": None, "_cache": None}
+            def fill(self): self._cache = [1]
+            @property
+            def epoch(self): return self._trainer[0] if self._trainer else 0
+            @property
+            def cached(self): return self._cache or self.fill() or self._cache
+    """
+    module(spawn, library, installed=True)
+    assert "lossy-pickle" not in spawn.run("model = lib.Model()\ndef cached(i): return model.cached", "agree(cached)")
+    assert "leaves _trainer out" in spawn.run("def epoch(i): return model.epoch", "assert load(epoch) == [0] * 4")

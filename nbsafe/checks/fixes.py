@@ -59,6 +59,14 @@ def _step_to(node: Node, holder: object) -> str:
 def per_worker(node: Node) -> str:
     needs_import = "" if _is_imported("nbsafe") else "Add `import nbsafe`. "
     name = introspect.short_name(node.obj)
+    for named in (each for each in _names_for(node) if each.step == "global"):
+        # A worker would make the object without what these statements did to it.
+        if later := [step.statement for step in history.made_by.get(named.label, [])[1:] if named.label in step.stored]:
+            return (
+                f"{needs_import}Make it once in each process: write a function that makes {named.label}, also does "
+                f"what workers need of {later[0]} and the like, and returns it. Then assign {named.label} = "
+                "nbsafe.per_worker(that_function)."
+            )
     for made in filter(None, map(_assignment_of, _names_for(node))):
         line = copy.deepcopy(made.node)
         if _wrap_maker(line, node):

@@ -111,7 +111,7 @@ def generator_state(generator: Any) -> int:
 
 def starts_with_text(value: Any) -> bool:
     """Whether a value is a string, or a builtin container with one among its first items."""
-    if not introspect.is_exactly(value, list, tuple, set, frozenset, dict):
+    if not is_a(value, dict) and not introspect.is_exactly(value, list, tuple, set, frozenset):
         return type(value) is str
-    first = list(itertools.islice(value.items() if type(value) is dict else value, 2))
+    first = list(itertools.islice(dict.items(value) if is_a(value, dict) else value, 2))
     return any(type(part) is str for item in first for part in (item if type(item) is tuple else (item,)))

@@ -12,6 +12,7 @@ import ctypes
 import itertools
 import sys
 import types
+import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,8 @@ from nbsafe.graph import edges, kinds
 from nbsafe.introspect import SCALAR_IDS, instance_dict, is_a
 
 _MOST_EDGES, _SAMPLE, _BYTES_SAMPLED = 1200, 48, 4096
+# Arrays and lists are read whole up to this size in all, which takes some milliseconds.
+_MOST_BYTES = 16 << 20
 # Their objects belong to the process, and change as it runs whatever the notebook does.
 _NOT_ENTERED = frozenset(
     {"logging", "threading", "_thread", "weakref", "multiprocessing", "asyncio", "IPython", "ipykernel", "nbsafe"}
@@ -37,6 +40,12 @@ class Survey:
     has_unseeded_generator: bool = False
     # The ids of the weights that have a gradient.
     trained: set[int] = field(default_factory=set)
+    bytes_left: int = _MOST_BYTES
+
+    def can_afford(self, size: int) -> bool:
+        if is_affordable := size <= self.bytes_left:
+            self.bytes_left -= size
+        return is_affordable
 
 
 def survey(value: object, code: list[Any] | None = None) -> Survey:
@@ -92,7 +101,10 @@ def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
         _mark_weights(obj, found)
     is_native = not size and not attributes and introspect.type_field(type(obj), "__basicsize__") > 3 * 8
     found.is_whole &= size <= _SAMPLE and not (is_native and package != "builtins")
-    return [*own, *attributes, *(item for _, _, item in items)], size
+    is_long_list = type(obj) is list and size > _SAMPLE and found.can_afford(8 * size)
+    # The copy is safe from a thread that changes the list's size.
+    addresses = zlib.crc32(introspect.addresses_in(obj.copy())) if is_long_list else 0
+    return [*own, *attributes, *(item for _, _, item in items)], (size, addresses)
 
 
 def _mark_weights(model: Any, found: Survey) -> None:
@@ -115,6 +127,8 @@ def _mark_of_numbers(obj: Any, found: Survey) -> object:
         array = np.ndarray.view(obj, np.ndarray)
         # Reading a mapped file would bring it into memory.
         is_read = array.flags.writeable and not kinds.views_a_mapping(obj) and not array.dtype.hasobject
+        if is_read and found.can_afford(array.nbytes):
+            return array.shape, array.dtype.str, zlib.crc32(array.tobytes("A"))
         step = max(1, array.size * array.itemsize // _BYTES_SAMPLED) | 1
         found.is_whole &= step == 1 or not array.flags.writeable
         return array.shape, array.dtype.str, array.flat[::step].tobytes() if is_read else None

@@ -47,15 +47,17 @@ def _patch_pools(patches: Patches, module: types.ModuleType) -> None:
     pools.install(patches, module)
 
 
+def _works_for_a_pool(process: Any) -> bool:
+    target = getattr(process, "_target", None)
+    home = getattr(getattr(target, "func", target), "__module__", None)
+    return str(home).endswith((".pool_worker", "concurrent.futures.process"))
+
+
 def _with_own_offsets(process: Any) -> None:
     """For the forked workers of a pool, which would otherwise move each other's position in every open file."""
     from nbsafe.workers import file_offsets
 
-    target = process._target
-    if getattr(getattr(target, "func", target), "__module__", "").endswith(
-        (".pool_worker", "concurrent.futures.process")
-    ):
-        process._target = functools.partial(file_offsets.run_with_own, file_offsets.of_open_files(), target)
+    process._target = functools.partial(file_offsets.run_with_own, file_offsets.of_open_files(), process._target)
 
 
 def _starter(package: Any, in_child: Callable[[Patches], None], stock: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -69,11 +71,12 @@ def _starter(package: Any, in_child: Callable[[Patches], None], stock: Callable[
             return stock(process)
         _children[process] = method == "fork"
         if method == "fork":
-            _with_own_offsets(process) if hasattr(process, "_target") else None
+            if _works_for_a_pool(process):
+                _with_own_offsets(process)
             return stock(process)
         from nbsafe.processes import spawning
 
-        return spawning.start(package, process, stock, in_child)
+        return spawning.start(package, process, stock, in_child, is_a_pools=_works_for_a_pool(process))
 
     return start
 

@@ -21,7 +21,7 @@ from nbsafe.patching import Patches
 from nbsafe.processes.child import pool_worker
 from nbsafe.processes.child.boot import Boot
 from nbsafe.settings import settings
-from nbsafe.transport import messages, segments
+from nbsafe.transport import definitions, messages, segments, shared_values
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
 from nbsafe.transport.reach import reach_of
@@ -34,15 +34,25 @@ _ROUND_SECONDS = 0.05
 _watched: list[_Child] = []
 
 
-def start(package: Any, process: Any, stock_start: Callable[[Any], None], in_child: Callable[[Patches], None]) -> None:
+def start(
+    package: Any,
+    process: Any,
+    stock_start: Callable[[Any], None],
+    in_child: Callable[[Patches], None],
+    *,
+    is_a_pools: bool,
+) -> None:
     launch = process._Popen
 
     def launch_with_payload(_: object) -> Any:
         del process._Popen
+        shared = {}
         if package.__name__ == "multiprocessing":
             _share_tensors_as_stock_does(process)
+            shared = shared_values.for_a_pools_worker() if is_a_pools else {}
+        assignments = [Call(definitions.set_global, name, value, None) for name, value in shared.items()]
         try:
-            payload = Payload({"process": process}, for_tasks=True)
+            payload = Payload({"process": process, "globals": assignments}, for_tasks=True)
         except Blocked as blocked:
             raise _error(f"{process.name} cannot start", blocked) from None
         return _Child(package, process, payload, in_child).launch(launch)

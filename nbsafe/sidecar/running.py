@@ -35,6 +35,7 @@ _IMPORT_PATH = "<sys.path>"
 # What a cell sets in these is about the notebook's own process.
 _NO_SETTINGS = frozenset({"sys", "os", "warnings", "logging", "matplotlib", "IPython", "nbsafe", "multiprocessing"})
 _MOST_NAMED_FILES = 24
+_HOMES_OF_DATA = frozenset({"builtins", "collections", "numpy", "pandas"})
 
 
 def is_changeable(name: str) -> bool:
@@ -162,12 +163,15 @@ class Run:
             recorder.surveys.pop(name, None)
         edits, changed = recorder.look_again(self.names | binds | kept, code)
         unsure = {name for name in self.receivers & recorder.surveys.keys() if not recorder.surveys[name].is_whole}
+        unsure |= self._edited_beyond_a_sample() - binds
         flaw = flaws.of_text(self.statement, self.uses.at_once)
         flaw = flaws.failed(self.statement) if has_failed else flaw or self._flaw_in_running(binds, changed)
         # Looking at a sample may fill a cache, and showing it must not spoil the dataset.
         self.merely_read = edits - binds - self._acted_on() | unsure - edits
         edits = edits - self.merely_read if flaw else edits | unsure
         edits |= kept | set(filter(is_changeable, self.stored))
+        # Whatever is done with a file or an iterator may move it on, which no survey shows.
+        edits |= {name for name in self.uses.at_once - binds if _is_an_iterator(namespace.get(name))}
         step = Step(
             self.statement, frozenset(binds), frozenset(edits), frozenset(self.stored | self.receivers), flaw=flaw
         )
@@ -180,6 +184,14 @@ class Run:
         for name in binds - namespace.keys():
             del history.made_by[name]
         return added
+
+    def _edited_beyond_a_sample(self) -> set[str]:
+        """The data that is too large to survey, if the statement's text says that it may change an item."""
+        large = {n for n in self.uses.at_once & recorder.surveys.keys() if not recorder.surveys[n].is_whole}
+        data = {name for name in large if introspect.package_name(notebook.namespace.get(name)) in _HOMES_OF_DATA}
+        called = [step for call in self.bare_calls for step in history.made_by.get(root_name(call), [])[:1]]
+        nodes = [self.statement.node, *(step.statement.node for step in called if step.is_definition)]
+        return data if data and any(map(statements.stores_into_what_it_is_given, nodes)) else set()
 
     def _acted_on(self) -> set[str]:
         """The names that the statement does more with than index, call, measure or iterate."""
@@ -222,15 +234,19 @@ class Run:
             and "default_rng" in self.words
         ):
             return flaws.differs_each_time(self.statement, "numpy.random.default_rng")
-        if any(self._may_be_set_of_strings(source, binds) for source in flaws.sets_gone_through(self.statement.node)):
+        sources = flaws.sets_gone_through(self.statement.node)
+        sources += [argument for call in self.bare_calls if _keeps_order(call) for argument in call.args]
+        if any(self._may_be_set_of_strings(source, binds | self.receivers) for source in sources):
             return flaws.set_order(self.statement)
         return None
 
     def _may_be_set_of_strings(self, source: ast.expr, binds: set[str]) -> bool:
+        is_combined = isinstance(source, ast.BinOp)
         while isinstance(source, ast.BinOp):
             source = source.left
-        is_spelled = (
-            isinstance(source, (ast.Set, ast.SetComp)) or getattr(getattr(source, "func", None), "id", "") == "set"
+        makers = ("set", "frozenset", "keys") if is_combined else ("set", "frozenset")
+        is_spelled = isinstance(source, (ast.Set, ast.SetComp)) or (
+            isinstance(source, ast.Call) and statements.last_name(source) in makers
         )
         live = notebook.namespace.get(getattr(source, "id", ""))
         # A set that has no name is gone by now, so what was made from it has to tell whether it held strings.
@@ -247,6 +263,13 @@ class Run:
         # numpy imports its generator only when a statement first names it.
         moved |= {"<numpy>"} if "<numpy>" not in self._streams and effects.has_numpy_drawn() else set()
         seeds = effects.calls_in(self.called)[0] if self.bare_calls or moved else set()
+        if self.statement.kind == "import":
+            # The names are right whatever was drawn. A later draw is not, since a sidecar makes its imports first.
+            for stream in moved:
+                history.add(
+                    Step(self.statement, edits=frozenset([stream]), flaw=flaws.unseeded(self.statement, stream))
+                )
+            moved = set()
         seeded = (seeds & effects.stream_states().keys()) | set(filter(effects.is_freshly_seeded, moved))
         for stream in sorted(moved - seeded):
             step.reads[stream] = history.made_by.get(stream, [])
@@ -336,12 +359,26 @@ class Run:
         return survivors
 
 
+def _keeps_order(call: ast.Call) -> bool:
+    """Whether it adds its argument's items to a list or a dict, in the order in which they come."""
+    match call.func:
+        case ast.Attribute(ast.Name(receiver), "update" | "extend"):
+            return is_a(notebook.namespace.get(receiver), (list, dict))
+    return False
+
+
 def _import_step(whole: Step, entry: Import, *, is_edit: bool) -> Step:
     name = frozenset([entry.name])
     step = Step(whole.statement, frozenset() if is_edit else name, name, imported=entry)
     if modules.file_of(sys.modules.get(entry.module)).startswith(tuple(recorder.folders_added)):
         step.reads[_IMPORT_PATH] = history.made_by[_IMPORT_PATH]
     return step
+
+
+def _is_an_iterator(value: object) -> bool:
+    """The user's own keep their position in attributes, which a survey does show."""
+    method = introspect.class_attribute(type(value), "__next__")
+    return method is not introspect.MISSING and not origins.is_users_code(method)
 
 
 def _open_figures() -> set[int]:

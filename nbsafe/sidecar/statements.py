@@ -253,6 +253,16 @@ def only_shows(leaf: ast.stmt) -> bool:
     )
 
 
+def stores_into_what_it_is_given(node: ast.stmt) -> bool:
+    """Whether it assigns to an item or an attribute of a loop's variable, or of its own parameter."""
+    parts = list(ast.walk(node) if isinstance(node, FUNCTIONS) else running_nodes(node))
+    given = {part.arg for part in parts if isinstance(part, ast.arg)}
+    targets = [inner for part in parts if isinstance(part, ast.For) for inner in ast.walk(part.target)]
+    given.update(target.id for target in targets if isinstance(target, ast.Name))
+    stores = (p for p in parts if isinstance(p, (ast.Attribute, ast.Subscript)) and not isinstance(p.ctx, ast.Load))
+    return not given.isdisjoint(map(root_name, stores))
+
+
 def is_side_effect(leaf: ast.stmt) -> bool:
     return kind_of(leaf) == "other" and not isinstance(leaf, (ast.Pass, ast.Raise))
 

@@ -12,7 +12,7 @@ from nbsafe import introspect, origins
 from nbsafe.graph import edges
 from nbsafe.introspect import CodeNames, is_a
 from nbsafe.origins import notebook
-from nbsafe.transport import definitions, fingerprint, objects, type_hints
+from nbsafe.transport import definitions, fingerprint, objects, shared_values, type_hints
 from nbsafe.transport.reductions import Call
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
@@ -24,8 +24,9 @@ _UNPICKLES = frozenset({"pickle", "joblib", "dill", "allow_pickle", "weights_onl
 class CellGlobals:
     """The globals of one pickle. Each is sent once, as a call that sets it in the receiver's namespace."""
 
-    def __init__(self, absent: set[str], *, is_on: bool, with_stamps: bool) -> None:
+    def __init__(self, absent: set[str], *, is_on: bool, with_stamps: bool, is_a_message: bool) -> None:
         self._absent, self._is_on, self._with_stamps = absent, is_on, with_stamps
+        self._is_a_message = is_a_message
         self._waiting: dict[str, None] = {}
         self.sent: set[str] = set()
 
@@ -65,6 +66,10 @@ class CellGlobals:
         if name in self._absent:
             return Call(definitions.set_global, name, Call(objects.Absent, name), None)
         value = notebook.namespace[name]
+        if self._is_a_message and shared_values.passes_only_at_a_start(value):
+            # This replaces nothing that the worker has from its start, or from its initializer.
+            advice = "Make it before the pool, and set it in the pool's initializer, from initargs."
+            return Call(definitions.set_global, name, Call(objects.Absent, name, advice), None)
         return Call(definitions.set_global, name, value, fingerprint.stamp(value) if self._with_stamps else None)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import types
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from nbsafe import introspect, origins
@@ -59,6 +60,26 @@ def _names_in_hooks(cls: type) -> frozenset[str] | None:
     return frozenset(
         word for hook in hooks for f in introspect.functions_in(hook) for word in code_names(f.__code__).words
     )
+
+
+def properties_left_without(obj: Any, words: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The properties among `words` that read what a library's `__getstate__` drops, each with that attribute."""
+    cls = type(obj)
+    hook = class_attribute(cls, "__getstate__")
+    if type(hook) is not types.FunctionType or _names_in_hooks(cls) is None:
+        return
+    named = {name for name in code_names(hook.__code__).words if instance_dict(obj).get(name) is not None}
+    # One that a method assigns may be made again on first use.
+    for base in introspect.mro(cls) if named else ():
+        for name, member in introspect.class_dict(base).items():
+            if name != "__init__" and hook is not member:
+                functions = introspect.functions_in(member.fget if type(member) is property else member)
+                named.difference_update(*(code_names(function.__code__).attribute_writes for function in functions))
+    for name in sorted(words) if named else ():
+        getter = member.fget if type(member := class_attribute(cls, name)) is property else None
+        for attribute in named.intersection(getter.__code__.co_names) if type(getter) is types.FunctionType else ():
+            if type(state := hook(obj)) is dict and state.get(attribute) is None:
+                yield name, attribute
 
 
 def _is_added(cls: type, name: str, value: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import copyreg
 import functools
 import importlib
 import io
@@ -58,6 +59,19 @@ def with_safe_state(obj: object, reduced: Any) -> Any:
     return reduced if class_attribute(cls, "__getattr__") is MISSING else (*reduced[:3], *items, set_attributes)
 
 
+def without_own_new(obj: object, reduced: Any) -> Any:
+    """A cell's `__new__` did its work in the kernel. A singleton's would look for the instance that is being loaded."""
+    cls = type(obj)
+    if reduced[0] is not vars(copyreg)["__newobj__"] or len(reduced[1]) > 1 or not origins.is_notebook_code(cls):
+        return reduced
+    makers = [base for base in introspect.mro(cls)[:-1] if "__new__" in introspect.class_dict(base)]
+    return (_make_bare, (cls,), *reduced[2:]) if makers and all(map(origins.is_notebook_code, makers)) else reduced
+
+
+def _make_bare(cls: type) -> object:
+    return object.__new__(cls)
+
+
 def _be_own_attributes(obj: object, _: object) -> None:
     object.__setattr__(obj, "__dict__", obj)
 
@@ -71,6 +85,18 @@ def _make_weak_reference(cls: Any, target: object) -> object:
         return weakref.ref(_Empty())
     receiver.current.kept_alive.append(target)
     return cls(target)
+
+
+def _reduce_weak_proxy(proxy: Any) -> Reduction:
+    try:
+        # A proxy shows its target only as the owner of a method.
+        return _make_weak_reference, (weakref.proxy, proxy.__sizeof__.__self__)
+    except ReferenceError:
+        return _make_dead_proxy, ()
+
+
+def _make_dead_proxy() -> object:
+    return weakref.proxy(_Empty())
 
 
 def _reduce_weak_mapping(mapping: Any) -> Reduction:
@@ -192,6 +218,8 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction | str]] = {
     ("builtins", "mappingproxy"): lambda proxy: (_make_mapping_proxy, (dict(proxy),)),
     ("builtins", "weakref"): _reduce_weak_reference,
     ("weakref", "ReferenceType"): _reduce_weak_reference,
+    ("weakref", "ProxyType"): _reduce_weak_proxy,
+    ("weakref", "CallableProxyType"): _reduce_weak_proxy,
     ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
     ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
     ("_thread", "_local"): _reduce_thread_local,
@@ -231,13 +259,13 @@ def is_shared_ctype(obj: object) -> bool:
 class Absent:
     """Stands in a worker for a global that could not cross, and that no code seemed to need there."""
 
-    def __init__(self, name: str) -> None:
-        vars(self)["_name"] = name
+    def __init__(self, name: str, advice: str = "Create it in the worker, or do not use it there.") -> None:
+        vars(self).update(_name=name, _advice=advice)
 
     def _refuse(self, *args: object, **options: object) -> Any:
         raise NameError(
             f"{self._name} exists only in the notebook's own process, since it holds something that cannot "
-            "cross to a worker. Create it in the worker, or do not use it there."
+            f"cross to a worker. {self._advice}"
         )
 
     def __getattr__(self, name: str) -> Any:

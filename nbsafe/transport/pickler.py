@@ -35,6 +35,7 @@ from nbsafe.transport import (
     obstacles,
     receiver,
     references,
+    shared_values,
     tables,
     tokens,
 )
@@ -85,7 +86,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: list[object] = []
         self.files: set[str] = set()
         self.modules: set[str] = set()
-        self.globals = CellGlobals(options.absent_globals, is_on=options.with_globals, with_stamps=options.with_stamps)
+        self.globals = CellGlobals(
+            options.absent_globals,
+            is_on=options.with_globals,
+            with_stamps=options.with_stamps,
+            is_a_message=not options.has_segment,
+        )
         self.losses = losses.Watch()
         self._sidecars: set[str] = set()
         # No count: pickle asks twice for a function that its own closure leads to, and finishes only one answer.
@@ -251,6 +257,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reopening.reduce() if reopening and reopening.reduce else self._as_it_says(handle)
 
     def _array(self, array: Any) -> Any:
+        if array.base is not None and self.options.has_segment and (shared := shared_values.reduce_array(array)):
+            return shared
         if array.base is not None and (mapped := maps.plan_array(array)):
             self.repaired.append(array)
             if mapped.reduce:
@@ -271,7 +279,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._as_it_says(storage)
         if storage.is_shared():
             return self._inherit(storage)
-        return maps.reduce_mapped_storage(storage) or arrays.reduce_storage(storage, self.regions)
+        in_place = shared_values.reduce_storage(storage) or maps.reduce_mapped_storage(storage)
+        return in_place or arrays.reduce_storage(storage, self.regions)
 
     def _inherit(self, obj: object) -> Any:
         if not self.options.has_segment:
@@ -304,7 +313,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.losses.consider(obj)
         if type(reduced) is str and (reduced := references.reduce_named(obj, reduced, self.options.edited)) is MISSING:
             return NotImplemented
-        return objects.with_safe_state(obj, reduced) if type(reduced) is tuple else reduced
+        if type(reduced) is not tuple:
+            return reduced
+        return objects.with_safe_state(obj, objects.without_own_new(obj, reduced))
 
 
 class NanKeepingPickler(Pickler):

@@ -3,7 +3,8 @@
 Some classes leave out of their pickle what they keep in C, as an rtree index in memory does, which arrives
 empty. A worker compares such an object's length with the notebook's. A loss that leaves the length as it was
 is not seen; `nbsafe.compare` shows it. Attributes that you added to a library's object, and the properties of RDKit
-molecules, are carried.
+molecules, are carried. A property that reads what the pickle leaves out is reported too, such as a
+`LightningModule`'s `current_epoch` in a `collate_fn`.
 
 Bad (needs rtree):
 
@@ -44,12 +45,28 @@ list(DataLoader(range(2), num_workers=2, collate_fn=overlapping))
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
-from nbsafe.transport import obstacles
+from nbsafe.transport import losses, obstacles
 
 NAME = "lossy-pickle"
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    for node in () if subject.is_forked else subject.live_nodes():
+        for name, attribute in losses.properties_left_without(node.obj, subject.reach.live_words):
+            yield Finding(
+                NAME,
+                "warning",
+                f"{node.path}.{name}",
+                "",
+                f"Its library leaves {attribute} out of the pickle, so {name} has another value in a worker.",
+                f"Copy {name} to a plain attribute before each epoch, and read that in the code that workers run.",
+                place_of(node),
+            )
 
 
 def findings_for(measured: list[object], subject: Subject) -> list[Finding]:

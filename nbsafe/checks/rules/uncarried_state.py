@@ -3,7 +3,8 @@
 That is a value in a module that has changed since its import, cannot cross, and is read by code that workers
 run. It is a call that set something inside a library's C code. Or it is `hash()` of a string, which Python makes
 differ from one process to the next. The order of a set of strings
-follows from their hashes, so a set whose items get positions in a worker is reported too.
+follows from their hashes, and that of numbers from how the set was filled. So a set whose items get other positions in
+a worker is reported too.
 
 Bad:
 
@@ -30,6 +31,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.checks import syntax
@@ -51,7 +53,7 @@ _IGNORE_ORDER = frozenset(
 def check(subject: Subject) -> Iterator[Finding]:
     if not subject.is_forked:
         yield from _settings_kept_in_c(subject)
-        yield from _sets_of_strings(subject)
+        yield from _sets_in_another_order(subject)
 
 
 def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
@@ -74,31 +76,36 @@ def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def _sets_of_strings(subject: Subject) -> Iterator[Finding]:
+def _sets_in_another_order(subject: Subject) -> Iterator[Finding]:
     sets = {
         str(node.label).rpartition(".")[2]: node
         for node in subject.live_nodes()
-        if node.step in ("attribute", "member", "global", "closure") and _has_several_strings(node.obj)
+        if node.step in ("attribute", "member", "global", "closure") and _is_a_set_of_several(node.obj)
     }
     for function in subject.reach.live_functions if sets else ():
         is_named = not sets.keys().isdisjoint(introspect.code_names(function.__code__).words)
         tree = syntax.tree_of(function) if is_named else None
         for use in _given_positions(tree) if tree else ():
-            if node := sets.pop(syntax.word_of(use), None):
+            if (node := sets.pop(syntax.word_of(use), None)) and _has_another_order_there(node.obj):
                 yield Finding(
                     NAME,
                     "warning",
                     node.path,
-                    "set of strings",
+                    "set of strings" if type(next(iter(node.obj))) is str else "set",
                     "Its order differs from one process to the next, so workers go through it in another order.",
                     "Use sorted(...) of it, in the dataset and in the notebook alike.",
                     origins.place(function.__code__.co_filename, use.lineno),
                 )
 
 
-def _has_several_strings(obj: object) -> bool:
-    is_set = introspect.is_exactly(obj, set, frozenset)
-    return is_set and len(obj) > 1 and type(next(iter(obj))) is str  # type: ignore[arg-type,call-overload]
+def _is_a_set_of_several(obj: Any) -> bool:
+    return introspect.is_exactly(obj, set, frozenset) and len(obj) > 1
+
+
+def _has_another_order_there(items: Any) -> bool:
+    """Numbers hash alike everywhere, but their order also depends on how the set was filled."""
+    order = list(items)
+    return type(order[0]) is str or (all(map(introspect.is_scalar, order)) and list(set(order)) != order)
 
 
 def _given_positions(function: syntax.Function) -> Iterator[ast.expr]:

@@ -49,7 +49,7 @@ class Boot:
         output = Output(self._journal, None, patches)
         self._install(patches)
         try:
-            (process,) = self._parcel.open()
+            process, _ = self._parcel.open()
         except Exception:
             message = f"A new process could not load the notebook's objects:\n{traceback.format_exc()}"
             self._fail(origins.with_cell_places(message))
