@@ -122,6 +122,18 @@ def test_settings_of_the_process(nb):
     """)
 
 
+def test_a_csv_dialect_comes_and_goes(nb):
+    nb.run("""
+        import csv
+        csv.register_dialect("bars", delimiter="|", quoting=csv.QUOTE_NONE, escapechar="^")
+        try:
+            assert agree(lambda i: next(csv.reader(['"a"|b^|c'], "bars")))[0] == ['"a"', "b|c"]
+        finally:
+            csv.unregister_dialect("bars")
+        agree(lambda i: sorted(csv.list_dialects()))
+    """)
+
+
 def test_log_records_reach_the_kernels_handlers_once(nb):
     nb.run("""
         import logging

@@ -54,6 +54,18 @@ def _set_rdkit_logs(base: Any, status: str) -> None:
         (base.EnableLog if state == "enabled" else base.DisableLog)(log)
 
 
+def _csv_dialects(csv: Any) -> dict[str, dict[str, Any]]:
+    dialects = {name: csv.get_dialect(name) for name in csv.list_dialects()}
+    return {name: {key: getattr(each, key) for key in dir(each) if key[0] != "_"} for name, each in dialects.items()}
+
+
+def _set_csv_dialects(csv: Any, dialects: dict[str, dict[str, Any]]) -> None:
+    for name in set(csv.list_dialects()) - dialects.keys():
+        csv.unregister_dialect(name)
+    for name, options in dialects.items():
+        csv.register_dialect(name, **options)
+
+
 def _umask(os_module: Any) -> int:
     mask: int = os_module.umask(0o077)
     os_module.umask(mask)
@@ -109,6 +121,7 @@ _SWITCHES = {
     "recursion": _Switch("sys", lambda s: s.getrecursionlimit(), lambda s, value: s.setrecursionlimit(value)),
     "digits": _Switch("sys", lambda s: s.get_int_max_str_digits(), lambda s, value: s.set_int_max_str_digits(value)),
     "csv": _Switch("csv", lambda csv: csv.field_size_limit(), lambda csv, value: csv.field_size_limit(value)),
+    "csv dialects": _Switch("csv", _csv_dialects, _set_csv_dialects),
     "decimal": _Switch("decimal", lambda d: (d.getcontext().prec, d.getcontext().rounding), _set_decimal),
     "locale": _Switch("locale", lambda lc: lc.setlocale(lc.LC_ALL), lambda lc, value: lc.setlocale(lc.LC_ALL, value)),
     "sockets": _Switch("socket", lambda s: s.getdefaulttimeout(), lambda s, value: s.setdefaulttimeout(value)),
