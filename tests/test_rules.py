@@ -164,6 +164,11 @@ ORDINARY = {
             loaders.append(DataLoader(range(4), sampler=SubsetRandomSampler(chosen), num_workers=1))
         [list(each) for each in loaders]
     """,
+    "addresses that are only compared, beside large numbers": """
+        rows, STAMPS = [[0], [1]], {1_700_000_000_000_000: 0}
+        def count(i): return len({id(row) for row in rows}) + len(STAMPS)
+        load(count)
+    """,
     "a logger and a path": """
         import logging, pathlib
         log, root = logging.getLogger("data"), pathlib.Path()
@@ -238,6 +243,15 @@ def test_a_librarys_pipeline_gets_one_finding_whose_fix_works(spawn, module):
 def test_the_order_of_a_set_of_strings_is_reported(spawn, use):
     shown = spawn.run("CLASSES, HOT = {'cat', 'dog'}, []", f"def label(i):\n    {use}", "load(label);")
     assert "uncarried-state  global CLASSES (set of strings; cell 2, line 2)" in shown
+
+
+@pytest.mark.parametrize("rows", ["[[i] for i in range(4)]", "[(i, 'a') for i in range(4)]", "list(np.eye(4))"])
+@pytest.mark.parametrize("known", ["{id(row): 1 for row in rows}", "{id(rows[2])}"])
+def test_addresses_that_stand_for_objects_are_reported(spawn, rows, known):
+    shown = spawn.run(
+        f"rows = {rows}\nKNOWN = {known}", "def is_known(i): return id(rows[i]) in KNOWN", "load(is_known);"
+    )
+    assert "uncarried-state  global KNOWN (" in shown
 
 
 @pytest.mark.parametrize(

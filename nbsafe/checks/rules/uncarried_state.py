@@ -2,9 +2,9 @@
 
 That is a value in a module that has changed since its import, cannot cross, and is read by code that workers
 run. It is a call that set something inside a library's C code. Or it is `hash()` of a string, which Python makes
-differ from one process to the next. The order of a set of strings
-follows from their hashes, and that of numbers from how the set was filled. So a set whose items get other positions in
-a worker is reported too.
+differ from one process to the next. The order of a set of strings follows from their hashes, and that of numbers
+from how the set was filled. So a set whose items get other positions in a worker is reported too. So is a dict or set
+that is keyed by `id(...)`, since a worker's copies of the objects have other addresses.
 
 Bad:
 
@@ -35,8 +35,10 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.checks import syntax
+from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
+from nbsafe.graph import edges
 from nbsafe.sidecar.recorder import recorder
 from nbsafe.sidecar.statements import last_name
 from nbsafe.state import process_settings
@@ -44,6 +46,7 @@ from nbsafe.transport import packing
 from nbsafe.transport.reductions import Refusal
 
 NAME = "uncarried-state"
+_ITEMS_LOOKED_AT = 3000
 _IGNORE_ORDER = frozenset(
     {"sorted", "sort", "set", "frozenset", "len", "sum", "min", "max", "any", "all", "isin", "print"}
     | {"choice", "choices", "sample", "permutation", "shuffle"}
@@ -54,6 +57,7 @@ def check(subject: Subject) -> Iterator[Finding]:
     if not subject.is_forked:
         yield from _settings_kept_in_c(subject)
         yield from _sets_in_another_order(subject)
+        yield from _keyed_by_address(subject)
 
 
 def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
@@ -142,6 +146,27 @@ def _gone_through(node: ast.AST) -> list[ast.expr]:
         case ast.For() if any(isinstance(s, ast.Expr) and last_name(s.value) == "append" for s in node.body):
             return [node.iter]
     return []
+
+
+def _keyed_by_address(subject: Subject) -> Iterator[Finding]:
+    if not any("id" in introspect.code_names(each.__code__).global_reads for each in subject.reach.live_functions):
+        return
+    nodes = list(subject.live_nodes())
+    addresses = {id(node.obj) for node in nodes}
+    addresses.update(id(item) for node in nodes for _, _, item in edges.contents(node.obj, _ITEMS_LOOKED_AT)[0])
+    for node in nodes:
+        # The first item of a set, or the first value and key of a dict.
+        first = edges.contents(node.obj, 1)[0] if introspect.is_a(node.obj, (dict, set, frozenset)) else ()
+        if any(type(item) is int and item in addresses for _, _, item in first):
+            yield Finding(
+                NAME,
+                "warning",
+                node.path,
+                f"{introspect.short_name(node.obj)} of addresses",
+                "It holds id(...) of the notebook's objects. A worker's copies have other ids, so they are not found.",
+                "Key it by the sample's index or name, or keep the value on the object itself.",
+                place_of(node),
+            )
 
 
 def after_packing(uncarried: dict[str, Refusal]) -> Iterator[Finding]:
