@@ -10,6 +10,7 @@ import functools
 import importlib
 import inspect
 import multiprocessing
+import sys
 from typing import Any
 
 _LOADER = "torch.utils.data.dataloader"
@@ -100,6 +101,8 @@ INSTANCE_ATTRIBUTES = {
     "sampler": ("_num_samples",),
     "context": ("_name",),
     "shared value": ("_lock", "_obj._wrapper"),
+    "shared block": ("_fd",),
+    "arena": ("_state",) if sys.platform == "win32" else ("fd",),
     "loader": ("_DataLoader__multiprocessing_context",),
     "typed storage": ("_untyped_storage",),
     "memmap": ("_mmap",),

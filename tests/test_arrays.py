@@ -105,6 +105,56 @@ def test_views_of_a_shared_array_stay_shared(nb):
     assert nb.value("[array.tolist(), tensor.tolist()]") == [[1, 2, 3, 4]] * 2
 
 
+def test_views_of_a_shared_memory_block_stay_shared_and_cost_no_worker(nb):
+    shown = nb.run("""
+        from multiprocessing import shared_memory
+        block = shared_memory.SharedMemory(create=True, size=96)
+        block.unlink()
+        array = np.ndarray(8, "d", block.buf)[::2]
+        tensor = torch.from_numpy(np.ndarray(4, "d", block.buf, 64))
+        def fill(i):
+            array[i] = tensor[i] = array[i] + i
+            return os.getpid()
+        served_by = {pid for epoch in range(6) for pid in load(fill, 1)}
+    """)
+    assert shown == ""
+    assert nb.value("[array.tolist(), tensor.tolist()]") == [[0, 6, 12, 18]] * 2
+    assert nb.method == "fork" or nb.value("len(served_by)") < 6
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has handles in their place")
+def test_a_shared_value_leaves_no_descriptor_in_a_warm_worker(spawn):
+    spawn.run("""
+        import multiprocessing, psutil
+        count = multiprocessing.Value("i")
+        def look(i): return os.getpid(), psutil.Process().num_fds() + count.value
+        seen = [load(Each(look, 1), 1)[0] for epoch in range(12)]
+    """)
+    seen = spawn.value("seen")
+    counts = [count for pid, count in seen if pid == seen[-1][0]]
+    assert len(counts) > 2
+    assert counts[-1] == counts[1]
+
+
+def test_a_process_passes_a_shared_view_on_to_its_own_workers(spawn):
+    spawn.run("""
+        import multiprocessing
+        array = np.frombuffer(multiprocessing.RawArray("d", 4))
+        def fill(i): array[i] = i
+        child = multiprocessing.Process(target=load, args=(fill, 1))
+        child.start(); child.join(160)
+    """)
+    assert spawn.value("(child.exitcode, array.tolist())") == (0, [0, 1, 2, 3])
+
+
+def test_a_shared_memory_block_from_before_nbsafe_was_loaded(new_kernel):
+    kernel = new_kernel(extension=False)
+    kernel.run("from multiprocessing import shared_memory\nblock = shared_memory.SharedMemory(create=True, size=4)")
+    kernel.run("block.unlink()", "%load_ext nbsafe")
+    kernel.prepare().run("array = np.ndarray(4, 'u1', block.buf)\ndef fill(i): array[i] = i\nload(fill, 1)")
+    assert kernel.value("array.tolist()") == [0, 1, 2, 3]
+
+
 def test_the_file_system_sharing_strategy(new_kernel):
     kernel = new_kernel().prepare()
     kernel.run(

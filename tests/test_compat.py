@@ -8,7 +8,8 @@ import importlib.machinery
 import importlib.util
 import io
 import lzma
-import multiprocessing
+import multiprocessing.heap
+import multiprocessing.shared_memory
 import operator
 import re
 import signal
@@ -60,6 +61,11 @@ def image(folder):
     return images.open(folder / "a.tif")
 
 
+def shared_block(_):
+    (block := multiprocessing.shared_memory.SharedMemory(create=True, size=8)).unlink()
+    return block
+
+
 def started_process(_):
     (process := SPAWN.Process()).start()
     process.join(60)
@@ -72,6 +78,8 @@ INSTANCES = {
     "process": lambda _: SPAWN.Process(),
     "context": lambda _: SPAWN,
     "shared value": lambda _: SPAWN.Value("i"),
+    "shared block": shared_block,
+    "arena": lambda _: multiprocessing.heap.Arena(8),
     "sampler": lambda _: torch.utils.data.RandomSampler(range(2)),
     "loader": lambda _: torch.utils.data.DataLoader(range(2)),
     "typed storage": lambda _: torch.TypedStorage(1, dtype=torch.uint8, _internal=True),

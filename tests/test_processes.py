@@ -53,6 +53,40 @@ def test_a_living_pool_gets_new_code_and_globals_and_keeps_what_its_initializer_
     """)
 
 
+@pytest.mark.parametrize("pool", ["multiprocessing.Pool(1, start)", "ProcessPoolExecutor(1, initializer=start)"])
+def test_what_an_initializer_did_outlasts_the_notebooks_later_edits(nb, pool):
+    nb.run(f"""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        model, STATE, SCALE = None, {{}}, 1
+        class CFG: reader, size = None, 1
+        def start():
+            global model
+            model = STATE["model"] = CFG.reader = "the worker's"
+        def look(i): return model, STATE.get("model"), CFG.reader, CFG.size, SCALE
+        with {pool} as pool:
+            list(pool.map(look, [0]))
+            model = STATE["note"] = "the notebook's"
+            CFG.size = SCALE = 2
+            (seen,) = pool.map(look, [0])
+    """)
+    untouched = 1 if nb.method == "fork" else 2
+    assert nb.value("seen") == ("the worker's", "the worker's", "the worker's", untouched, untouched)
+
+
+def test_a_frame_that_an_initializer_only_read_is_kept_up_to_date(spawn):
+    pytest.importorskip("pandas")
+    spawn.run("""
+        import multiprocessing, pandas
+        frame = pandas.DataFrame({"size": [1, 2], "name": ["a", "b"]})
+        def first(i): return int(frame.loc[0]["size"])
+        with multiprocessing.Pool(1, first, [0]) as pool:
+            before = pool.map_async(first, [0]).get(80)
+            frame = frame.assign(size=7)
+            assert (before, pool.map_async(first, [0]).get(80)) == ([1], [7])
+    """)
+
+
 def test_a_wrapper_with_getattr_goes_to_a_pool_and_comes_back_in_a_batch(nb):
     nb.run("""
         import multiprocessing

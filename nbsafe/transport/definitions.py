@@ -92,12 +92,14 @@ def notebook_namespace() -> dict[str, Any]:
 
 
 def set_global(name: str, value: object, stamp: int | None) -> None:
-    if not notebook.is_kernel and _is_news(name, stamp, name in notebook.namespace):
+    if notebook.is_kernel or name in receiver.current.initialized:
+        return
+    if _is_news(name, stamp, name in notebook.namespace):
         notebook.namespace[name] = value
 
 
 def _is_news(key: object, stamp: int | None, is_present: bool) -> bool:
-    """Whether to apply a value. A pool's tasks bring the globals again, and must not undo its initializer's work."""
+    """Whether to apply a value. A pool's tasks bring the globals again, and must not undo earlier tasks' work."""
     stamps = receiver.current.stamps
     is_changed = stamp is not None and stamps.get(key, stamp) != stamp
     if stamp is not None:
@@ -176,6 +178,8 @@ def _fill_class(cls: type, key: tuple[Token, str], stamp: int | None, members: d
         return
     is_changed = _is_news(key, stamp, True)
     for name, value in members.items():
+        if (id(cls), name) in receiver.current.initialized:
+            continue
         if is_changed or name not in class_dict(cls) or name == "__abstractmethods__":
             _native_part(cls).__setattr__(cls, name, value)
 

@@ -30,6 +30,11 @@ def stamp(value: object) -> int:
     return hash((_summary(value), *(mark for node in reach.nodes for _, mark in _marks(node))))
 
 
+def marks_of(value: object) -> set[object]:
+    """An edit of the value adds to these. A library that fills a cache as the value is read may only take some away."""
+    return {_summary(value), *fingerprints(reach_of({"": value}, follow_code=False)).items()}
+
+
 def fingerprints(reach: Reach) -> dict[str, int]:
     """A checksum for each path that workers use."""
     found = {f"global {name}": _summary(notebook.namespace.get(name)) for name in reach.live_globals}

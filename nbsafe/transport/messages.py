@@ -9,7 +9,7 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.sidecar import registry
-from nbsafe.transport import nans, objects, packing, receiver, references, tokens
+from nbsafe.transport import initializers, nans, objects, packing, receiver, references, tokens
 from nbsafe.transport.pickler import Options, Pickler
 from nbsafe.transport.reductions import Reduction
 
@@ -72,6 +72,7 @@ def _find_or_load(token: tokens.Token, body: bytes) -> Any:
 def _load(token: tokens.Token, body: bytes) -> Any:
     if tokens.is_ours(token) and (original := tokens.find(token)) is not None:
         return original
+    initializers.note_first_task()
     checksum = zlib.crc32(body)
     if token not in _loaded or _loaded[token][0] != checksum:
         if not _loaded:

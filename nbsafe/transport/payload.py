@@ -13,12 +13,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafe import introspect, modules, origins
+from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.origins import Cell, notebook
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
 from nbsafe.state.witness import witness
-from nbsafe.transport import arrays, c_structures, messages, module_state, nans, packing, receiver, segments
+from nbsafe.transport import (
+    arrays,
+    c_structures,
+    messages,
+    module_state,
+    nans,
+    packing,
+    receiver,
+    segments,
+    shared_blocks,
+)
 from nbsafe.transport.pickler import Options, Pickler
 from nbsafe.transport.reductions import Call
 
@@ -115,6 +126,8 @@ class Payload:
         # As bytes, so that a failure to load them comes where it can be reported.
         class Pickler(reduction.ForkingPickler):  # type: ignore[misc]
             def reducer_override(self, obj: object) -> Any:
+                if ("multiprocessing.heap", "Arena") in kinds.lineage(type(obj)):
+                    return shared_blocks.reduce_arena(obj, reduction)
                 # A shared value names its class, which may be a cell's.
                 is_a_cells = origins.is_notebook_code(obj) or (
                     introspect.is_a(obj, type) and c_structures.reduce_derived_type(obj)

@@ -18,12 +18,17 @@ class Receiver:
     is_read_only: bool = False
     # Locks, queues and shared tensors, which multiprocessing pickled for this child alone.
     inherited: list[Any] = field(default_factory=list)
+    # The shared memory behind some of those, which this process may pass on to workers of its own.
+    arenas: list[Any] = field(default_factory=list)
     # Work that needs every global in place, such as compiling a numba function.
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     # Objects that only weak references lead to.
     kept_alive: list[object] = field(default_factory=list)
     # What the sender's globals and classes were when they were last applied here.
     stamps: dict[object, int] = field(default_factory=dict)
+    # In a pool's worker: its globals' checksums until the first task, and then those that its initializer changed.
+    on_arrival: dict[object, set[object]] | None = None
+    initialized: set[object] = field(default_factory=set)
     # For each object that arrived with another length: its number, and its length in the kernel and here.
     losses: list[tuple[int, int, int]] = field(default_factory=list)
     patches: Patches = field(default_factory=Patches)

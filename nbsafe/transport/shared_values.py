@@ -1,4 +1,4 @@
-"""The memory behind `multiprocessing.Array` and its kin, and the notebook's globals that a pool's workers must share.
+"""The memory behind `multiprocessing.Array` and `SharedMemory`, and the globals that a pool's workers must share.
 
 An array that views such memory looks like any other, and a copy of it would lose a worker's writes in silence. A
 tensor does not even say where its memory came from. So both are known by their address.
@@ -13,7 +13,7 @@ from nbsafe import introspect
 from nbsafe.graph import kinds
 from nbsafe.introspect import is_a
 from nbsafe.origins import notebook
-from nbsafe.transport import arrays, objects, obstacles
+from nbsafe.transport import arrays, objects, obstacles, shared_blocks
 from nbsafe.transport.reductions import Call, Reduction
 
 
@@ -28,8 +28,7 @@ def reduce_storage(storage: Any) -> Reduction | None:
 
 
 def _buffer_at(address: int, size: int) -> Call | None:
-    heap = sys.modules.get("multiprocessing.heap")
-    for arena in list(heap.BufferWrapper._heap._arenas) if heap and size else ():
+    for arena in shared_blocks.arenas() if size else ():
         if 0 <= (offset := address - arrays.address_of(arena.buffer)) < arena.size:
             return Call(_part_of, arena, offset, size)
     return None

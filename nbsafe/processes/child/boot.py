@@ -14,7 +14,7 @@ from nbsafe import origins
 from nbsafe.findings import NbSafeError
 from nbsafe.patching import Patches
 from nbsafe.settings import settings
-from nbsafe.transport import receiver
+from nbsafe.transport import initializers, receiver
 from nbsafe.transport.payload import Parcel
 from nbsafe.workers.child import lifeline
 from nbsafe.workers.child.output import Output
@@ -55,6 +55,7 @@ class Boot:
             self._fail(origins.with_cell_places(message))
             return 1
         output.note_handlers()
+        initializers.note_arrival()
         try:
             return int(process._bootstrap(parent_sentinel))
         finally:

@@ -14,7 +14,7 @@ import weakref
 from typing import Any
 
 from nbsafe.introspect import instance_dict, is_a, words_of
-from nbsafe.transport import arrays, receiver
+from nbsafe.transport import arrays, receiver, shared_blocks
 from nbsafe.transport.handles import descriptors
 from nbsafe.transport.handles.descriptors import Located
 from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, reopen_with, writable
@@ -139,7 +139,7 @@ def plan_array(array: Any) -> Reopening | None:
             base = base.obj if type(base) is memoryview else instance_dict(base).get("base")
         if base is None:
             return None
-    if any(base is memory for memory in receiver.current.memories):
+    if any(base is memory for memory in receiver.current.memories) or shared_blocks.is_a_block(base):
         return None
     if base.closed:
         return closed()

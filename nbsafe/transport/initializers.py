@@ -1,0 +1,38 @@
+"""In a pool's worker: tell what its initializer did, so that the globals which come with tasks do not undo it.
+
+A task brings the notebook's present globals. If the notebook has changed one that the initializer had set or filled,
+the worker would lose that work in silence, where a forked one keeps it. Each kind of pool calls its initializer in
+its own way. So this compares the globals as they arrived with the globals as the first task finds them.
+"""
+
+from __future__ import annotations
+
+from nbsafe import introspect, origins
+from nbsafe.origins import notebook
+from nbsafe.transport import fingerprint, receiver
+
+
+def note_arrival() -> None:
+    receiver.current.on_arrival = _marks()
+
+
+def note_first_task() -> None:
+    here = receiver.current
+    if here.on_arrival is not None:
+        here.initialized = {place for place, marks in _marks().items() if marks - here.on_arrival.get(place, set())}
+        here.on_arrival = None
+
+
+def _marks() -> dict[object, set[object]]:
+    """For each global by its name, and for each attribute of a cell's class by the class's id and its name."""
+    places: dict[object, object] = {}
+    for name, value in list(notebook.namespace.items()):
+        if not name.startswith("__"):
+            places[name] = value
+        if introspect.is_a(value, type) and origins.is_notebook_code(value):
+            members = introspect.class_dict(value).items()
+            places |= {(id(value), key): member for key, member in members if not key.startswith("__")}
+    return {
+        place: {id(value)} if introspect.is_definition(value) else fingerprint.marks_of(value)
+        for place, value in places.items()
+    }
