@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbsafe.findings import Finding, NbSafeError, Report
 
 if TYPE_CHECKING:
+    from nbsafe.handles import register_reopener
     from nbsafe.notebook.extension import load_ipython_extension as load_ipython_extension
     from nbsafe.notebook.extension import unload_ipython_extension as unload_ipython_extension
     from nbsafe.tools.check import check
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from nbsafe.tools.per_worker import per_worker
     from nbsafe.tools.tune import tune
     from nbsafe.tools.update import update
-    from nbsafe.transport.handles import register_reopener
 
 __version__ = "0.2.0"
 __all__ = ["Finding", "NbSafeError", "Report", "check", "compare", "per_worker", "register_reopener", "tune", "update"]
@@ -27,7 +27,7 @@ _HOMES = {
     "per_worker": "nbsafe.tools.per_worker",
     "tune": "nbsafe.tools.tune",
     "update": "nbsafe.tools.update",
-    "register_reopener": "nbsafe.transport.handles",
+    "register_reopener": "nbsafe.handles",
     "load_ipython_extension": "nbsafe.notebook.extension",
     "unload_ipython_extension": "nbsafe.notebook.extension",
 }

@@ -8,12 +8,13 @@ import types
 import warnings
 
 from nbsafe import compat
+from nbsafe.handles import openings
 from nbsafe.patching import Patches
 from nbsafe.processes import patches as process_patches
 from nbsafe.settings import settings
 from nbsafe.sidecar import other_picklers
 from nbsafe.state.witness import witness
-from nbsafe.transport import openings, shared_blocks
+from nbsafe.transport import shared_blocks
 
 
 def install(patches: Patches) -> None:

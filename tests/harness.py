@@ -172,7 +172,7 @@ class Kernel:
                 sys.modules["nbsafe.sidecar.registry"].sidecars.clear()
                 os.chdir({str(folder)!r})
                 origins.notebook.reset(get_ipython().user_ns, is_kernel=True, folder=os.getcwd())
-                sys.modules["nbsafe.sidecar.recorder"].recorder.reset()
+                sys.modules["nbsafe.history.recorder"].recorder.reset()
                 for name, value in vars(settings.Settings()).items():
                     get_ipython().run_line_magic("config", f"NbSafe.{{name}} = {{value!r}}")
                 reporting.reporter.forget()

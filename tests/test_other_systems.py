@@ -12,9 +12,9 @@ from multiprocessing import connection
 
 import pytest
 
+from nbsafe.handles import descriptors, maps, sqlite
+from nbsafe.reductions import Refusal
 from nbsafe.transport import segments
-from nbsafe.transport.handles import descriptors, maps, sqlite
-from nbsafe.transport.reductions import Refusal
 from nbsafe.workers import channel, memory
 
 pytestmark = pytest.mark.core

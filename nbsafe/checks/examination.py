@@ -11,10 +11,10 @@ from nbsafe.checks.refusals import refused
 from nbsafe.checks.rules import RULES
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding, Report
+from nbsafe.handles import descriptors
 from nbsafe.reporting import is_ignored
 from nbsafe.settings import settings
 from nbsafe.transport import packing
-from nbsafe.transport.handles import descriptors
 from nbsafe.transport.pickler import Options
 
 _ITEM = re.compile(r"\[[^\]]*\]")

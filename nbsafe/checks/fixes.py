@@ -15,8 +15,8 @@ from typing import NamedTuple
 from nbsafe import introspect, origins
 from nbsafe.checks import syntax
 from nbsafe.graph.walk import Node
+from nbsafe.history.steps import history
 from nbsafe.origins import Cell, notebook
-from nbsafe.sidecar.history import history
 
 _KEEPS_ITS_FILE = re.compile(r"r[bt]?\+[bt]?|a[bt+]*")
 

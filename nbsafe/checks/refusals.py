@@ -11,8 +11,8 @@ from nbsafe.checks import fixes, syntax
 from nbsafe.findings import Finding
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Node, Reach
+from nbsafe.reductions import PER_WORKER, Refusal
 from nbsafe.transport import obstacles
-from nbsafe.transport.reductions import PER_WORKER, Refusal
 
 _PARTS_OF_OTHERS = frozenset({*sys.stdlib_module_names, "_cffi_backend", "cffi"})
 

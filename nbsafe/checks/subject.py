@@ -14,10 +14,10 @@ from nbsafe.checks.refusals import is_opened_on_first_use, place_of, recognisabl
 from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import instance_dict, is_a
+from nbsafe.reductions import Refusal
 from nbsafe.settings import settings
 from nbsafe.transport import obstacles
 from nbsafe.transport.reach import reach_of
-from nbsafe.transport.reductions import Refusal
 
 # Samplers stay in the kernel.
 CROSSING = ("dataset", "collate_fn", "worker_init_fn")

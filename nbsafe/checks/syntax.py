@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafe import introspect, origins
+from nbsafe.history.statements import FUNCTIONS, first_line
 from nbsafe.introspect import MISSING, code_names, is_a
-from nbsafe.sidecar.statements import FUNCTIONS, first_line
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _CONTAINERS = (list, tuple, set, frozenset, dict)

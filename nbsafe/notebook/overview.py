@@ -8,12 +8,12 @@ from typing import Any
 
 from nbsafe.checks.subject import is_loader, start_method, workers_of
 from nbsafe.findings import plural
+from nbsafe.history.steps import history
 from nbsafe.introspect import is_a
 from nbsafe.notebook.display import Page, Table
 from nbsafe.origins import notebook
 from nbsafe.settings import settings
 from nbsafe.sidecar import registry, store
-from nbsafe.sidecar.history import history
 from nbsafe.tools.check import check
 from nbsafe.transport import segments
 from nbsafe.workers import memory

@@ -15,14 +15,15 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from nbsafe import reporting
+from nbsafe.history import earlier_cells, effects
+from nbsafe.history.recorder import recorder
+from nbsafe.history.running import Run
+from nbsafe.history.statements import statements_of
 from nbsafe.notebook import marking
 from nbsafe.origins import Cell, notebook
 from nbsafe.patching import Patches
-from nbsafe.sidecar import earlier_cells, effects, registry, store
+from nbsafe.sidecar import registry, store
 from nbsafe.sidecar.marking import MarkedCell, tell_of_changes
-from nbsafe.sidecar.recorder import recorder
-from nbsafe.sidecar.running import Run
-from nbsafe.sidecar.statements import statements_of
 
 _TASK = "following the notebook's statements"
 

@@ -20,12 +20,12 @@ from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 from nbsafe.processes.child import pool_worker
 from nbsafe.processes.child.boot import Boot
+from nbsafe.reductions import Call
 from nbsafe.settings import settings
 from nbsafe.transport import definitions, messages, segments, shared_values
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
 from nbsafe.transport.reach import reach_of
-from nbsafe.transport.reductions import Call
 from nbsafe.workers.journal import Journal
 from nbsafe.workers.pool import pool
 from nbsafe.workers.relay import Relay

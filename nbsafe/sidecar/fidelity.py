@@ -8,9 +8,9 @@ import types
 from typing import Any
 
 from nbsafe import introspect, origins
+from nbsafe.history.statements import FUNCTIONS, is_literal, last_name, same_literal
 from nbsafe.introspect import class_dict, functions_in, is_a, is_scalar
 from nbsafe.sidecar.planning import Plan
-from nbsafe.sidecar.statements import FUNCTIONS, is_literal, last_name, same_literal
 
 _PURE_CALLS = frozenset(
     {"dataclass", "field", "property", "setter", "deleter", "staticmethod", "classmethod", "cached_property"}

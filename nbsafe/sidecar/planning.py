@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from nbsafe import origins
+from nbsafe.history import flaws, lambdas
+from nbsafe.history.imports import Import
+from nbsafe.history.running import settings_behind
+from nbsafe.history.statements import is_builtin, last_name, running_nodes
+from nbsafe.history.steps import Flaw, Step, flaw_of, history
 from nbsafe.origins import notebook
-from nbsafe.sidecar import flaws, lambdas
-from nbsafe.sidecar.history import Flaw, Step, flaw_of, history
-from nbsafe.sidecar.imports import Import
-from nbsafe.sidecar.running import settings_behind
-from nbsafe.sidecar.statements import is_builtin, last_name, running_nodes
 
 # Gives the module from which another cell's definition can be imported, or None if it has to be copied.
 Lend = Callable[[str], str | None]

@@ -17,13 +17,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbsafe import introspect, origins
+from nbsafe.history.statements import first_line
+from nbsafe.history.steps import flaw_of, history, signature_of
 from nbsafe.introspect import class_dict, instance_dict, is_a
 from nbsafe.modules import SIDECAR_PACKAGE, stamp_of
 from nbsafe.origins import Cell, notebook
 from nbsafe.sidecar import fidelity, store
-from nbsafe.sidecar.history import flaw_of, history, signature_of
 from nbsafe.sidecar.planning import Plan
-from nbsafe.sidecar.statements import first_line
 from nbsafe.sidecar.text import Text
 
 sidecars: dict[str, Sidecar] = {}

@@ -7,9 +7,9 @@ import re
 import textwrap
 from dataclasses import dataclass
 
+from nbsafe.history.imports import Import, import_lines
+from nbsafe.history.steps import Step
 from nbsafe.sidecar import store
-from nbsafe.sidecar.history import Step
-from nbsafe.sidecar.imports import Import, import_lines
 from nbsafe.sidecar.planning import Group, Plan
 
 # A line of the file, with the cell number and line that it came from.

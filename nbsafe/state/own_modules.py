@@ -27,8 +27,8 @@ from typing import Any
 
 from nbsafe import introspect, modules, origins
 from nbsafe.graph import edges
+from nbsafe.history.statements import bound_names, is_simple
 from nbsafe.introspect import MISSING, class_attribute, class_dict, code_names, instance_dict, is_a
-from nbsafe.sidecar.statements import bound_names, is_simple
 from nbsafe.state import scope
 from nbsafe.state.places import Edit, Item, Place, entries_of
 

@@ -15,9 +15,10 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from nbsafe import receiver
 from nbsafe.introspect import class_attribute, instance_dict, is_a
-from nbsafe.transport import receiver, segments
-from nbsafe.transport.reductions import Call, Reduction, set_attributes
+from nbsafe.reductions import Call, Reduction, set_attributes
+from nbsafe.transport import segments
 from nbsafe.transport.segments import Segment
 
 _ALIGNMENT = 64

@@ -10,7 +10,7 @@ import operator
 from typing import Any
 
 from nbsafe import introspect
-from nbsafe.transport.reductions import Reduction
+from nbsafe.reductions import Reduction
 
 
 def is_structure(cls: type) -> bool:

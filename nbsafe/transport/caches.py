@@ -9,9 +9,9 @@ from typing import Any
 
 from nbsafe import introspect
 from nbsafe.graph import edges
+from nbsafe.reductions import Reduction
 from nbsafe.transport import obstacles
 from nbsafe.transport.reach import reach_of
-from nbsafe.transport.reductions import Reduction
 
 Entry = tuple[tuple[Any, ...], dict[str, Any], Any]
 

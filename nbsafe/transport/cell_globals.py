@@ -12,8 +12,8 @@ from nbsafe import introspect, origins
 from nbsafe.graph import edges
 from nbsafe.introspect import CodeNames, is_a
 from nbsafe.origins import notebook
+from nbsafe.reductions import Call
 from nbsafe.transport import definitions, fingerprint, objects, shared_values, type_hints
-from nbsafe.transport.reductions import Call
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _QUERIED = re.compile(r"@(\w+)")

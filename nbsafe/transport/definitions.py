@@ -18,11 +18,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect
+from nbsafe import introspect, receiver
 from nbsafe.introspect import class_dict, mro
 from nbsafe.origins import notebook
-from nbsafe.transport import c_structures, receiver, tokens
-from nbsafe.transport.reductions import Call, Reduction, nothing
+from nbsafe.reductions import Call, Reduction, nothing
+from nbsafe.transport import c_structures, tokens
 from nbsafe.transport.tokens import Token
 from nbsafe.transport.type_hints import annotations_of
 

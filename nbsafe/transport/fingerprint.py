@@ -10,13 +10,13 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import handles, introspect, origins
 from nbsafe.graph import edges, kinds, walk
 from nbsafe.graph.walk import Node, Reach
+from nbsafe.handles import maps
 from nbsafe.introspect import is_a, is_scalar
 from nbsafe.origins import notebook
-from nbsafe.transport import arrays, handles, obstacles
-from nbsafe.transport.handles import maps
+from nbsafe.transport import arrays, obstacles
 from nbsafe.transport.reach import reach_of
 
 # Up to these sizes every byte and every item counts. Beyond them a sample does, since this runs at every epoch.

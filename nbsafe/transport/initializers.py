@@ -7,9 +7,9 @@ its own way. So this compares the globals as they arrived with the globals as th
 
 from __future__ import annotations
 
-from nbsafe import introspect, origins
+from nbsafe import introspect, origins, receiver
 from nbsafe.origins import notebook
-from nbsafe.transport import fingerprint, receiver
+from nbsafe.transport import fingerprint
 
 
 def note_arrival() -> None:

@@ -13,11 +13,11 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import introspect, origins, receiver
 from nbsafe.graph import edges
 from nbsafe.introspect import MISSING, class_attribute, code_names, instance_dict, is_a
-from nbsafe.transport import obstacles, receiver
-from nbsafe.transport.reductions import Reduction
+from nbsafe.reductions import Reduction
+from nbsafe.transport import obstacles
 
 _HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 _MOST_MEASURED = 64

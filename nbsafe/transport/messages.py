@@ -7,11 +7,11 @@ import pickle
 import zlib
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import introspect, origins, receiver
+from nbsafe.reductions import Reduction
 from nbsafe.sidecar import registry
-from nbsafe.transport import initializers, nans, objects, packing, receiver, references, tokens
+from nbsafe.transport import initializers, nans, objects, packing, references, tokens
 from nbsafe.transport.pickler import Options, Pickler
-from nbsafe.transport.reductions import Reduction
 
 # The checksum of the bytes that last brought each definition here, and what they gave.
 _loaded: dict[tokens.Token, tuple[int, Any]] = {}

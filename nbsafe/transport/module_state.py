@@ -14,17 +14,17 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe import introspect, origins, reporting
+from nbsafe import introspect, origins, receiver, reporting
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Reach
 from nbsafe.introspect import MISSING
+from nbsafe.reductions import Refusal
 from nbsafe.state import carrying, own_modules, spared_files
 from nbsafe.state.places import Edit, Place
 from nbsafe.state.snapshot import Change
 from nbsafe.state.witness import witness
-from nbsafe.transport import obstacles, receiver
+from nbsafe.transport import obstacles
 from nbsafe.transport.pickler import Options, Pickler
-from nbsafe.transport.reductions import Refusal
 
 
 class ModuleState:

@@ -15,11 +15,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe import introspect, modules, origins
+from nbsafe import introspect, modules, origins, receiver
 from nbsafe.graph import kinds
 from nbsafe.introspect import MISSING, class_attribute, instance_dict
-from nbsafe.transport import definitions, receiver, type_hints
-from nbsafe.transport.reductions import Call, Reduction, set_attributes
+from nbsafe.reductions import Call, Reduction, set_attributes
+from nbsafe.transport import definitions, type_hints
 
 
 def sentinels(cls: type) -> dict[int, tuple[str, str]]:

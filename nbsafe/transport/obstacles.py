@@ -11,11 +11,11 @@ from typing import Any
 
 import cloudpickle
 
-from nbsafe import introspect
+from nbsafe import handles, introspect
 from nbsafe.graph import kinds
 from nbsafe.introspect import MISSING, class_attribute, class_dict, instance_dict, is_a, type_field
-from nbsafe.transport import c_structures, handles, objects
-from nbsafe.transport.reductions import PER_WORKER, Refusal
+from nbsafe.reductions import PER_WORKER, Refusal
+from nbsafe.transport import c_structures, objects
 
 _RUNNING = "It is a computation in progress, which cannot be copied."
 _GENERATOR = _RUNNING, "Keep list(...) of it, or call the generator's function inside the dataset's __iter__."

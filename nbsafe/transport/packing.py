@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 from nbsafe import introspect, modules, origins
 from nbsafe.graph.walk import Node, Reach
+from nbsafe.handles import descriptors
 from nbsafe.introspect import is_a
+from nbsafe.reductions import Call, Refusal
 from nbsafe.sidecar import registry
 from nbsafe.state import own_modules, scope
 from nbsafe.transport import module_state, nans, obstacles, tables
-from nbsafe.transport.handles import descriptors
 from nbsafe.transport.module_state import ModuleState
 from nbsafe.transport.pickler import NanKeepingPickler, NeedsByValue, Options, Pickler
 from nbsafe.transport.reach import reach_of
-from nbsafe.transport.reductions import Call, Refusal
 
 _DEEP_SEARCH_LIMIT = 200_000
 

@@ -12,26 +12,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import introspect, modules, origins
+from nbsafe import introspect, modules, origins, receiver
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.origins import Cell, notebook
+from nbsafe.reductions import Call
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
 from nbsafe.state.witness import witness
-from nbsafe.transport import (
-    arrays,
-    c_structures,
-    messages,
-    module_state,
-    nans,
-    packing,
-    receiver,
-    segments,
-    shared_blocks,
-)
+from nbsafe.transport import arrays, c_structures, messages, module_state, nans, packing, segments, shared_blocks
 from nbsafe.transport.pickler import Options, Pickler
-from nbsafe.transport.reductions import Call
 
 
 @dataclass

@@ -16,11 +16,13 @@ from typing import Any
 
 import cloudpickle
 
-from nbsafe import introspect, modules, origins
+from nbsafe import handles, introspect, modules, origins, receiver
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node
+from nbsafe.handles import maps
 from nbsafe.introspect import MISSING, code_names, instance_dict, is_a
 from nbsafe.origins import notebook
+from nbsafe.reductions import PER_WORKER, Call, Reduction, Refusal, nothing
 from nbsafe.sidecar import registry
 from nbsafe.transport import (
     arrays,
@@ -28,20 +30,16 @@ from nbsafe.transport import (
     caches,
     definitions,
     fingerprint,
-    handles,
     losses,
     nans,
     objects,
     obstacles,
-    receiver,
     references,
     shared_values,
     tables,
     tokens,
 )
 from nbsafe.transport.cell_globals import CellGlobals
-from nbsafe.transport.handles import maps
-from nbsafe.transport.reductions import PER_WORKER, Call, Reduction, Refusal, nothing
 
 
 class NeedsByValue(Exception):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nbsafe import introspect
+from nbsafe import handles, introspect
 from nbsafe.graph import kinds, walk
 from nbsafe.graph.walk import Reach
-from nbsafe.transport import handles, obstacles
+from nbsafe.transport import obstacles
 
 
 def reach_of(roots: Mapping[str, object], *, exhaustive: bool = False, follow_code: bool = True) -> Reach:

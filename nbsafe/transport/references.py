@@ -10,12 +10,12 @@ import types
 import typing
 from typing import Any
 
-from nbsafe import introspect, modules, origins
+from nbsafe import introspect, modules, origins, receiver
 from nbsafe.graph import edges
 from nbsafe.introspect import MISSING, attribute, instance_dict
 from nbsafe.origins import notebook
-from nbsafe.transport import receiver, tokens
-from nbsafe.transport.reductions import Reduction, Refusal, blank
+from nbsafe.reductions import Reduction, Refusal, blank
+from nbsafe.transport import tokens
 
 Edited = set[tuple[int, str]]
 

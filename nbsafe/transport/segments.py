@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbsafe.findings import NbSafeError
-from nbsafe.transport.reductions import Call
+from nbsafe.reductions import Call
 
 _SMALLEST = 1 << 20
 _WORTH_A_THREAD = 32 << 20

@@ -14,9 +14,9 @@ import sys
 import weakref
 from typing import Any
 
+from nbsafe import receiver
 from nbsafe.patching import Patches
-from nbsafe.transport import receiver
-from nbsafe.transport.reductions import Reduction
+from nbsafe.reductions import Reduction
 
 _arenas: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 

@@ -13,8 +13,8 @@ from nbsafe import introspect
 from nbsafe.graph import kinds
 from nbsafe.introspect import is_a
 from nbsafe.origins import notebook
+from nbsafe.reductions import Call, Reduction
 from nbsafe.transport import arrays, objects, obstacles, shared_blocks
-from nbsafe.transport.reductions import Call, Reduction
 
 
 def reduce_array(array: Any) -> Reduction | None:

@@ -22,8 +22,8 @@ from typing import Any
 
 from nbsafe import introspect
 from nbsafe.graph.walk import Reach
+from nbsafe.reductions import Call, Reduction
 from nbsafe.transport import arrays, records
-from nbsafe.transport.reductions import Call, Reduction
 from nbsafe.transport.segments import Segment
 
 _SHORTEST, _WORTH_SHARING = 10_000, 200_000

@@ -10,8 +10,8 @@ from typing import Any
 
 from nbsafe import origins
 from nbsafe.introspect import MISSING
+from nbsafe.reductions import Reduction
 from nbsafe.transport import references
-from nbsafe.transport.reductions import Reduction
 
 
 def annotations_of(definition: Any) -> dict[str, Any]:

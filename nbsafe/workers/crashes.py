@@ -11,8 +11,7 @@ import signal
 import sys
 from collections.abc import Iterable
 
-from nbsafe import origins
-from nbsafe.transport import receiver
+from nbsafe import origins, receiver
 
 _WINDOWS_FAULTS = {
     0xC0000005: "an access violation",

@@ -13,9 +13,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from nbsafe import handles
 from nbsafe.graph.walk import Reach
-from nbsafe.transport import handles
-from nbsafe.transport.handles import descriptors, files
+from nbsafe.handles import descriptors, files
 
 
 def of_open_files(reach: Reach | None = None) -> dict[int, tuple[int, int]]:

@@ -48,14 +48,14 @@ import itertools
 import operator
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import handles, introspect, origins
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import edges, kinds
 from nbsafe.introspect import instance_dict, is_a
 from nbsafe.settings import settings
-from nbsafe.transport import handles, obstacles
+from nbsafe.transport import obstacles
 
 NAME = "lost-cache"
 _MOST_WATCHED, _LONGEST_LIST = 32, 1_000_000

@@ -40,12 +40,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe import introspect, origins
+from nbsafe import handles, introspect, origins
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node
-from nbsafe.transport import handles
-from nbsafe.transport.reductions import Refusal
+from nbsafe.reductions import Refusal
 
 NAME = "open-handle"
 FIX = "To run without nbsafe, keep only the path, and open it inside __getitem__."

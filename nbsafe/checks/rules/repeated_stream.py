@@ -40,8 +40,8 @@ from nbsafe.checks import syntax
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import kinds
+from nbsafe.history.statements import bound_names, last_name
 from nbsafe.introspect import class_attribute, code_names, is_a
-from nbsafe.sidecar.statements import bound_names, last_name
 
 NAME = "repeated-stream"
 _KNOWS_ITS_WORKER = frozenset(

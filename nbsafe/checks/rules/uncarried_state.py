@@ -39,11 +39,11 @@ from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import edges
-from nbsafe.sidecar.recorder import recorder
-from nbsafe.sidecar.statements import last_name
+from nbsafe.history.recorder import recorder
+from nbsafe.history.statements import last_name
+from nbsafe.reductions import Refusal
 from nbsafe.state import process_settings
 from nbsafe.transport import packing
-from nbsafe.transport.reductions import Refusal
 
 NAME = "uncarried-state"
 _ITEMS_LOOKED_AT = 3000

@@ -19,7 +19,7 @@ from nbsafe.cli.flow.values import (
     Value,
     options,
 )
-from nbsafe.sidecar.statements import bound_names
+from nbsafe.history.statements import bound_names
 
 _CHOOSES_ITS_STATE = ("__getstate__", "__reduce__", "__reduce_ex__")
 _RUN_BY_WORKERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")

@@ -24,7 +24,7 @@ from nbsafe.cli.flow.values import (
     options,
     sequence,
 )
-from nbsafe.sidecar.statements import last_name
+from nbsafe.history.statements import last_name
 
 _MOST_ROUNDS = 12
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp

@@ -26,7 +26,7 @@ from nbsafe.cli.flow.values import (
     options,
 )
 from nbsafe.cli.results import Place
-from nbsafe.sidecar.statements import last_name
+from nbsafe.history.statements import last_name
 
 
 class Interpreter(Expressions):

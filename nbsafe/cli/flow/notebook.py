@@ -12,7 +12,7 @@ from nbsafe.cli.flow.expressions import TooLong
 from nbsafe.cli.flow.interpreter import Interpreter
 from nbsafe.cli.flow.values import Arguments, Class, Definition, Function, Instance, Scope, options
 from nbsafe.cli.results import Place, StaticFinding
-from nbsafe.sidecar.statements import bound_names, kind_of, last_name
+from nbsafe.history.statements import bound_names, kind_of, last_name
 
 _MOST_STEPS = 200_000
 

@@ -10,7 +10,7 @@ from nbsafe.checks.subject import ELSEWHERE
 from nbsafe.cli.flow import handles
 from nbsafe.cli.flow.extension import Extension
 from nbsafe.cli.flow.values import Definition, Handle
-from nbsafe.transport.handles.reopening import writable
+from nbsafe.handles.reopening import writable
 
 _NOT_SENT = f"Workers {ELSEWHERE} cannot be given it."
 _LOAD = "Put %load_ext nbsafe at the top of the notebook."

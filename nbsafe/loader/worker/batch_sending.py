@@ -18,13 +18,13 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
-from nbsafe import introspect, origins
+from nbsafe import introspect, origins, receiver
 from nbsafe.findings import NbSafeError
 from nbsafe.loader.worker import current_samples
 from nbsafe.loader.worker.failures import WorkerFailure
-from nbsafe.transport import messages, obstacles, receiver, tokens
+from nbsafe.reductions import Call
+from nbsafe.transport import messages, obstacles, tokens
 from nbsafe.transport.reach import reach_of
-from nbsafe.transport.reductions import Call
 from nbsafe.workers import crashes
 from nbsafe.workers.child.output import Output
 

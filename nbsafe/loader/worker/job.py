@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from nbsafe import compat, origins
+from nbsafe import compat, origins, receiver
 from nbsafe.checks.rules import uncarried_state
 from nbsafe.findings import Finding
 from nbsafe.loader.worker import collation, current_samples
@@ -24,9 +24,8 @@ from nbsafe.loader.worker.failures import WorkerFailure
 from nbsafe.loader.worker.observing import Observer
 from nbsafe.loader.worker.unwinding import Unwinding
 from nbsafe.patching import Patches
-from nbsafe.transport import receiver
+from nbsafe.reductions import nothing
 from nbsafe.transport.payload import Parcel
-from nbsafe.transport.reductions import nothing
 from nbsafe.workers import file_offsets, pokes
 from nbsafe.workers.child import lifeline
 from nbsafe.workers.child.output import Output

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any
 
-from nbsafe import origins
+from nbsafe import origins, receiver
 from nbsafe.findings import NbSafeError
 from nbsafe.patching import Patches
 from nbsafe.settings import settings
-from nbsafe.transport import initializers, receiver
+from nbsafe.transport import initializers
 from nbsafe.transport.payload import Parcel
 from nbsafe.workers.child import lifeline
 from nbsafe.workers.child.output import Output

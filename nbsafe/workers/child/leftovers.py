@@ -20,15 +20,15 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect, modules
+from nbsafe import introspect, modules, receiver
 from nbsafe.graph import edges
+from nbsafe.handles import descriptors
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 from nbsafe.state import importlib_bootstrap, undoing
 from nbsafe.state.process_settings import loggers
 from nbsafe.state.witness import witness
-from nbsafe.transport import receiver, tables, tokens
-from nbsafe.transport.handles import descriptors
+from nbsafe.transport import tables, tokens
 
 _MOST_EVENT_DESCRIPTORS, _MOST_THREADS = 8, 128
 _SIGNALS = [

@@ -5,10 +5,10 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from nbsafe.history import flaws, statements
+from nbsafe.history.running import Run, is_changeable
+from nbsafe.history.steps import Step, history
 from nbsafe.origins import Cell, notebook
-from nbsafe.sidecar import flaws, statements
-from nbsafe.sidecar.history import Step, history
-from nbsafe.sidecar.running import Run, is_changeable
 
 
 def add(cell: Cell) -> None:

@@ -1,4 +1,4 @@
-"""Open a reader again with the arguments that `transport/openings.py` noted."""
+"""Open a reader again with the arguments that `openings.py` noted."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.transport import openings
-from nbsafe.transport.handles import descriptors
-from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.reopening import refuse
-from nbsafe.transport.reductions import PER_WORKER, Call
+from nbsafe.handles import descriptors, openings
+from nbsafe.handles.descriptors import Located
+from nbsafe.handles.reopening import refuse
+from nbsafe.reductions import PER_WORKER, Call
 
 
 def arguments_of(reader: object, kind: str) -> tuple[str, tuple[Any, ...], dict[str, Any]]:

@@ -6,9 +6,9 @@ import io
 from typing import Any
 
 from nbsafe import origins
+from nbsafe.handles.files import describe, raw_file
+from nbsafe.handles.reopening import Reopener, Reopening, reopen_with
 from nbsafe.introspect import instance_dict, short_name
-from nbsafe.transport.handles.files import describe, raw_file
-from nbsafe.transport.handles.reopening import Reopener, Reopening, reopen_with
 
 
 def _plan_image(image: Any) -> Reopening | None:

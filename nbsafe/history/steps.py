@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbsafe.sidecar.imports import Import
-from nbsafe.sidecar.statements import Statement
+from nbsafe.history.imports import Import
+from nbsafe.history.statements import Statement
 
 _indices = itertools.count()
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbsafe.transport.handles import descriptors
-from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
+from nbsafe.handles import descriptors
+from nbsafe.handles.descriptors import Located
+from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
 
 
 def _plan(reader: Any) -> Reopening:

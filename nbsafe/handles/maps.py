@@ -13,12 +13,13 @@ import tempfile
 import weakref
 from typing import Any
 
+from nbsafe import receiver
+from nbsafe.handles import descriptors
+from nbsafe.handles.descriptors import Located
+from nbsafe.handles.reopening import Reopener, Reopening, closed, reopen_with, writable
 from nbsafe.introspect import instance_dict, is_a, words_of
-from nbsafe.transport import arrays, receiver, shared_blocks
-from nbsafe.transport.handles import descriptors
-from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, reopen_with, writable
-from nbsafe.transport.reductions import Call, Reduction
+from nbsafe.reductions import Call, Reduction
+from nbsafe.transport import arrays, shared_blocks
 
 _DESCRIPTION = re.compile(r"access=ACCESS_(\w+), .*offset=(\d+)")
 # A mapping never changes its file, and asking the system takes milliseconds.

@@ -10,10 +10,10 @@ import sys
 import urllib.parse
 from typing import Any
 
+from nbsafe.handles import descriptors
+from nbsafe.handles.descriptors import Located
+from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse
 from nbsafe.introspect import instance_dict, words_of
-from nbsafe.transport.handles import descriptors
-from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, refuse
 
 _READ_ONLY = "Reopened read-only in each worker."
 

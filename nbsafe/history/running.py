@@ -21,15 +21,15 @@ from typing import Any
 
 from nbsafe import introspect, modules, origins
 from nbsafe.graph import kinds
-from nbsafe.graph.survey import survey
+from nbsafe.history import effects, flaws, lambdas, statements
+from nbsafe.history.effects import Effects
+from nbsafe.history.imports import Import, imports_in
+from nbsafe.history.recorder import IPYTHONS_NAME, recorder
+from nbsafe.history.statements import Statement, root_name, running_nodes
+from nbsafe.history.steps import Flaw, Step, flaw_of, history
+from nbsafe.history.survey import survey
 from nbsafe.introspect import code_names, instance_dict, is_a, is_scalar
 from nbsafe.origins import notebook
-from nbsafe.sidecar import effects, flaws, lambdas, statements
-from nbsafe.sidecar.effects import Effects
-from nbsafe.sidecar.history import Flaw, Step, flaw_of, history
-from nbsafe.sidecar.imports import Import, imports_in
-from nbsafe.sidecar.recorder import IPYTHONS_NAME, recorder
-from nbsafe.sidecar.statements import Statement, root_name, running_nodes
 
 _IMPORT_PATH = "<sys.path>"
 # What a cell sets in these is about the notebook's own process.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from nbsafe.transport.handles import descriptors, noted_readers
-from nbsafe.transport.handles.descriptors import Located
-from nbsafe.transport.handles.reopening import Reopener, Reopening, closed, reopen_with, writable
+from nbsafe.handles import descriptors, noted_readers
+from nbsafe.handles.descriptors import Located
+from nbsafe.handles.reopening import Reopener, Reopening, closed, reopen_with, writable
 
 
 def _plan_file(file: Any) -> Reopening:

@@ -7,12 +7,12 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbsafe.graph.survey import Survey, survey
+from nbsafe.history import flaws
+from nbsafe.history.statements import Statement
+from nbsafe.history.steps import Step, history
+from nbsafe.history.survey import Survey, survey
 from nbsafe.introspect import is_a, is_scalar
 from nbsafe.origins import notebook
-from nbsafe.sidecar import flaws
-from nbsafe.sidecar.history import Step, history
-from nbsafe.sidecar.statements import Statement
 
 IPYTHONS_NAME = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|open|_exit_code|__\w+__")
 

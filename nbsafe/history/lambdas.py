@@ -16,9 +16,9 @@ from typing import Any
 from nbsafe import introspect, origins
 from nbsafe.graph import kinds, walk
 from nbsafe.graph.walk import Node
+from nbsafe.history.statements import Statement, is_literal
 from nbsafe.origins import notebook
 from nbsafe.sidecar import store
-from nbsafe.sidecar.statements import Statement, is_literal
 
 _OWN_SCOPES = (
     ast.FunctionDef,

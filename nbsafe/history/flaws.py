@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 
-from nbsafe.sidecar.effects import STREAMS, Effects
-from nbsafe.sidecar.history import Flaw
-from nbsafe.sidecar.statements import Statement, last_name, running_nodes
+from nbsafe.history.effects import STREAMS, Effects
+from nbsafe.history.statements import Statement, last_name, running_nodes
+from nbsafe.history.steps import Flaw
 
 _STORE = (
     'save it with torch.save({name}, "{name}.pt"), and read it in a statement of its own: '

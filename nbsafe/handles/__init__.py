@@ -11,7 +11,7 @@ from typing import Any
 
 from nbsafe import introspect
 from nbsafe.graph.kinds import lineage
-from nbsafe.transport.handles import (
+from nbsafe.handles import (
     archives,
     arrow,
     engines,
@@ -26,8 +26,8 @@ from nbsafe.transport.handles import (
     raster,
     sqlite,
 )
-from nbsafe.transport.handles.reopening import Reopener, Reopening
-from nbsafe.transport.reductions import Reduction
+from nbsafe.handles.reopening import Reopener, Reopening
+from nbsafe.reductions import Reduction
 
 __all__ = ["Reopening", "register_reopener", "reopener_for"]
 
