@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,7 +50,7 @@ _UNLESS_GIVEN_A_SEED = (
     "numpy.random.seed",
 )
 _READS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
-_WRITES = frozenset({"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "os.link", "os.truncate"})
+_WRITES = frozenset({"os.rename", "os.remove", "os.rmdir", "os.symlink", "os.link", "os.truncate"})
 _OUTSIDE = {
     "socket.connect": "network",
     "urllib.Request": "network",
@@ -60,15 +60,21 @@ _OUTSIDE = {
 _EVENTS = frozenset({*_READS, *_WRITES, *_OUTSIDE})
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_FILES = 16
+# These stand in for a file's earlier stamp.
+_EMPTIED, _NEW_LOG = (-1, -1), (-2, 0)
 
 
 @dataclass
 class Effects:
+    """What the user's code did during a block."""
+
     started: float = field(default_factory=time.time)
     # Of "read", "network", "program", "picture", and "cache" for a library's download cache.
     kinds: set[str] = field(default_factory=set)
-    made: list[str] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
+    # The files that the block left changed, made or removed. It is filled as the block ends.
+    written: list[str] = field(default_factory=list)
+    # How each file stood before it was first opened for writing, moved or removed.
+    _before: dict[str, tuple[int, int] | None] = field(default_factory=dict)
 
     def add_named_files(self, texts: Iterable[str]) -> None:
         for text in texts:
@@ -79,12 +85,17 @@ class Effects:
                     and stat.S_ISREG((status := os.stat(text)).st_mode)
                 ):
                     self.kinds.add("read")
-                    self.made += [text] * (status.st_mtime > self.started)
+                    if status.st_mtime > self.started:
+                        self.written.append(text)
 
     @property
     def has_written(self) -> bool:
-        """A file that came and went, such as a lock, does not count."""
-        return any(map(os.path.lexists, self.made)) or not set(self.removed) <= set(self.made)
+        """A file that came and went, a new folder and a log that was only opened do not count."""
+        return bool(self.written)
+
+    @property
+    def has_run_a_program(self) -> bool:
+        return "program" in self.kinds
 
     @property
     def has_downloaded(self) -> bool:
@@ -92,13 +103,28 @@ class Effects:
         return "network" in self.kinds and "cache" not in self.kinds
 
 
-# Those of the statements that are running, the innermost last.
+# Those of the blocks that are running, the innermost last.
 running: list[Effects] = []
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Effects]:
+    """Yield the effects of the user's code in this block, which are complete once it ends."""
+    start_listening()
+    running.append(effects := Effects())
+    try:
+        yield effects
+    finally:
+        running[:] = [other for other in running if other is not effects]
+        for path, before in effects._before.items():
+            now = modules.stamp_of(path)
+            if now != before and not (before == _NEW_LOG and (not now or not now[1])):
+                effects.written.append(path)
 
 
 @functools.cache
 def start_listening() -> None:
-    """Python cannot remove an audit hook, so there is one for good, which does nothing unless a statement runs."""
+    """Add the audit hook. Python cannot remove one, so it stays, and returns at once outside `watching`."""
     sys.addaudithook(_on_event)
 
 
@@ -110,28 +136,33 @@ def _on_event(event: str, details: tuple[Any, ...]) -> None:
 
 def _note(effects: Effects, event: str, details: tuple[Any, ...]) -> None:
     if event in _OUTSIDE:
-        effects.kinds.update([_OUTSIDE[event]] if _is_the_notebooks_doing() else [])
+        if _is_the_users_doing():
+            effects.kinds.add(_OUTSIDE[event])
         return
     if not isinstance(subject := details[event in ("os.rename", "os.symlink", "os.link")], (str, bytes, os.PathLike)):
         return
     path = os.fsdecode(subject)
-    is_write = event in _WRITES or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR))
+    flags = details[2] if event == "open" else 0
+    is_write = event in _WRITES or flags & (os.O_WRONLY | os.O_RDWR)
     if path.startswith(_caches()):
         effects.kinds.update(("cache", "read"))
     elif (
         ("read" in effects.kinds and not is_write)
-        or len(effects.made) > _MOST_FILES
+        or len(effects._before) > _MOST_FILES
         or path.startswith(("/proc/", "/sys/", "/dev/"))
-        or path.endswith(".py")
-        or not _is_the_notebooks_doing()
+        or (path.endswith(".py") and not is_write)
+        or not _is_the_users_doing()
     ):
         return
-    elif not is_write:
-        effects.kinds.update([] if modules.is_installed_file(path) else ["read"])
-    elif event in ("os.remove", "os.rmdir"):
-        effects.removed += [path] * (os.path.lexists(path) and len(effects.removed) <= _MOST_FILES)
-    elif event != "os.mkdir" or not os.path.lexists(path):
-        effects.made.append(path)
+    elif is_write:
+        before = modules.stamp_of(path)
+        if before and flags & os.O_TRUNC:
+            before = _EMPTIED
+        elif not before and flags & os.O_APPEND:
+            before = _NEW_LOG
+        effects._before.setdefault(os.path.abspath(path), before)
+    elif not modules.is_installed_file(path):
+        effects.kinds.add("read")
 
 
 def _caches() -> tuple[str, ...]:
@@ -139,12 +170,15 @@ def _caches() -> tuple[str, ...]:
     return (os.path.join(os.path.expanduser("~"), ".cache"), *filter(None, chosen))
 
 
-def _is_the_notebooks_doing() -> bool:
-    """Not that of an import, of nbsafe, or of one of the kernel's own threads."""
-    frame: Any = sys._getframe(2).f_back
+def _is_the_users_doing() -> bool:
+    """Whether a cell or the top level of a user's module caused the event, and not a library's import or nbsafe."""
+    frame: Any = sys._getframe(3)
     while frame is not None and frame.f_globals is not notebook.namespace:
-        if frame.f_code.co_filename.startswith(("<frozen importlib", _OWN_FOLDER)):
+        file = frame.f_code.co_filename
+        if file.startswith(("<frozen importlib", _OWN_FOLDER)):
             return False
+        if frame.f_code.co_name == "<module>":
+            return not modules.is_installed_file(file) and not file.startswith("<frozen")
         frame = frame.f_back
     return frame is not None or threading.current_thread().name.startswith("ThreadPoolExecutor")
 

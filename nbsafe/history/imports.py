@@ -28,6 +28,13 @@ class Import:
         return sys.modules.get(f"{self.module}.{self.attribute}", MISSING) if found is MISSING else found
 
     @property
+    def dotted(self) -> str:
+        """The full name of what it binds."""
+        if self.attribute:
+            return f"{self.module}.{self.attribute}"
+        return self.module if self.is_renamed else self.name
+
+    @property
     def is_renamed(self) -> bool:
         return self.name != (self.attribute or self.module.partition(".")[0])
 

@@ -9,6 +9,7 @@ silence, once a lambda was added before it.
 from __future__ import annotations
 
 import ast
+import hashlib
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,6 @@ from nbsafe.graph import kinds, walk
 from nbsafe.graph.walk import Node
 from nbsafe.history.statements import Statement, is_literal
 from nbsafe.origins import notebook
-from nbsafe.sidecar import store
 
 _OWN_SCOPES = (
     ast.FunctionDef,
@@ -54,7 +54,7 @@ def _is_from(code: types.CodeType, node: ast.Lambda) -> bool:
 
 
 def name_for(owner: str, text: str, taken: set[str]) -> str:
-    name = f"{owner.strip('_')}_lambda_{store.digest(text)[:4]}"
+    name = f"{owner.strip('_')}_lambda_{hashlib.sha256(text.encode()).hexdigest()[:4]}"
     while name in taken:
         name += "_"
     taken.add(name)

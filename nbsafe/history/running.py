@@ -22,7 +22,6 @@ from typing import Any
 from nbsafe import introspect, modules, origins
 from nbsafe.graph import kinds
 from nbsafe.history import effects, flaws, lambdas, statements
-from nbsafe.history.effects import Effects
 from nbsafe.history.imports import Import, imports_in
 from nbsafe.history.recorder import IPYTHONS_NAME, recorder
 from nbsafe.history.statements import Statement, root_name, running_nodes
@@ -81,8 +80,8 @@ class Run:
         self._known = {key for name in self.names & recorder.surveys.keys() for key in recorder.surveys[name].marks}
         self._streams, self._settings = effects.stream_states(), self._library_settings()
         self._path, self._environment = list(sys.path), dict(instance_dict(os.environ)["_data"])
-        self._figures, self.effects = _open_figures(), Effects()
-        effects.running.append(self.effects)
+        self._figures, self._watch = _open_figures(), effects.watching()
+        self.effects = self._watch.__enter__()
 
     def _only_defines(self) -> bool:
         return self.statement.kind == "definition" and not any(isinstance(part, ast.Call) for part in self.parts)
@@ -148,7 +147,7 @@ class Run:
         )
 
     def finish(self, *, has_failed: bool) -> list[Step]:
-        effects.running.remove(self.effects)
+        self._watch.__exit__(None, None, None)
         node, namespace = self.statement.node, notebook.namespace
         self.has_shown_a_value = id(namespace.get("_")) != recorder.bindings.get("_", id(None))
         rebound = recorder.rebound()

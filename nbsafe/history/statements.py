@@ -55,7 +55,7 @@ class Statement:
         return f"`{shown}` (cell {self.cell.number}, line {self.first_line})"
 
 
-def first_line(node: ast.stmt) -> int:
+def first_line(node: ast.stmt | ast.expr) -> int:
     return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
 
 

@@ -1,0 +1,89 @@
+"""Whether running a statement again could change a file or a database, or run a program.
+
+The sidecar and the user's own modules share this judgement, since both are run again by an import. It reads
+the text, because a branch that was not taken leaves no trace and compiled code writes past the audit hook.
+Libraries name such calls alike (`save_*`, `write_*`, a mode of "w"), so it goes by those habits.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+from nbsafe.history.scopes import Reach, Scope
+from nbsafe.history.statements import last_name
+from nbsafe.introspect import MISSING
+
+WRITES, CHANGES_A_DATABASE, RUNS_A_PROGRAM = "writes files", "changes a database", "runs another program"
+
+# These are matched against the whole dotted name of what is called.
+_PROGRAM = re.compile(
+    r"(os|posix|nt)\.(system|popen|startfile|kill|exec\w+|(posix_)?spawn\w*)"
+    r"|subprocess\.(run|Popen|\w*call|\w*output)|get_ipython\.(system|getoutput)"
+)
+_WRITER = re.compile(
+    r"(os|posix|nt)\.(remove|renames?|replace|link)|shutil\.(copy\w*|move|\w+_archive)"
+    r"|.*\.(unlink|rmtree|rmdir|removedirs|touch|symlink(_to)?|hardlink_to|extractall|\w*extract_archive"
+    r"|urlretrieve|download_url\w*|(im)?save(?!_hyperparameters|_for_backward)(_\w+|z\w*|txt|fig|mat)?"
+    r"|(im)?write(_\w+|lines|rows?)?|tofile|dump|create_dataset|[A-Z]\w*Writer|open_memmap)"
+    r"|(os|posix|nt)\.truncate|(shelve|dbm)\.open"
+)
+_IN_MEMORY = re.compile(r"_?io\.(Bytes|String)IO|sys\.(__)?std|tqdm\.|yaml\.dump")
+# These are matched against its last part.
+_EXPORT = re.compile(r"to_(csv|json|parquet|pickle|feather|hdf|excel|netcdf|zarr|file|filename)")
+_OPENER = re.compile(r"(\w*_)?open|\w*File(Handler|IO)?|memmap|HDFStore")
+_WRITING_MODE = re.compile(r"[bt]?([wax]|r[bt]?\+)[bt+-]*([:|]\w*)?")
+_READING_SQL = re.compile(r"\s*(select|pragma|with|explain)\b", re.IGNORECASE)
+
+
+def harmful_statement(tree: ast.Module, namespace: dict[str, Any]) -> ast.stmt | None:
+    """Return the first top-level statement of a module that could do harm when the module is imported again."""
+    for statement in tree.body:
+        if harm_in(Reach(statement, namespace, tree).follow()):
+            return statement
+    return None
+
+
+def harm_in(scopes: list[Scope]) -> tuple[str, ast.Call] | None:
+    """Return the first harm that this code could do, in words, with the call that does it."""
+    for scope in scopes:
+        for call in scope.calls:
+            if harm := _harm_of(call, scope):
+                return harm, call
+    return None
+
+
+def _harm_of(call: ast.Call, scope: Scope) -> str:
+    dotted, name = scope.dotted(call), last_name(call)
+    if _PROGRAM.fullmatch(dotted):
+        return RUNS_A_PROGRAM
+    if name in ("executemany", "executescript", "commit", "to_sql") or (name == "execute" and _alters(call, scope)):
+        return CHANGES_A_DATABASE
+    # The user's own functions are read, and not judged by their names.
+    is_users = re.fullmatch(r"self\.\w+", dotted) or scope.is_users(call.func)
+    if is_users or any(_IN_MEMORY.match(scope.dotted(part)) for part in (call, *call.args[:2])):
+        return ""
+    # A path's `rename` is called for its effect, and a table's or a string's for its result.
+    is_moved = name in ("rename", "replace") and len(call.args) == 1 and not call.keywords and scope.is_bare(call)
+    is_exported = _EXPORT.fullmatch(name) and (call.args or any("path" in str(k.arg) for k in call.keywords))
+    return WRITES if _WRITER.fullmatch(dotted) or is_moved or is_exported or _opens_to_write(call, scope) else ""
+
+
+def _alters(call: ast.Call, scope: Scope) -> bool:
+    """Whether the first argument is anything but a query."""
+    for argument in call.args[:1]:
+        query = scope.value(argument.values[0] if isinstance(argument, ast.JoinedStr) else argument)
+        return not (type(query) is str and _READING_SQL.match(query))
+    return False
+
+
+def _opens_to_write(call: ast.Call, scope: Scope) -> bool:
+    name = last_name(call)
+    modes = [keyword.value for keyword in call.keywords if keyword.arg in ("mode", "filemode")]
+    if name in ("open", "File") and any(scope.value(mode) is MISSING for mode in (*modes, *call.args[1:2])):
+        return True
+    if _OPENER.fullmatch(name):
+        # A path's own `open` takes the mode first.
+        modes += call.args[:2] if name == "open" and isinstance(call.func, ast.Attribute) else call.args[1:2]
+    return any(type(mode) is str and _WRITING_MODE.fullmatch(mode) for mode in map(scope.value, modes))

@@ -1,0 +1,254 @@
+"""The user's code that a statement could run, as text: the statement itself, and each function that it leads to.
+
+What a branch would do cannot be observed unless it is taken, so it has to be read. Names are looked up in the
+live namespace without running anything, and a method is matched by its name among the user's classes that
+have come up. A branch is skipped only where a literal argument rules it out, as `download=False` does.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.history.imports import imports_in
+from nbsafe.history.statements import FUNCTIONS, first_line, last_name, root_name
+from nbsafe.introspect import MISSING, instance_dict, is_a
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__enter__", "__exit__")
+_MOST_SCOPES = 200
+
+
+class Scope:
+    """A statement or a function's body, with what its names are known to stand for."""
+
+    def __init__(self, node: ast.AST, namespace: dict[str, Any], arguments: dict[str, Any] | None = None) -> None:
+        """`arguments` has each parameter of a function, with its literal value or MISSING."""
+        self.node, self.namespace = node, namespace
+        self.is_function = arguments is not None
+        self._locals = dict(arguments or {})
+        if self.is_function:
+            self._locals |= dict.fromkeys(_assigned_in(node), MISSING)
+        self.parts = list(self._running(node))
+        self.calls = [part for part in self.parts if isinstance(part, ast.Call)]
+        self.imported = imported_in(self.parts)
+        self.assigned: dict[str, ast.expr] = {}
+        for part in self.parts:
+            match part:
+                case ast.Assign([target], value) | ast.withitem(value, ast.Name() as target):
+                    self.assigned[last_name(target)] = value
+
+    def _running(self, node: ast.AST) -> Iterator[ast.AST]:
+        yield node
+        children: Iterable[ast.AST] = ast.iter_child_nodes(node)
+        if isinstance(node, FUNCTIONS) and not self.is_function:
+            children = [node.args, *node.decorator_list]
+        elif isinstance(node, (ast.If, ast.IfExp)) and (is_taken := self._outcome(node.test)) is not None:
+            branch = node.body if is_taken else node.orelse
+            children = branch if isinstance(branch, list) else [branch]
+        for child in children:
+            yield from self._running(child)
+
+    def _outcome(self, test: ast.expr) -> bool | None:
+        """Whether a condition holds, or None if that may differ from run to run."""
+        match test:
+            case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+                return None if self.namespace is origins.notebook.namespace else False
+            case ast.Name(name) if self._locals.get(name, MISSING) is not MISSING:
+                return bool(self._locals[name])
+            case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as operator], [ast.Constant(None)]):
+                if self._locals.get(name, MISSING) is not MISSING:
+                    return (self._locals[name] is None) == isinstance(operator, ast.Is)
+        return None
+
+    def value(self, node: ast.expr) -> Any:
+        """What a literal or a dotted name stands for, or MISSING."""
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return self._locals.get(name, self.namespace.get(name, MISSING))
+            case ast.Attribute(owner, name) if (found := self.value(owner)) is not MISSING:
+                return introspect.attribute(found, name)
+        return MISSING
+
+    def is_users(self, node: ast.expr) -> bool:
+        """Whether a name stands for one of the user's own functions or classes."""
+        found = self.value(node)
+        return origins.is_users_code(found) or (
+            type(found) is types.FunctionType and found.__globals__ is self.namespace
+        )
+
+    def is_bare(self, call: ast.Call) -> bool:
+        """Whether a call is a statement of its own."""
+        return any(isinstance(part, ast.Expr) and part.value is call for part in self.parts)
+
+    def dotted(self, node: ast.expr, depth: int = 3) -> str:
+        """Spell an expression by where it comes from: `io.BytesIO.write` for `buffer.write`."""
+        match node:
+            case ast.Call(function):
+                return self.dotted(function, depth)
+            case ast.Attribute(owner, name):
+                return f"{self.dotted(owner, depth)}.{name}"
+            case ast.Name(name) if name in self.imported:
+                return self.imported[name]
+            case ast.Name(name) if name in self.assigned and depth:
+                return self.dotted(self.assigned[name], depth - 1)
+            case ast.Name(name):
+                return _full_name(self.value(node)) or name
+        return "?"
+
+
+def imported_in(parts: Iterable[ast.AST]) -> dict[str, str]:
+    """The dotted name behind each name that these nodes import."""
+    return {entry.name: entry.dotted for part in parts for entry in imports_in(part)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_in(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+
+
+def _full_name(value: Any) -> str:
+    if value is MISSING or origins.is_ipythons_open(value):
+        return ""
+    if is_a(value, types.ModuleType):
+        return str(instance_dict(value).get("__name__"))
+    if type(value) is types.BuiltinFunctionType:
+        return f"{value.__module__}.{value.__name__}"
+    if type(value) is types.MethodType:
+        return _full_name(value.__func__)
+    return f"{introspect.module_name(value)}.{introspect.short_name(value)}"
+
+
+class Reach:
+    """The scopes that a statement could run, found by following its calls."""
+
+    def __init__(self, node: ast.stmt, namespace: dict[str, Any], module: ast.Module | None = None) -> None:
+        """`module` is the text that the statement stands in, for what the namespace does not hold."""
+        self.scopes = [Scope(node, namespace)]
+        self._namespace = namespace
+        self._classes: dict[int, type] = {}
+        self._entered: set[tuple[ast.AST, str]] = set()
+        self._written = _definitions_in(module) if module else {}
+        self._imported = imported_in(module.body) if module else {}
+
+    def follow(self, classes: Iterable[type] = (), methods: Iterable[str] = ()) -> list[Scope]:
+        """Return every scope. The statement's values hold instances of `classes`, and it may call `methods`."""
+        for cls in classes:
+            self._add_class(cls)
+        for name in methods:
+            self._enter_methods(name)
+        known = -1
+        while known != len(self._classes):  # A class that comes up late may have a method that was called earlier.
+            known = len(self._classes)
+            for scope in self.scopes:
+                self._follow_calls(scope)
+        return self.scopes
+
+    def _follow_calls(self, scope: Scope) -> None:
+        if scope.namespace is self._namespace:
+            scope.imported = self._imported | scope.imported
+        for call in scope.calls:
+            self._enter_named(call.func, scope, call)
+            for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+                # A function that is handed on may be called, as by `map`. A constructor only keeps it.
+                is_code = isinstance(argument, (ast.Name, ast.Attribute)) and not is_a(scope.value(call.func), type)
+                if is_code and (introspect.functions_in(scope.value(argument)) or last_name(argument) in self._written):
+                    self._enter_named(argument, scope)
+        for part in scope.parts:
+            for decorator in getattr(part, "decorator_list", ()):
+                self._enter_named(decorator, scope)
+
+    def _enter_named(self, node: ast.expr, scope: Scope, call: ast.Call | None = None) -> None:
+        callee, name = scope.value(node), last_name(node)
+        if callee is MISSING and scope.namespace is self._namespace and root_name(node) not in scope.imported:
+            for definition in self._written.get(name, ()):
+                self._enter(definition, scope.namespace, call, scope)
+        if isinstance(node, ast.Attribute):
+            owner = scope.value(node.value)
+            self._add_class(owner if is_a(owner, type) else type(owner))
+            if callee is MISSING and not is_a(scope.value(ast.Name(root_name(node))), types.ModuleType):
+                self._enter_methods(name, call, scope)
+        if type(callee) is functools.partial:
+            callee, call = callee.func, None
+        members = [callee, instance_dict(callee).get("__wrapped__")]
+        if is_a(callee, type):
+            self._add_class(callee)
+            members = [introspect.class_attribute(callee, method) for method in _CONSTRUCTORS]
+        elif origins.is_users_code(type(callee)):
+            members = [introspect.class_attribute(type(callee), "__call__")]
+        for member in members:
+            self._enter_member(member, call, scope)
+
+    def _add_class(self, cls: type) -> None:
+        self._classes.update((id(base), base) for base in introspect.mro(cls) if origins.is_users_code(base))
+
+    def _enter_methods(self, name: str, call: ast.Call | None = None, scope: Scope | None = None) -> None:
+        for cls in self._classes.values():
+            self._enter_member(introspect.class_dict(cls).get(name), call, scope)
+
+    def _enter_member(self, member: object, call: ast.Call | None, scope: Scope | None) -> None:
+        for function in introspect.functions_in(member):
+            if function.__globals__ is self._namespace or origins.is_users_code(function):
+                for node in text_of(function.__code__) or self._written.get(function.__name__, []):
+                    self._enter(node, function.__globals__, call, scope)
+
+    def _enter(self, node: Function, namespace: dict[str, Any], call: ast.Call | None, caller: Scope | None) -> None:
+        arguments = _arguments(node.args, call, caller)
+        key = node, repr(arguments)
+        if key not in self._entered and len(self.scopes) < _MOST_SCOPES:
+            self._entered.add(key)
+            self.scopes.append(Scope(node, namespace, arguments))
+
+
+def _arguments(parameters: ast.arguments, call: ast.Call | None, caller: Scope | None) -> dict[str, Any]:
+    """Give each parameter the literal that the call or a default gives it, or else MISSING."""
+    positional = [parameter.arg for parameter in (*parameters.posonlyargs, *parameters.args)]
+    by_keyword = [parameter.arg for parameter in parameters.kwonlyargs]
+    found = dict.fromkeys([*positional, *by_keyword], MISSING)
+    if not call or not caller or any(isinstance(a, ast.Starred) for a in call.args):
+        return found
+    given: dict[str | None, ast.expr | None] = dict(zip(by_keyword, parameters.kw_defaults, strict=True))
+    given.update(zip(reversed(positional), reversed(parameters.defaults), strict=False))
+    given.update(zip([name for name in positional if name not in ("self", "cls")], call.args, strict=False))
+    given.update((keyword.arg, keyword.value) for keyword in call.keywords)
+    if None not in given:  # which stands for `**options`
+        for name in found:
+            node = given.get(name)
+            is_handed_on = isinstance(node, ast.Name) and caller.is_function and node.id not in caller.namespace
+            if node and (isinstance(node, ast.Constant) or is_handed_on):
+                found[name] = caller.value(node)
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _definitions_in(tree: ast.Module) -> dict[str, list[Function]]:
+    """The functions and methods of a text by name. A class's name stands for its constructors."""
+    found: dict[str, list[Function]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, (*FUNCTIONS, ast.Lambda)):
+            found.setdefault(getattr(node, "name", "<lambda>"), []).append(node)
+        elif isinstance(node, ast.ClassDef):
+            found[node.name] = [
+                part for part in node.body if isinstance(part, FUNCTIONS) and part.name in _CONSTRUCTORS
+            ]
+    return found
+
+
+_parse = functools.lru_cache(maxsize=64)(origins.parse)
+
+
+def text_of(code: types.CodeType) -> list[Function]:
+    """Find a function's node in its cell or file. The body of `%%time` has no file, and is among the cells."""
+    if lines := linecache.getlines(code.co_filename):
+        trees = [_parse("".join(lines))]
+    else:
+        trees = [cell.tree for cell in origins.notebook.cells if not cell.filename]
+    named = (node for tree in trees for node in _definitions_in(tree).get(code.co_name, ()))
+    return [node for node in named if first_line(node) == code.co_firstlineno]
