@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from harness import wait_until
 
 pytestmark = pytest.mark.core
 
@@ -249,34 +250,33 @@ def test_tables_that_were_rebuilt_do_not_pile_up_and_columns_all_stay(spawn):
     assert spawn.value("count") in (3, 4)
 
 
-def test_idle_workers_build_a_long_table_ahead_and_still_see_an_edit(spawn):
-    spawn.run("""
-        import threading
-        def built(i): return table[i], [str(held[0][0]) for held in sys.modules["nbsafe.transport.tables"]._built.values()]
-        table = [f"ahead {i}" for i in range(20_000)]
-        loader = DataLoader(Each(built, 1), None, num_workers=1)
-        [thread.join(80) for thread in threading.enumerate() if thread.name == "nbsafe-warming"]
-        table[0] = "edited"
-    """)
-    ((first, in_worker),) = spawn.value("list(loader)")
-    assert first == "edited"
-    assert "ahead 0" in in_worker
-
-
 RECORDS = "table = [{'id': i, 'seen': []} for i in range(20_000)]"
 
 
-def test_records_are_built_once_and_again_after_a_job_edits_them(spawn):
-    spawn.run(RECORDS, """
-        def key(i): return table and [name for name, (held, _) in sys.modules["nbsafe.transport.tables"]._built.items() if held[0] is table[0]]
-        def edit(i): table[9999]["seen"].append(open(os.devnull)); return len(table[9999]["seen"]), os.getpid()
-        %nbsafe stop
-        keys = [load(Each(key, 1), 1)[0] for _ in range(2)]
-        edits = [load(Each(edit, 1), 1)[0] for _ in range(3)]
-    """)  # fmt: skip
-    first, second = spawn.value("keys")
-    assert first == second != []
+def test_a_jobs_edit_of_a_record_reaches_no_later_job(spawn):
+    spawn.run(
+        RECORDS,
+        "def edit(i): table[9999]['seen'].append(open(os.devnull)); return len(table[9999]['seen']), os.getpid()",
+    )
+    spawn.run("%nbsafe stop", "edits = [load(Each(edit, 1), 1)[0] for _ in range(3)]")
     assert spawn.value("edits") == [(1, spawn.value("edits[0][1]"))] * 3
+
+
+def test_what_was_kept_for_a_dataset_goes_with_it(spawn):
+    spawn.run("""
+        from nbsafe.transport import segments, tables
+        def kept(): return len(tables.keys()), segments.spare_bytes() > 1 << 26
+        def built(i): return len(sys.modules["nbsafe.transport.tables"].built_keys())
+        %nbsafe stop
+        dataset = Each(built, 1)
+        dataset.rows, dataset.array = [str(i) for i in range(20_000)], np.ones(1 << 24)
+        assert load(dataset, 1) == [1]
+        time.sleep(2.5)
+        assert kept() == (1, True)
+        del dataset
+    """)
+    assert wait_until(lambda: spawn.value("kept()") == (0, False), 20)
+    assert spawn.value("load(Each(built, 1), 1)") == [0]
 
 
 @pytest.mark.parametrize("other", ["[table[7]]", "table[7:]", "dict(enumerate(table[7:]))"])

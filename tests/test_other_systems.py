@@ -23,20 +23,20 @@ POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 WINDOWS = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
 
-@pytest.fixture
-def little_commit(spawn):
-    spawn.run("from nbsafe.workers import memory\nreal = memory._free_commit, memory._RESERVE")
-    spawn.run("memory._free_commit, memory._RESERVE = lambda: 40 << 20, 0")
-    yield spawn
-    spawn.run("memory._free_commit, memory._RESERVE = real")
-
-
-def test_without_commit_for_every_worker_arrays_are_read_only_and_a_write_is_explained(little_commit):
-    little_commit.run("array = np.arange(2 << 20); tensor = torch.arange(9)")
-    assert "Warning" not in little_commit.run("agree(lambda i: (array[i], tensor[i]))")
-    assert "paging file" in little_commit.execute("load(lambda i: array.fill(0))").text
-    assert "paging file" in little_commit.fails("load(lambda i: (array[i], tensor.zero_()))")
-    assert little_commit.value("load(lambda i: array.fill(0), 1)") == [None] * 4
+@LINUX
+def test_without_room_for_a_copy_arrays_are_read_only_and_a_write_is_explained(spawn):
+    spawn.run("""
+        import psutil, resource
+        %nbsafe stop
+        (pid,) = load(Each(lambda i: os.getpid(), 1), 1)
+        resource.prlimit(pid, resource.RLIMIT_DATA, (psutil.Process(pid).memory_info().data + (64 << 20),) * 2)
+        array = np.arange(16 << 20); tensor = torch.arange(9)
+    """)
+    assert "Warning" not in spawn.run("assert load(lambda i: array[i] + int(tensor[i]), 1) == [0, 2, 4, 6]")
+    assert "paging file" in spawn.execute("load(lambda i: array.fill(0), 1)").text
+    assert "paging file" in spawn.fails("load(lambda i: (array[i], tensor.zero_()), 1)")
+    spawn.run("%nbsafe stop")
+    assert spawn.value("load(lambda i: array.fill(0), 1)") == [None] * 4
 
 
 @LINUX

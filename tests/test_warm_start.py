@@ -131,18 +131,16 @@ def test_a_library_that_is_unsafe_to_fork_is_imported_by_each_worker(new_kernel,
 
 
 @LINUX
-def test_workers_share_a_long_table_and_outlive_no_template(spawn):
+def test_workers_outlive_no_template(spawn):
     spawn.run("""
-        table = [(str(i), i) for i in range(250_000)]
-        def item(i): return table[i], id(table[i])
-        first, second = (load(Each(lambda i: item(0), 2)) for _ in range(2))
+        def item(i): return i
+        load(item)
     """)
-    assert spawn.value("(len({*first, *second}), first[0][0])") == (1, ("0", 0))
     workers = spawn.workers()
     for template in spawn.templates():
         template.kill()
     assert wait_until(lambda: not set(workers) & set(spawn.workers()))
-    assert spawn.value("load(item)[3][0]") == ("3", 3)
+    assert spawn.value("load(item)") == [0, 1, 2, 3]
 
 
 def test_an_optimizer_makes_workers_import_no_compiler(new_kernel):

@@ -12,6 +12,7 @@ import functools
 import os
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing import reduction
 from typing import Any
@@ -30,7 +31,7 @@ from nbsafe.state import own_modules
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
-from nbsafe.workers import file_offsets, folders, memory
+from nbsafe.workers import file_offsets, folders
 from nbsafe.workers.journal import Event, Journal
 from nbsafe.workers.lease import Lease
 from nbsafe.workers.pool import pool
@@ -139,6 +140,10 @@ class WarmLaunch:
             )
         except Blocked as blocked:
             raise NbSafeError.of(examination.report_of_blocked(subject, blocked)) from None
+        try:
+            payload.keep_for(weakref.ref(subject.dataset))
+        except TypeError:  # a plain list, for one
+            payload.keep_for(weakref.ref(subject.loader))
         self.definitions += payload.definitions
         self._on_loss = lossy_pickle.findings_for(payload.measured, subject)
         self._uses_hash = "hash" in subject.reach.live_globals and not os.environ.get("PYTHONHASHSEED", "").isdigit()
@@ -167,8 +172,7 @@ class WarmLaunch:
     def begin(self, loader: object) -> None:
         """Give each job a worker."""
         payload = self._payload or self._pack(Subject.of(loader))
-        pool.start_missing(len(self._jobs), [table for table in payload.tables if table.is_worth_sharing])
-        self._may_write = memory.can_commit(len(self._jobs) * sum(segment.size for segment in payload.segments))
+        pool.start_missing(len(self._jobs))
         while self._jobs:
             with interrupts.deferred():
                 process, lease, loop = self._jobs.pop(0)
@@ -179,7 +183,7 @@ class WarmLaunch:
                 process._sentinel = lease.sentinel
 
     def _make_job(self, loop: job.Loop, payload: Payload) -> job.Job:
-        parcel = payload.for_child(reduction, may_write=self._may_write)
+        parcel = payload.for_child(reduction)
         return job.Job(loop, parcel, self._is_boxed, self._uses_hash, self._on_loss)
 
     def close(self) -> None:

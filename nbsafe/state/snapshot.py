@@ -30,7 +30,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nbsafe import introspect, modules
-from nbsafe.graph import dict_counters, kinds
+from nbsafe.graph import kinds
 from nbsafe.introspect import MISSING, SCALAR_IDS, is_a
 from nbsafe.state import places, scope
 from nbsafe.state.places import SEQUENCES, Item, Place
@@ -135,15 +135,9 @@ class _Batch:
 
     def __init__(self, kind: str, holders: list[Holder]) -> None:
         self._kind, self._holders, self._live = kind, holders, [holder.live for holder in holders]
-        if kind == "counted":
-            self._counters = operator.itemgetter(
-                *((id(live) + dict_counters.OFFSET) // 8 for live in (*self._live, self._live[0]))
-            )
         self._before = self._flat()
 
     def _flat(self) -> Any:
-        if self._kind == "counted":
-            return self._counters(dict_counters.WORDS)
         if self._kind == "dicts":
             views: list[Any] = [*map(dict.keys, self._live), *map(dict.values, self._live)]
             return list(itertools.chain.from_iterable(views))
@@ -151,12 +145,6 @@ class _Batch:
 
     def suspects(self) -> list[Holder]:
         before, self._before = self._before, self._flat()
-        if self._kind == "counted":
-            return (
-                []
-                if before == self._before
-                else list(itertools.compress(self._holders, map(operator.ne, before, self._before)))
-            )
         return self._holders if before is None or not _are_the_same(before, self._before) else []
 
 
@@ -234,7 +222,7 @@ class Snapshot:
         self._taken.setdefault(id(holder.obj), holder)
         self.holders.append(holder)
         if is_a(holder.live, dict):
-            kind = "counted" if dict_counters.ARE_KEPT else "dicts"
+            kind = "dicts"
         else:
             kind = (
                 "others" if gc.is_tracked(holder.live) and type(holder.live) is not contextvars.ContextVar else "single"

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
 import pickle
 import sys
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 from nbsafe import receiver
-from nbsafe.introspect import class_attribute, instance_dict, is_a
+from nbsafe.introspect import class_attribute, instance_dict
 from nbsafe.reductions import Call, Reduction, set_attributes
 from nbsafe.transport import segments
 from nbsafe.transport.segments import Segment
@@ -84,18 +82,6 @@ def byte_span(array: Any) -> tuple[int, int]:
             return low, low
         low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
     return low, high + plain.itemsize.__get__(array)
-
-
-def size_of(objects: Iterable[Any]) -> int:
-    """About how large a segment the arrays and tensors among these objects will need."""
-    np, torch, regions = sys.modules["numpy"], sys.modules["torch"], Regions()
-    for obj in objects:
-        if type(obj) is np.ndarray and not obj.dtype.hasobject and not is_a(obj.base, (np.memmap, mmap.mmap)):
-            regions.add(obj, *byte_span(obj))
-        elif type(obj) is torch.Tensor and obj.is_cpu and obj.layout == torch.strided and not obj.is_nested:
-            storage = obj.untyped_storage()
-            regions.add(obj, storage.data_ptr(), storage.data_ptr() + storage.nbytes() * (not storage.is_shared()))
-    return sum(length + _ALIGNMENT for start, length, _ in regions.merged() if not segments.is_held(start, length))
 
 
 def pickles_like_an_array(cls: type) -> bool:

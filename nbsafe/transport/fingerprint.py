@@ -113,7 +113,7 @@ def _order_checksum(container: Any) -> int:
     """Of the addresses in a list, which shows any item that was replaced or moved."""
     if not is_a(container, list):
         return 0
-    return zlib.crc32(introspect.addresses_in(container))
+    return hash(tuple(map(id, list.__iter__(container))))
 
 
 def _value_checksum(value: object) -> int:

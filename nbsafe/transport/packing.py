@@ -45,13 +45,12 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
     options.use_sidecars &= bool(registry.sidecars)
     options.absent_globals |= _idle_globals([n for n in reach.nodes if n.is_dormant and _must_stay(n)], reach)
     state = ModuleState(modules_in(reach), reach) if with_state else None
-    keeps_records = True
     while True:
         options.edited = state.edited if state else set()
         preamble = [Call(module_state.apply, edit) for edit in state.in_the_payload] if state else []
         pickler = (NanKeepingPickler if options.keeps_nans else Pickler)(options)
         if options.keeps_tables:
-            pickler.substitute(tables.stand_ins(tables.in_reach(reach), pickler.regions, with_records=keeps_records))
+            pickler.substitute(tables.stand_ins(tables.in_reach(reach), pickler.regions))
         try:
             _dump(pickler, preamble, roots)
             if pickler.refused:
@@ -67,10 +66,6 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
             raise
         if state and _has_unforeseen(pickler.modules, state):
             state = ModuleState(state.used | pickler.modules, reach)
-        elif any(table.records for table in pickler.regions.tables) and tables.share_records(
-            pickler.regions.tables, pickler.memo.copy()
-        ):
-            keeps_records = False
         elif not options.keeps_nans and nans.may_be_in(pickler.output.getbuffer()):
             options.keeps_nans = True
         else:

@@ -8,6 +8,7 @@ import linecache
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,7 @@ class Payload:
         self.definitions = pickler.definitions
         self._inherited = pickler.inherited
         self.measured = [obj for obj, _ in pickler.losses.measured]
-        self.tables = pickler.regions.tables
+        self._tables = pickler.regions.tables
         self.segments: list[segments.Segment] = []
         try:
             self._write(pickler, state, for_tasks=for_tasks)
@@ -102,6 +103,13 @@ class Payload:
         own.write(arrays_end, body)
         own.write(self._head[0], head)
 
+    def keep_for(self, owner: weakref.ref[Any]) -> None:
+        """Keep the tables and the segment for later epochs, for as long as this dataset lives."""
+        self.segments[0].owner = owner
+        for table in self._tables:
+            if not any(other is owner for other in table.owners):
+                table.owners.append(owner)
+
     def release(self) -> None:
         for segment in self.segments:
             segment.release()
@@ -110,7 +118,7 @@ class Payload:
         """Where a child finds this lock or queue, even if the rest of the payload fails to load."""
         return list(map(id, self._inherited)).index(id(inherited))
 
-    def for_child(self, reduction: Any, *, may_write: bool = True) -> Call:
+    def for_child(self, reduction: Any) -> Call:
         """While `reduction`'s package is starting a child: what loads there as a `Parcel`."""
 
         # As bytes, so that a failure to load them comes where it can be reported.
@@ -125,21 +133,17 @@ class Payload:
                 return messages.reduce_for_child(obj) if is_a_cells else NotImplemented
 
         inherited = bytes(Pickler.dumps(self._inherited))
-        return Call(
-            Parcel, [segment.for_child(reduction) for segment in self.segments], may_write, self._head, inherited
-        )
+        return Call(Parcel, [segment.for_child(reduction) for segment in self.segments], self._head, inherited)
 
 
 class Parcel:
-    def __init__(
-        self, sources: list[segments.Source], may_write: bool, head: tuple[int, int], inherited: bytes
-    ) -> None:
-        self._sources, self._may_write, self._head, self._inherited = sources, may_write, head, inherited
+    def __init__(self, sources: list[segments.Source], head: tuple[int, int], inherited: bytes) -> None:
+        self._sources, self._head, self._inherited = sources, head, inherited
 
     def open(self) -> list[Any]:
         """Take on the sender's state, and return the payload's roots."""
         here = receiver.current
-        here.memories = [source.map(may_write=self._may_write) for source in self._sources]
+        here.memories = [source.map() for source in self._sources]
         here.memory_spans = [range(start := arrays.address_of(each), start + len(each)) for each in here.memories]
         here.is_read_only = any(memoryview(each).readonly for each in here.memories)
         memory = here.memories[0]

@@ -25,7 +25,7 @@ from nbsafe.findings import NbSafeError
 from nbsafe.reductions import Call
 
 _SMALLEST = 1 << 20
-_WORTH_A_THREAD = 32 << 20
+_LARGE = 32 << 20
 _MOST_SPARES = 3
 _CLOSE_ON_EXEC = 1
 _WORTH_BORROWING = 4 << 20
@@ -39,6 +39,8 @@ class Segment:
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders = 0
+        # The dataset that it was last filled for. A spare is dropped when that is gone.
+        self.owner: weakref.ref[Any] | None = None
         # The (offset, source address, length) of the large pieces that it holds.
         self._pieces: list[tuple[int, int, int]] = []
         try:
@@ -76,16 +78,8 @@ class Segment:
 
     def fill(self, pieces: Sequence[tuple[int, int, int]]) -> None:
         """Copy each (offset, source address, length)."""
-        threads = min(os.cpu_count() or 1, 4)
         for offset, source, length in pieces:
-            if length < _WORTH_A_THREAD:
-                ctypes.memmove(self._address + offset, source, length)
-                continue
-            step = -(-length // threads)
-            parts = [
-                (self._address + offset + at, source + at, min(step, length - at)) for at in range(0, length, step)
-            ]
-            _copy_in_parallel(parts)
+            ctypes.memmove(self._address + offset, source, length)
         with _lock:
             self._pieces = [piece for piece in pieces if piece[2] >= _WORTH_BORROWING]
             _filled.add(self)
@@ -114,7 +108,7 @@ class Segment:
                 _spares.append(self)
                 # One spare takes any job that a smaller one could, so the large ones are the ones to keep.
                 _spares.sort(key=lambda spare: spare.size)
-                large = [spare for spare in _spares if spare.size > _WORTH_A_THREAD]
+                large = [spare for spare in _spares if spare.size > _LARGE]
                 for surplus in large[:-1] + [s for s in _spares if s not in large][:-_MOST_SPARES]:
                     _spares.remove(surplus)
                     surplus.close()
@@ -137,14 +131,11 @@ class Source:
     def __init__(self, origin: Any, size: int) -> None:
         self._origin, self._size = origin if sys.platform == "win32" else origin.detach(), size
 
-    def map(self, *, may_write: bool) -> mmap.mmap:
-        """Windows, and Linux under a strict limit, charge for all of a copy-on-write view and not for a read-
-        only one.
-        """
+    def map(self) -> mmap.mmap:
+        """Map the segment copy-on-write, or read-only if the system will not promise room for a copy."""
         try:
             with contextlib.suppress(OSError):
-                if may_write:
-                    return self._map(mmap.ACCESS_COPY)
+                return self._map(mmap.ACCESS_COPY)
             return self._map(mmap.ACCESS_READ)
         except OSError as error:
             raise NbSafeError(
@@ -172,39 +163,31 @@ def borrow(source: int, length: int) -> tuple[Segment, int] | None:
     return None
 
 
-def is_held(source: int, length: int) -> bool:
-    with _lock:
-        return any(segment.offset_of(source, length) is not None for segment in _filled)
-
-
 def acquire(size: int) -> Segment:
     """A segment of at least this size that nobody maps; the caller holds it."""
     with _lock:
-        fitting = [s for s in _spares if size <= s.size and (size > _WORTH_A_THREAD or s.size <= _WORTH_A_THREAD)]
+        fitting = [s for s in _spares if size <= s.size and (size > _LARGE or s.size <= _LARGE)]
         if fitting:
             _spares.remove(segment := fitting[0])
         else:
-            if size > _WORTH_A_THREAD:
+            if size > _LARGE:
                 drop_spares()
             segment = Segment((size + size // 64) // _SMALLEST * _SMALLEST + _SMALLEST)
         segment.hold()
         return segment
 
 
-def prepare(size: int) -> None:
-    """An epoch that starts meanwhile waits for this segment, and so makes no second one."""
-    with _lock:
-        acquire(size).release()
-
-
 def spare_bytes() -> int:
     return sum(spare.size for spare in _spares)
 
 
-def drop_spares() -> None:
+def drop_spares(*, only_unused: bool = False) -> None:
+    """Free all spare segments, or those whose datasets are gone."""
     with _lock:
-        while _spares:
-            _spares.pop().close()
+        for spare in list(_spares):
+            if not only_unused or spare.owner is None or spare.owner() is None:
+                _spares.remove(spare)
+                spare.close()
 
 
 def forget_after_fork() -> None:
@@ -222,23 +205,3 @@ def anonymous_file() -> int:
         return int(descriptor)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
-
-
-def _copy_in_parallel(parts: list[tuple[int, int, int]]) -> None:
-    helpers = [threading.Thread(target=ctypes.memmove, args=part, daemon=True) for part in parts[1:]]
-    interrupt = None
-    try:
-        for helper in helpers:
-            helper.start()
-        ctypes.memmove(*parts[0])
-    finally:
-        # The stop button must not free the memory under a copy that is still running.
-        while any(helper.is_alive() for helper in helpers):
-            try:
-                next(helper for helper in helpers if helper.is_alive()).join()
-            except StopIteration:
-                break
-            except KeyboardInterrupt as error:
-                interrupt = error
-    if interrupt:
-        raise interrupt

@@ -31,17 +31,6 @@ class Passed:
         return received[self._position]
 
 
-class Passing:
-    """Plays multiprocessing's `reduction` for a message that is no job: it collects the descriptors to send."""
-
-    def __init__(self) -> None:
-        self.descriptors: list[int] = []
-
-    def DupFd(self, descriptor: int) -> Passed:
-        self.descriptors.append(descriptor)
-        return Passed(len(self.descriptors) - 1)
-
-
 def send(line: Any, message: object, descriptors: list[int] | None = None) -> None:
     descriptors = descriptors or []
     line.send_bytes(pickle.dumps((message, len(descriptors))))

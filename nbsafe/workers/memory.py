@@ -31,11 +31,6 @@ def is_short() -> bool:
     return min(available(), _free_commit()) < _RESERVE
 
 
-def can_commit(size: int) -> bool:
-    """Whether copy-on-write views of this size in all leave room for the rest of the work."""
-    return size < max(_free_commit() // 2, _RESERVE)
-
-
 def room_for_workers() -> int:
     """Waiting workers may take half of what is free, both of memory and of commit."""
     version = getattr(sys.modules.get("torch"), "version", None)

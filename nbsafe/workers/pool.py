@@ -10,10 +10,9 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from multiprocessing import connection
-from typing import Any
 
 from nbsafe import interrupts, origins
 from nbsafe.reporting import reporter
@@ -42,7 +41,7 @@ class Pool:
         self.idle: list[Worker] = []
         self.lent: list[Worker] = []
         self.retired: collections.deque[Retirement] = collections.deque(maxlen=50)
-        self.retired_count = self.lent_count = 0
+        self.retired_count = 0
         self.is_open = False
         self.templates = Templates()
         self._costly_epochs = self._waiting_epochs = 0
@@ -78,32 +77,7 @@ class Pool:
             for _ in range(min(count - len(self.idle), memory.room_for_workers())):
                 self.idle.append(self._launch())
 
-    def share_tables(self, shared: list[tables.Table]) -> bool:
-        """Have the template build these once, for workers that are then forked with them. False if there is none."""
-        with self._lock:
-            if (template := self._template() if self.idle and shared else None) is None:
-                return False
-            if new := [table for table in shared if table.key not in template.tables]:
-                template.tables.update(table.key for table in new)
-                with contextlib.closing(tables.Advance(new)) as advance:
-                    template.load_ahead(advance.for_child)
-                self._fork_again(list(self.idle))
-            return True
-
-    def load_ahead(self, make: Callable[[Any], object]) -> None:
-        """Have each idle worker unpickle what `make` returns."""
-        with self._lock:
-            for worker in self.idle:
-                worker.load_ahead(make)
-
-    def prepare_segment(self, size: int) -> None:
-        """Have a spare ready, since getting new pages takes several times as long as filling them."""
-        segments.prepare(size)
-        with self._lock:
-            if not self.idle and not self.lent:  # they were stopped in the meantime
-                _free_memory()
-
-    def start_missing(self, count: int, shared: list[tables.Table]) -> None:
+    def start_missing(self, count: int) -> None:
         """For an epoch that is starting: launch at once all that it lacks, and wait until they exist."""
         with contextlib.ExitStack() as waiting:
             with self._lock, interrupts.deferred():
@@ -113,20 +87,19 @@ class Pool:
                 self.retire_outdated()
                 self._retire_silent()
                 self._catch_up_with_the_template()
-            self._wait_for_workers(count, shared)
+            self._wait_for_workers(count)
 
     def _end_wait(self) -> None:
         with self._lock:
             self._waiting_epochs -= 1
 
-    def _wait_for_workers(self, count: int, shared: list[tables.Table]) -> None:
+    def _wait_for_workers(self, count: int) -> None:
         watch = StallWatch(_SECONDS_TO_STALL)
         while True:
             with self._lock, interrupts.deferred():
                 self._retire_dead()
                 while len(self.idle) < count:
                     self.idle.append(self._launch())
-                self.share_tables(shared)
                 if sum(worker.pid > 0 for worker in self.idle) >= count:
                     return
                 if (awaited := next((worker for worker in self.idle if not worker.pid), None)) is None:
@@ -146,7 +119,7 @@ class Pool:
             # Another thread's epoch may have taken the ones that were started for this one.
             worker = self.idle.pop(0) if self.idle and self.idle[0].pid else self._launch(may_fork=False)
             self.lent.append(worker)
-            self.lent_count += 1
+            worker.tables = tables.keys()
             return worker
 
     def take_back(self, worker: Worker, reason_to_retire: str) -> None:
@@ -157,8 +130,6 @@ class Pool:
             may_stay = self.is_open and settings.reuse_workers and threading.main_thread().is_alive()
             if may_stay and not reason_to_retire:
                 worker.journal.clear()
-                if tables.are_any_mutable():
-                    worker.ask("tidy")
                 self.idle.append(worker)
                 return
             self._retire([worker], reason_to_retire or "reuse is off")
@@ -289,6 +260,15 @@ class Pool:
         self._retire_dead()
         self._retire([w for w in asked if w in self.idle and w.is_warming_up], "it did not answer")
 
+    def _free_what_was_deleted(self) -> None:
+        """Drop what was kept for datasets that are gone, here and in the idle workers."""
+        segments.drop_spares(only_unused=True)
+        tables.forget(only_unused=True)
+        for worker in self.idle:
+            if worker.tables - tables.keys():
+                worker.tables = tables.keys()
+                worker.ask("keep", worker.tables)
+
     def _keep(self) -> None:
         while True:
             self._wake.wait(min(_ROUND_SECONDS, max(settings.idle_seconds / 4, 0.05)))
@@ -303,6 +283,7 @@ class Pool:
                 if (self.idle or segments.spare_bytes()) and memory.is_short():
                     _free_memory()
                     self._retire(self.idle[:1], "the machine was short of memory")
+                self._free_what_was_deleted()
                 self.templates.end_unused([*self.idle, *self.lent])
                 if not self.idle and not self.lent:
                     _free_memory()
@@ -312,7 +293,7 @@ class Pool:
 
 def _free_memory() -> None:
     segments.drop_spares()
-    tables.forget()
+    tables.forget(only_unused=False)
 
 
 pool = Pool()

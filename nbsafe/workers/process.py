@@ -6,10 +6,9 @@ import collections
 import contextlib
 import multiprocessing
 import os
-import pickle
 import subprocess
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from multiprocessing import connection
 
 from nbsafe.state import own_modules
@@ -35,6 +34,8 @@ class Worker:
     def __init__(self, template: Template | None = None) -> None:
         self.template = template
         self.jobs_done = 0
+        # The keys of the tables that it may have built.
+        self.tables: set[str] = set()
         self.idle_since = time.monotonic()
         self._first_environment: dict[str, str] = template._first_environment if template else _environment()
         # The values of the environment variables that its imports have read.
@@ -78,12 +79,6 @@ class Worker:
             surroundings.environment = dict(surroundings.environment.items() - first.items())
             packages = [*witness.snapshots, *witness.unseen]
             self.ask("import", own_modules.libraries_off_the_path(packages), new, surroundings, removed)
-
-    def load_ahead(self, make: Callable[[channel.Passing], object]) -> None:
-        """Have it unpickle what `make` returns, for what that leaves there."""
-        passing = channel.Passing()
-        pickled = pickle.dumps(make(passing))
-        self.ask("load", pickled, descriptors=passing.descriptors)
 
     def start_job(self, job: bytes, descriptors: list[int]) -> None:
         self._send("job", job, bytes(multiprocessing.current_process().authkey), descriptors=descriptors)
@@ -179,11 +174,6 @@ class Worker:
 
 class Template(Worker):
     """It imports, and never gets a job. `child/forking.py` is its other side."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        # The keys of the tables that it has built.
-        self.tables: set[str] = set()
 
     def fork(self, ends: starting.Ends) -> starting.Forked:
         passed = [ends.line, ends.lifeline, ends.journal]

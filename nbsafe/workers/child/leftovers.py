@@ -81,6 +81,7 @@ class Inspector:
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         self._hooks = _process_traits()
         self._processes.clear()
+        self._tables = tables.built_keys()
 
     def after_job(self) -> str:
         """Why this process must not serve again; empty if it may."""
@@ -90,12 +91,8 @@ class Inspector:
         own = self._drop_own_modules()
         self._let_go()
         gc.collect()
-        self._has_new_objects |= tables.has_built_any()
-        # A job may have put anything into a table's records. Looking through them can wait unless something is amiss.
-        if (reason := self._left_behind(own, memory)) and tables.drop_edited():
-            gc.collect()
-            return self._left_behind(own, memory)
-        return reason
+        self._has_new_objects |= bool(tables.built_keys() - self._tables)
+        return self._left_behind(own, memory)
 
     def _left_behind(self, own: list[tuple[str, weakref.ref[Any]]], memory: list[weakref.ref[Any]]) -> str:
         return (

@@ -60,11 +60,8 @@ class _Ahead:
                     with contextlib.suppress(Exception, SystemExit):
                         importlib.import_module(name)
             sys.meta_path.remove(finder)
-        elif kind == "load":
-            with self.inspector.working_ahead(), contextlib.suppress(Exception):
-                pickle.loads(*details)
-        elif kind == "tidy":
-            tables.drop_edited()
+        elif kind == "keep":
+            tables.keep_only(*details)
 
     def _take_on(self, modules: list[str], surroundings: Surroundings, removed: set[str]) -> list[str]:
         """A library may look for its settings in the environment or the folder as it is imported."""
