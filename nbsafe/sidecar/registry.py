@@ -216,6 +216,12 @@ class PrivateName(str):
         return str, ("".join(self),)
 
 
+def named(name: str) -> Sidecar | None:
+    """The sidecar that `%%worker_safe name` has written in this kernel, if any."""
+    found = sidecars.get(name)
+    return found if found and found.is_named and found.is_written else None
+
+
 def owner_of(definition: object) -> Sidecar | None:
     found = _owners.get(id(definition))
     return found[0] if found else None
