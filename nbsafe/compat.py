@@ -6,6 +6,7 @@ that lacks one of its names is left alone.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -23,7 +24,6 @@ TORCH_NAMES = (
     f"{_LOADER}:_BaseDataLoaderIter.__next__",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._try_get_data",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._shutdown_workers",
-    f"{_UTILS}.worker:_worker_loop",
     f"{_UTILS}.worker:_worker_info",
     f"{_UTILS}.worker:ExceptionWrapper",
     f"{_UTILS}.fetch:_MapDatasetFetcher.fetch",
@@ -38,6 +38,8 @@ TORCH_NAMES = (
     "torch:Tensor._make_subclass",
     "torch._C:DisableTorchFunction",
     "torch._C:TensorBase",
+    "torch._C:_len_torch_function_stack",
+    "torch._C:_len_torch_dispatch_stack",
 )
 # Attributes that `__init__` gives to an iterator with workers, and to a loader.
 ITERATOR_ATTRIBUTES = (
@@ -133,25 +135,35 @@ OTHER_NAMES = (
 
 
 def private(name: str) -> Any:
-    """The object that `module:dotted.name` stands for."""
+    """Return the object that `module:dotted.name` stands for."""
     module, _, path = name.partition(":")
     return functools.reduce(getattr, path.split("."), importlib.import_module(module))
 
 
 def default_start_method() -> str:
-    """The method that will be used, found without fixing it as `get_start_method()` would."""
+    """Return the method that will be used, found without fixing it as `get_start_method()` would."""
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
 def is_worker_loop(function: object) -> bool:
+    """Return whether a function is the loop of torch's or torchdata's workers, going by its parameters."""
     code = getattr(function, "__code__", None)
-    if code is None or code.co_name != "_worker_loop":
+    if code is None:
         return False
     names = code.co_varnames[: code.co_argcount]
     return all(names[at : at + 1] == (name,) for at, name in _WORKER_LOOP_PARAMETERS.items())
 
 
+def without_debugger() -> contextlib.AbstractContextManager[object]:
+    """Keep the debugger out of the processes that the block starts.
+
+    They would wait for the front end to attach to them, which JupyterLab and VS Code never do.
+    """
+    return getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)()
+
+
 def missing_from_torch() -> list[str]:
+    """Return the names that nbsafe needs and the imported torch lacks."""
     missing = []
     for name in TORCH_NAMES:
         try:
@@ -160,8 +172,9 @@ def missing_from_torch() -> list[str]:
             missing.append(name)
     if missing:
         return missing
-    if not is_worker_loop(inspect.unwrap(private(f"{_UTILS}.worker:_worker_loop"))):
-        missing.append("the arguments of _worker_loop")
+    candidates = filter(inspect.isfunction, vars(private(f"{_UTILS}:worker")).values())
+    if not any(is_worker_loop(inspect.unwrap(function)) for function in candidates):
+        missing.append("a worker loop with the known arguments")
     for owner, attributes in ("_MultiProcessingDataLoaderIter", ITERATOR_ATTRIBUTES), ("DataLoader", LOADER_ATTRIBUTES):
         functions = [inspect.unwrap(f) for f in vars(private(f"{_LOADER}:{owner}")).values() if inspect.isfunction(f)]
         used = {name for function in functions for name in function.__code__.co_names}

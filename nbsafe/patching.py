@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import types
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import Any, TypeVar
 
 from nbsafe.introspect import MISSING
 
 OnImport = Callable[[types.ModuleType], None]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def unseen_by_warnings(function: Function) -> Function:
+    """Make `warnings` pass over a wrapper's frames, so that a warning from inside names the same line as without it.
+
+    It does so for a file whose name holds "importlib" and "_bootstrap", and there is no other way to ask for it.
+    """
+    function.__code__ = function.__code__.replace(co_filename="<nbsafe, hidden like importlib._bootstrap>")
+    return function
 
 
 class Patches:
+    """A set of changes that are undone together, the latest first."""
+
     def __init__(self) -> None:
         self._undo = contextlib.ExitStack()
         self._watcher = _ImportWatcher()
@@ -39,7 +52,12 @@ class Patches:
 
     def add_to(self, items: list[Any], item: object, *, first: bool = False) -> None:
         items.insert(0 if first else len(items), item)
-        self.on_undo(lambda: items.remove(item) if item in items else None)
+
+        def remove() -> None:
+            if item in items:
+                items.remove(item)
+
+        self.on_undo(remove)
 
     def when_imported(self, name: str, action: OnImport) -> None:
         """Run `action` on the module now, or as soon as something else has imported it."""
@@ -66,23 +84,29 @@ class Patches:
 
 
 class _ImportWatcher:
+    """A finder that finds nothing itself, and wraps the loaders of the modules that are waited for."""
+
     def __init__(self) -> None:
         self.waiting: dict[str, list[OnImport]] = {}
         self.before: dict[str, list[Callable[[], None]]] = {}
+        # Colab's finder for cv2 asks all the others too, and so comes back to this one.
+        self._being_asked: set[tuple[int, str]] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self.waiting:
+        question = threading.get_ident(), name
+        if name not in self.waiting or question in self._being_asked:
             return None
-        finders: list[Any] = sys.meta_path
-        for finder in finders[finders.index(self) + 1 :]:
-            spec: ModuleSpec | None = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                if spec.loader is not None:
-                    spec.loader = _WatchedLoader(spec.loader, self)  # type: ignore[assignment]
-                return spec
-        return None
+        self._being_asked.add(question)
+        try:
+            finders = [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._being_asked.remove(question)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _WatchedLoader(spec.loader, self)  # type: ignore[assignment]
+        return spec
 
 
 class _WatchedLoader:

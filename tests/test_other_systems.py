@@ -8,6 +8,7 @@ import socket
 import sqlite3
 import sys
 import threading
+import types
 from multiprocessing import connection
 
 import pytest
@@ -54,12 +55,18 @@ def test_a_mapping_that_fails_is_named(spawn):
 
 
 @WINDOWS
-def test_the_budget_counts_commit(monkeypatch):
+def test_windows_tells_how_much_it_will_promise():
     assert 0 < memory._free_commit() < sys.maxsize
+
+
+def test_the_budget_knows_a_cuda_build_before_torch_has_run(monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "available", lambda: 6 << 30)
-    monkeypatch.setattr(memory, "_free_commit", lambda: 40 << 30)
-    monkeypatch.setattr("torch.version.cuda", "13.0")
-    assert memory.room_for_workers() >= 8
+    monkeypatch.setattr(memory, "_free_commit", lambda: 9 << 30)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(__path__=[tmp_path]))
+    assert memory.room_for_workers() == 8
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/torch_cuda.dll").touch()
+    assert memory.room_for_workers() == 2
 
 
 @WINDOWS

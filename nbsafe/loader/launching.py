@@ -26,7 +26,6 @@ from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job
 from nbsafe.loader.worker.observing import Observer
 from nbsafe.reporting import reporter
-from nbsafe.settings import Settings, settings
 from nbsafe.state import own_modules
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
@@ -159,9 +158,7 @@ class WarmLaunch:
     def start(self, process: Any, stock_start: Callable[[Any], None], arguments: list[Any]) -> WorkerHandle:
         for position in (compat.DATASET, compat.COLLATE_FN, compat.INIT_FN):
             arguments[position] = None
-        self._jobs.append(
-            (process, lease := Lease(process), job.Loop(process._target, arguments, settings.max_output_lines))
-        )
+        self._jobs.append((process, lease := Lease(process), job.Loop(process._target, arguments)))
         process._Popen = lambda _: WorkerHandle(lease)
         try:
             stock_start(process)
@@ -218,7 +215,7 @@ class ForkedLaunch:
         with contextlib.ExitStack() as on_failure:
             journal, folder = Journal(), folders.name_folder()
             on_failure.callback(journal.close)
-            loop = job.Loop(process._target, arguments, most_lines(is_forked=True))
+            loop = job.Loop(process._target, arguments)
             process._target = functools.partial(
                 job.run_forked, loop, self._observer, journal.descriptor, folder, self._offsets
             )
@@ -234,8 +231,3 @@ class ForkedLaunch:
 
     def close(self) -> None:
         """It holds nothing of the system's."""
-
-
-def most_lines(*, is_forked: bool) -> int | None:
-    """Forked workers print all that they did without nbsafe, unless the user has set a limit."""
-    return None if is_forked and settings.max_output_lines == Settings.max_output_lines else settings.max_output_lines

@@ -12,9 +12,9 @@ from nbsafe.checks.rules import lost_cache
 from nbsafe.checks.subject import Subject, is_trial
 from nbsafe.findings import Finding
 from nbsafe.loader import stalls
-from nbsafe.loader.launching import WorkerHandle, most_lines
+from nbsafe.loader.launching import WorkerHandle
 from nbsafe.reporting import reporter
-from nbsafe.settings import settings
+from nbsafe.settings import Settings, settings
 from nbsafe.workers import crashes, pokes
 from nbsafe.workers.journal import Event
 from nbsafe.workers.pool import pool
@@ -38,7 +38,10 @@ class News:
         self.stall: StallWatch | None = None
 
     def begin(self, *, is_forked: bool) -> None:
-        self._is_forked, self._relay = is_forked, Relay(most_lines(is_forked=is_forked))
+        self._is_forked = is_forked
+        # Forked workers print all that they did without nbsafe, unless the user has set a limit.
+        if is_forked and settings.max_output_lines == Settings.max_output_lines:
+            self._relay = Relay(None)
 
     def read(self) -> None:
         for number, member in enumerate(self._members):

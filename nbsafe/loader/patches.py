@@ -6,7 +6,6 @@ They sit on what torch's and torchdata's iterators share, so that subclasses and
 from __future__ import annotations
 
 import functools
-import multiprocessing.process
 import os
 import threading
 import weakref
@@ -20,19 +19,32 @@ from nbsafe.checks.subject import Subject, is_trial, workers_of
 from nbsafe.findings import NbSafeError
 from nbsafe.loader import warming
 from nbsafe.loader.supervisor import Supervisor
-from nbsafe.patching import Patches
+from nbsafe.patching import Patches, unseen_by_warnings
+from nbsafe.processes import patches as process_patches
 from nbsafe.reporting import reporter
 from nbsafe.settings import settings
 from nbsafe.workers.pool import pool
 
 _SUPERVISOR = "_nbsafe_supervisor"
 Method = Callable[..., Any]
-# Its `supervisor` is a weak reference to the one whose iterator this thread is building.
-_being_built = threading.local()
-_with_checks_put_off: weakref.WeakSet[Supervisor] = weakref.WeakSet()
+# Those that have something left to do at the end of the cell.
+_unsettled: weakref.WeakSet[Supervisor] = weakref.WeakSet()
+
+
+class _BeingBuilt(threading.local):
+    """Leads to the supervisor of the iterator that this thread is building, if there is one."""
+
+    reference: weakref.ref[Supervisor] | None = None
+
+    def supervisor(self) -> Supervisor | None:
+        return None if self.reference is None else self.reference()
+
+
+_being_built = _BeingBuilt()
 
 
 def install(patches: Patches, dataloader: Any) -> None:
+    """Patch `torch.utils.data.dataloader`, which is given."""
     wrapped: set[tuple[type, str]] = set()
 
     def wrap(cls: type, name: str, around: Method) -> None:
@@ -58,7 +70,7 @@ def install(patches: Patches, dataloader: Any) -> None:
     wrap(base, "__init__", begin)
     wrap(base, "_reset", _reset)
     wrap(with_workers, "__init__", _start_all)
-    wrap(multiprocessing.process.BaseProcess, "start", _start_worker)
+    patches.set(process_patches, "start_loader_worker", _start_worker)
     supervise(with_workers)
     patches.set(base, "__next__", _next_of(base.__next__))
     signals = compat.private("torch.utils.data._utils:signal_handling")
@@ -68,7 +80,11 @@ def install(patches: Patches, dataloader: Any) -> None:
 
 
 def _wrapper(stock: Method, around: Method) -> Method:
+    """Return a function that calls `around` with the stock function and its own arguments."""
+    unseen_by_warnings(around)
+
     @functools.wraps(stock)
+    @unseen_by_warnings
     def wrapper(*args: Any, **options: Any) -> Any:
         __tracebackhide__ = True
         return around(stock, *args, **options)
@@ -77,6 +93,7 @@ def _wrapper(stock: Method, around: Method) -> Method:
 
 
 def _build(stock: Method, loader: Any, /, *args: Any, **options: Any) -> None:
+    """Build a loader, and start its workers ahead."""
     stock(loader, *args, **options)
     with reporting.own_faults_skipped("getting ready for a loader"):
         given_names.watch(loader)
@@ -84,6 +101,7 @@ def _build(stock: Method, loader: Any, /, *args: Any, **options: Any) -> None:
 
 
 def _begin(iterator: Any, loader: Any) -> None:
+    """Check a loader whose iterator is being made, and give that a supervisor."""
     # If this raises, the iterator's `__del__` must find nothing to do.
     iterator._shutdown = True
     subject = Subject.of(loader)
@@ -98,12 +116,14 @@ def _begin(iterator: Any, loader: Any) -> None:
             stale_workers.remember(iterator, subject)
     if settings.repair:
         supervisor = vars(iterator)[_SUPERVISOR] = Supervisor(iterator, subject)
-        _being_built.supervisor = weakref.ref(supervisor)
+        _being_built.reference = weakref.ref(supervisor)
 
 
 def _start_all(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None:
+    """Make an iterator with workers, and end those that it has started if that fails."""
     try:
-        stock(iterator, *args, **options)
+        with compat.without_debugger():
+            stock(iterator, *args, **options)
     except BaseException as error:
         if supervisor := vars(iterator).get(_SUPERVISOR):
             supervisor.abort(iterator, "its start failed")
@@ -112,24 +132,23 @@ def _start_all(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> N
         raise
 
 
-def _start_worker(stock: Method, process: Any) -> None:
-    supervisor = getattr(_being_built, "supervisor", type(None))()
-    if supervisor and compat.is_worker_loop(getattr(process, "_target", None)) and supervisor.expects(process):
-        method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
-        # Other contexts, such as loky's, have their own way of sending code.
-        if method in ("fork", "spawn", "forkserver"):
-            supervisor.start(process, stock, is_forked=method == "fork")
-            return
-    stock(process)
+def _start_worker(stock: Method, process: Any, method: str) -> None:
+    """Start a loader's worker through its supervisor, if it has one."""
+    supervisor = _being_built.supervisor()
+    if supervisor and supervisor.expects(process):
+        supervisor.start(process, stock, is_forked=method == "fork")
+    else:
+        stock(process)
 
 
 def _watch_other_pids(stock: Method, key: int, pids: tuple[int, ...]) -> None:
-    """torch's SIGCHLD handler raises in whatever line of the notebook is running, and tells less than nbsafe can."""
-    supervisor = getattr(_being_built, "supervisor", type(None))()
+    """Keep supervised workers from torch's SIGCHLD handler, which raises at any line and tells less."""
+    supervisor = _being_built.supervisor()
     stock(key, () if supervisor and supervisor.is_at_work and key == supervisor.iterator_id else pids)
 
 
 def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    """Begin an epoch, and for persistent workers see that the loader is checked again."""
     supervisor = vars(iterator).get(_SUPERVISOR)
     if first_iter and supervisor:
         supervisor.has_started()
@@ -137,27 +156,28 @@ def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) 
         check = functools.partial(_check_again, weakref.ref(loader))
         if supervisor:
             supervisor.put_off, supervisor.batches_given = check, 0
-            _with_checks_put_off.add(supervisor)
+            _unsettled.add(supervisor)
         else:
             check()
     stock(iterator, loader, first_iter)
 
 
 def _check_again(alive: weakref.ref[Any]) -> None:
-    """For persistent workers, of which only the rules on what has changed can have news."""
+    """Check a loader with persistent workers, by the rules that can have something to say after its first epoch."""
     if (loader := alive()) is not None:
         with reporting.own_faults_skipped("checking persistent workers"):
             rules = stale_workers.NAME, rebound_sampler.NAME, rebound_dataset.NAME
             reporter.tell(examination.examine(Subject.of(loader), rules), loader)
 
 
-def run_checks_put_off() -> None:
-    """At the end of a cell, for an epoch of which it took only the first batch."""
-    while _with_checks_put_off:
-        _with_checks_put_off.pop().run_what_was_put_off()
+def end_cell() -> None:
+    """Finish what the cell's epochs have left open."""
+    while _unsettled:
+        _unsettled.pop().settle()
 
 
 def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None:
+    """Begin a later epoch of persistent workers."""
     try:
         stock(iterator, *args, **options)
     except KeyboardInterrupt:
@@ -185,6 +205,7 @@ def _shut_down(stock: Method, iterator: Any) -> None:
 
 
 def _collect(stock: Method, iterator: Any) -> None:
+    """Finalize an iterator, and keep a press of the stop button that Python would swallow there."""
     try:
         stock(iterator)
     except KeyboardInterrupt:
@@ -193,7 +214,9 @@ def _collect(stock: Method, iterator: Any) -> None:
 
 def _next_of(stock: Method) -> Method:
     @functools.wraps(stock)
+    @unseen_by_warnings
     def next_batch(self: Any) -> Any:
+        __tracebackhide__ = True
         supervisor = self.__dict__.get(_SUPERVISOR)
         if supervisor is None:
             return stock(self)
@@ -209,6 +232,8 @@ def _next_of(stock: Method) -> Method:
         except Exception as error:
             if not vars(error).pop("_nbsafe_from_worker", False):
                 raise
+            supervisor.has_failed = True
+            _unsettled.add(supervisor)
             # The notebook keeps its last traceback. Through these frames that would keep the workers busy.
             self = supervisor = None
             raise error.with_traceback(None) from error.__cause__

@@ -19,7 +19,7 @@ def is_part_of_a_dump(line: str) -> bool:
 
 def message(loader: str, worker: int, seconds: float, dump: list[str], *, is_forked: bool) -> str:
     threads = "\n".join(dump).split("\n\n")
-    main = next((thread for thread in threads if "_worker_loop" in thread), threads[-1])
+    main = next((thread for thread in threads if f"loader{os.sep}worker" in thread), threads[-1])
     stack = crashes.stack_in(main.strip().split("\n"), ("Current thread", "Thread", "Stack ("))
     lines = [
         f"nbsafe: {loader} has waited {seconds:.0f} s for a batch, and worker {worker} is doing nothing. It goes "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import gc
 import os
 import pickle
 import threading
@@ -17,9 +18,12 @@ from typing import Any
 from nbsafe import compat, interrupts
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import NbSafeError
+from nbsafe.graph import edges
+from nbsafe.introspect import is_a
 from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
 from nbsafe.loader.news import News
 from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, expect_readers_end, free_lock
+from nbsafe.origins import notebook
 from nbsafe.workers import crashes, pokes
 
 # Looking after every batch would slow a loader whose batches take microseconds.
@@ -29,13 +33,20 @@ _GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 2.0
 
 
 class Supervisor:
-    """It holds its iterator and loader weakly, since dropping an iterator is what ends an abandoned epoch."""
+    """Starts, watches and ends the workers of one iterator.
+
+    It holds its iterator and loader weakly, since dropping an iterator is what ends an abandoned epoch.
+    """
 
     def __init__(self, iterator: Any, subject: Subject) -> None:
         self.is_at_work, self.iterator_id = False, id(iterator)
         # The checks that wait until an epoch's first batch has come.
         self.put_off: Callable[[], None] | None = None
         self.batches_given = 0
+        # Whether the latest batch raised a worker's error.
+        self.has_failed = False
+        # Were these garbage along with the iterator, the collector would close their pipes under its `__del__`.
+        self._queues: list[object] = []
         self._has_init_fn = subject.roots[".worker_init_fn"] is not None
         self._iterator, self._loader = weakref.ref(iterator), weakref.ref(subject.loader)
         self._subject: Subject | None = subject
@@ -58,10 +69,12 @@ class Supervisor:
         weakref.finalize(iterator, self._finish)
 
     def expects(self, process: Any) -> bool:
+        """Return whether a process that is about to start is one of its iterator's workers."""
         results = getattr(self._iterator(), "_worker_result_queue", None)
         return self._subject is not None and results is process._args[compat.DATA_QUEUE]
 
     def start(self, process: Any, stock_start: Callable[[Any], None], *, is_forked: bool) -> None:
+        """Start one worker, in place of `Process.start`."""
         iterator: Any = self._iterator()
         assert self._subject is not None
         with self._aborting_on_failure(iterator):
@@ -72,6 +85,7 @@ class Supervisor:
                 self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
                 iterator._workers_done_event = DoneFlag(iterator._workers_done_event, self._subject.num_workers)
             arguments = list(process._args)
+            self._queues += arguments[compat.INDEX_QUEUE], arguments[compat.DATA_QUEUE]
             expect_readers_end(arguments[compat.INDEX_QUEUE])
             arguments[compat.DONE_EVENT] = iterator._workers_done_event
             with interrupts.deferred():
@@ -92,11 +106,13 @@ class Supervisor:
             raise
 
     def has_started(self) -> None:
+        """Note that the iterator has started all of its workers."""
         self._subject = None
         for member in self._members:
             member.begin_all = self._begin
 
     def _begin(self) -> None:
+        """Hand the jobs to warm workers, if that has not been done yet."""
         with self._lock:
             if (launch := self._launch) is not None:
                 with self._aborting_on_failure(self._iterator()):
@@ -109,7 +125,7 @@ class Supervisor:
             launch.close()
 
     def wait_for_data(self, iterator: Any, stock: Callable[..., Any], timeout: float = _GRACE_SECONDS) -> Any:
-        """torch's `_try_get_data`, with a look at the workers' journals between short waits."""
+        """Run torch's `_try_get_data`, with a look at the workers' journals between short waits."""
         self._begin()
         deadline = time.monotonic() + timeout
         while True:
@@ -130,7 +146,8 @@ class Supervisor:
                 return outcome
 
     def before_batch(self) -> None:
-        self._news.stall = None
+        """Get ready for `__next__`, or raise if the epoch has been given up."""
+        self._news.stall, self.has_failed = None, False
         self.batches_given += 1
         if self._aborted:
             raise NbSafeError(
@@ -138,9 +155,24 @@ class Supervisor:
                 "Fix: start a new one, with iter(loader) or a for loop."
             )
         if self.put_off and self.batches_given > 1:
-            self.run_what_was_put_off()
+            self._run_what_was_put_off()
 
-    def run_what_was_put_off(self) -> None:
+    def settle(self) -> None:
+        """At the end of a cell: run the checks that were put off, and end an epoch that the cell left by an error.
+
+        Only the notebook's last traceback holds such an iterator, and would keep its workers from other loaders.
+        """
+        self._run_what_was_put_off()
+        iterator, loader = self._iterator(), self._loader()
+        if not self.has_failed or iterator is None or getattr(loader, "persistent_workers", False):
+            return
+        # An iterator may go on after an error. `enumerate` and `zip` show theirs only to the collector.
+        named = list(notebook.namespace.values())
+        named += gc.get_referents(*(value for value in named if is_a(value, Iterator)))
+        if not any(edges.holds(value, lambda held: held is iterator, 2) for value in named):
+            self.abort(iterator, "a batch failed")
+
+    def _run_what_was_put_off(self) -> None:
         action, self.put_off = self.put_off, None
         if action:
             action()
@@ -165,6 +197,7 @@ class Supervisor:
         self._finish()
 
     def shut_down(self, stock: Callable[[], None]) -> None:
+        """Run torch's `_shutdown_workers`, which the stop button may hurry but not cut short."""
         if self._is_shutting_down:
             return stock()
         self._is_shutting_down = True
@@ -186,6 +219,7 @@ class Supervisor:
                 pokes.interrupt(pid)
 
     def _wait_for_end(self, member: WorkerHandle) -> None:
+        """Wait for a worker to end, for a limited time, and meanwhile take the batches that hold it up."""
         self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
         assert self._results is not None
         while member.poll() is None:
@@ -202,6 +236,7 @@ class Supervisor:
             self._results.discard_pending()
 
     def _finish(self) -> None:
+        """Let go of the workers and the result queue. It may be called any number of times."""
         if os.getpid() != self._owner:  # a forked child has collected its copy of the iterator
             return
         with interrupts.deferred(), self._lock:

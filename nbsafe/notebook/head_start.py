@@ -12,26 +12,26 @@ import os
 import sys
 from collections.abc import Iterable
 
-from nbsafe import compat, interrupts, introspect, reporting
+from nbsafe import compat, interrupts, introspect, libraries, reporting
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 from nbsafe.settings import settings
 
-# Nearly every dataset in a notebook that imports one of these uses it, and each takes seconds.
-_IMPORTED_ALONGSIDE = ("torch", "torchvision")
 _USUAL_WORKERS = 4
 
 
 class HeadStart:
+    """Starts workers as torch is imported, and has them import what new datasets will need."""
+
     def __init__(self, patches: Patches) -> None:
         self._has_begun = False
         self._classes_seen: set[int] = set()
         patches.on_undo(_stop)
-        for name in _IMPORTED_ALONGSIDE:
+        for name in libraries.IMPORTED_AHEAD:
             patches.before_import(name, functools.partial(self._start, [name]))
 
     def after_cell(self, names: Iterable[str]) -> None:
-        """`names` are the words of the cell. It may also have chosen the start method, or set a variable."""
+        """Look for new datasets among the names in a cell, which may also have chosen the start method."""
         base = getattr(sys.modules.get("torch.utils.data"), "Dataset", None)
         # With a torch that nbsafe does not know, the pool never opens.
         pool = getattr(sys.modules.get("nbsafe.workers.pool"), "pool", None)
@@ -60,7 +60,8 @@ class HeadStart:
             pool.need_modules(modules)
             # A fork costs next to nothing once the template is there. A new interpreter needs a core of its own.
             spare_cores = min(_USUAL_WORKERS, max(1, (os.cpu_count() or 1) - 1))
-            pool.warm_up(0 if self._has_begun else 1 if pool.templates.are_in_use else spare_cores)
+            count = 1 if pool.templates.are_in_use else spare_cores
+            pool.warm_up(0 if self._has_begun else count)
             self._has_begun = True
 
 

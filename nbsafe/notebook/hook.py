@@ -61,7 +61,7 @@ def _after_cell() -> None:
     with contextlib.suppress(Exception):
         origins.editable_module_texts()
     if (loaders := sys.modules.get("nbsafe.loader.patches")) is not None:
-        loaders.run_checks_put_off()
+        loaders.end_cell()
     if (children := sys.modules.get("nbsafe.processes.spawning")) is not None:
         children.show_output()
 

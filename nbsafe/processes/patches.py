@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafe import compat, introspect, origins
@@ -16,12 +17,16 @@ from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 from nbsafe.settings import settings
 
+Start = Callable[[Any], None]
 # The children that messages may go to, with whether each was forked.
 _children: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def install(patches: Patches, in_child: Callable[[Patches], None], package: types.ModuleType) -> None:
-    """Each spawned child calls `in_child`, so that it can have workers and children of its own."""
+    """Patch `multiprocessing` or `multiprocess`.
+
+    Each spawned child calls `in_child`, so that it can have workers and children of its own.
+    """
     process, spawn, reduction = (
         importlib.import_module(f"{package.__name__}.{name}") for name in ("process", "spawn", "reduction")
     )
@@ -54,35 +59,63 @@ def _works_for_a_pool(process: Any) -> bool:
 
 
 def _with_own_offsets(process: Any) -> None:
-    """For the forked workers of a pool, which would otherwise move each other's position in every open file."""
+    """Give a pool's forked worker a position of its own in every open file, so that others do not move it."""
     from nbsafe.workers import file_offsets
 
     process._target = functools.partial(file_offsets.run_with_own, file_offsets.of_open_files(), process._target)
 
 
-def _starter(package: Any, in_child: Callable[[Patches], None], stock: Callable[[Any], None]) -> Callable[[Any], None]:
+def start_loader_worker(stock: Start, process: Any, method: str) -> None:
+    """Start a loader's worker. `loader/patches.py` replaces this once torch is imported."""
+    stock(process)
+
+
+def _starter(package: Any, in_child: Callable[[Patches], None], stock: Start) -> Start:
+    """Return the one wrapper of `BaseProcess.start`."""
+
     @functools.wraps(stock)
     def start(process: Any) -> None:
         method = getattr(process, "_start_method", None) or package.get_start_method()
         # Other contexts, such as loky's, have their own way of sending code.
         if not settings.repair or method not in ("fork", "spawn", "forkserver") or process._popen is not None:
             return stock(process)
-        if compat.is_worker_loop(getattr(process, "_target", None)):
-            return stock(process)
-        _children[process] = method == "fork"
-        if method == "fork":
-            if _works_for_a_pool(process):
-                _with_own_offsets(process)
-            return stock(process)
-        from nbsafe.processes import spawning
+        with compat.without_debugger(), _children_allowed(package):
+            if compat.is_worker_loop(getattr(process, "_target", None)):
+                return start_loader_worker(stock, process, method)
+            _children[process] = method == "fork"
+            if method == "fork":
+                if _works_for_a_pool(process):
+                    _with_own_offsets(process)
+                return stock(process)
+            from nbsafe.processes import spawning
 
-        return spawning.start(package, process, stock, in_child, is_a_pools=_works_for_a_pool(process))
+            return spawning.start(package, process, stock, in_child, is_a_pools=_works_for_a_pool(process))
 
     return start
 
 
+@contextlib.contextmanager
+def _children_allowed(package: Any) -> Iterator[None]:
+    """Let a loader's worker start a process, which as a daemon it may not. nbsafe ends that process with the worker.
+
+    It stays a daemon for the rest of the time, since joblib and others then know to start none unasked.
+    """
+    config = package.current_process()._config
+    is_lifted = config.get("daemon") and getattr(sys.modules.get("torch.utils.data"), "get_worker_info", bool)()
+    if is_lifted:
+        config["daemon"] = False
+    try:
+        yield
+    finally:
+        if is_lifted:
+            config["daemon"] = True
+
+
 def _without_main(stock: Callable[[str], dict[str, Any]]) -> Callable[[str], dict[str, Any]]:
-    """`%reset -f` deletes `__main__.__spec__`, and some editors set a `__file__` that spawn would run."""
+    """Keep a spawned child from importing the notebook's `__main__`.
+
+    `%reset -f` deletes `__main__.__spec__`, and some editors set a `__file__` that spawn would run.
+    """
 
     @functools.wraps(stock)
     def get_preparation_data(name: str) -> dict[str, Any]:
@@ -98,6 +131,7 @@ def _without_main(stock: Callable[[str], dict[str, Any]]) -> Callable[[str], dic
 
 
 def _reduce_notebook_code(package: Any, obj: object) -> Any:
+    """Reduce a function or class in a message to another process, if that one could not find it by name."""
     if introspect.module_name(obj) == "builtins" and introspect.is_definition(obj):
         return NotImplemented
     from nbsafe.processes import spawning
@@ -118,7 +152,7 @@ def _reduce_notebook_code(package: Any, obj: object) -> Any:
 
 
 def _is_running(child: Any) -> bool:
-    """Without polling, which from another thread would race with the child's owner."""
+    """Return whether a child has not been seen to end. Polling from another thread would race with its owner."""
     if child._parent_pid != os.getpid() or child._closed:
         return False
     return child._popen is None or child._popen.returncode is None

@@ -22,15 +22,16 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import compat, introspect, origins
 from nbsafe.graph import edges, kinds
 from nbsafe.introspect import MISSING
-from nbsafe.state import places, spared_files
+from nbsafe.state import places
+from nbsafe.state.holders import Holder
 from nbsafe.state.places import Place
-from nbsafe.state.snapshot import Holder, Snapshot
+from nbsafe.state.snapshot import Snapshot
 
 _SECONDS = 180
-_SMALLEST_ADDRESS = 1 << 32
+_SMALLEST_ADDRESS, _LONGEST_SPELLED = 1 << 32, 100
 _UNKNOWN = object()
 _BOOT = (
     "import pickle, sys; sys.path[:], question = pickle.load(sys.stdin.buffer); "
@@ -39,16 +40,20 @@ _BOOT = (
 
 
 def find_users_code(snapshot: Snapshot) -> None:
-    """No fresh import holds the user's code, so that much needs no second interpreter."""
-    for holder in snapshot.holders:
-        if type(holder.seen) is dict:
-            keys = [k for k, v in holder.seen.items() if origins.is_notebook_code(v) or origins.is_notebook_code(k)]
-            holder.original = {**holder.original, **dict.fromkeys(keys, _UNKNOWN)} if keys else holder.original
-            snapshot.compare_again(holder) if keys else None
+    """Mark the notebook's code in a snapshot as a change. No fresh import holds it, so that needs no interpreter."""
+    originals = {}
+    for holder in (holder for holder in snapshot.holders if type(holder.original) is dict):
+        keys = [k for k, v in holder.original.items() if origins.is_notebook_code(v) or origins.is_notebook_code(k)]
+        if keys:
+            originals[holder] = holder.original | dict.fromkeys(keys, _UNKNOWN)
+    snapshot.correct(originals)
 
 
 def compare(snapshots: list[Snapshot]) -> None:
-    """Raises `subprocess.SubprocessError` or OSError if the new interpreter gives no answer."""
+    """Mark as changed whatever a new interpreter has otherwise.
+
+    Raises `subprocess.SubprocessError` or OSError if it gives no answer.
+    """
     asked = [
         (s, holder)
         for s in snapshots
@@ -56,9 +61,9 @@ def compare(snapshots: list[Snapshot]) -> None:
         if edges.is_plain([getattr(step, "key", step) for step in holder.place.steps])
     ]
     imported = [holder.place.module for _, holder in asked if not holder.place.steps]
-    question = imported, [(holder.place, holder.has_items, _checksum(_outline(holder.seen))) for _, holder in asked]
+    question = imported, [(holder.place, holder.has_items, _checksum(_outline(holder.original))) for _, holder in asked]
     path = [*(entry for entry in sys.path if isinstance(entry, str)), str(Path(__file__).parents[2])]
-    with tempfile.TemporaryDirectory(prefix="nbsafe-") as folder:
+    with tempfile.TemporaryDirectory(prefix="nbsafe-") as folder, compat.without_debugger():
         reply = Path(folder, "reply")
         subprocess.run(
             [sys.executable, "-P", "-c", _BOOT, str(reply)],
@@ -69,39 +74,44 @@ def compare(snapshots: list[Snapshot]) -> None:
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         differing: dict[int, Any] = pickle.loads(reply.read_bytes())
+    originals: dict[Snapshot, dict[Holder, Any]] = {snapshot: {} for snapshot in snapshots}
     for position, fresh in differing.items():
         snapshot, holder = asked[position]
-        if type(fresh) is type(_outline(holder.seen)):
-            holder.original = _as_it_was(holder, fresh)
-            snapshot.compare_again(holder)
+        if fresh is None and holder.place.steps:
+            originals[snapshot][holder] = None
+        elif type(fresh) is type(_outline(holder.original)):
+            originals[snapshot][holder] = _as_it_was(holder.original, fresh)
+    for snapshot in snapshots:
+        snapshot.correct(originals[snapshot])
 
 
 def answer(reply: str, imported: list[str], holders: list[tuple[Place, bool, int]]) -> None:
-    """It runs in the new interpreter."""
-    with spared_files.files_spared():
-        # The kernel's order is that in which imports ended, and a package has to begin before its parts.
-        for name in sorted(imported, key=lambda name: name.count(".") > 0):
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
+    """In the new interpreter: write the outline of each holder that differs, or None for one that is not there."""
+    # The kernel's order is that in which imports ended, and a package has to begin before its parts.
+    for name in sorted(imported, key=lambda name: "." in name):
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
     differing: dict[int, Any] = {}
     for position, (place, has_items, checksum) in enumerate(holders):
         with contextlib.suppress(Exception):
             if (obj := place.value()) is not MISSING:
                 outline = _outline(places.copy_of(obj if has_items else places.entries_of(obj)))
-                differing |= {position: outline} if _checksum(outline) != checksum else {}
+                if _checksum(outline) != checksum:
+                    differing[position] = outline
+            elif place.module in sys.modules:
+                differing[position] = None
     Path(reply).write_bytes(pickle.dumps(differing))
     os._exit(0)
 
 
 def _token(value: Any) -> str:
+    """Return a text that is the same for a value and its twin in another process."""
+    # An address or an id differs in every process, and would crash another. A large power of two is a size.
+    if type(value) is int and value >= _SMALLEST_ADDRESS and value % 8 == 0 and value.bit_count() > 1:
+        return "an address"
     if introspect.is_scalar(value):
-        # An address or an id differs in every process, and would crash another.
-        return (
-            "an address"
-            if type(value) is int and value >= _SMALLEST_ADDRESS and value % 8 == 0 and value & value - 1
-            else repr(value)
-        )
-    if introspect.is_exactly(value, tuple, frozenset) and len(value) < 100:
+        return repr(value)
+    if introspect.is_exactly(value, tuple, frozenset) and len(value) < _LONGEST_SPELLED:
         return str(sorted(map(_token, value)) if type(value) is frozenset else list(map(_token, value)))
     if type(value) is types.FunctionType:
         return f"{value.__module__}.{value.__code__.co_qualname}:{value.__code__.co_firstlineno}"
@@ -121,21 +131,22 @@ def _checksum(outline: Any) -> int:
     return zlib.crc32(ascii(outline).encode())
 
 
-def _as_it_was(holder: Holder, fresh: Any) -> Any:
-    """The holder's contents, less what a fresh import lacks and with a mark for what it has otherwise."""
+def _as_it_was(held: Any, fresh: Any) -> Any:
+    """Return a holder's contents, less what a fresh import lacks and with a mark for what it has otherwise."""
     if type(fresh) is bytes:
-        return holder.seen[:0].copy() if holder.seen.ndim else holder.seen + 1
+        return held[:0].copy() if held.ndim else held + 1
     if type(fresh) is list:
         left, kept = collections.Counter(fresh), []
-        for item in holder.seen:
+        for item in held:
             left[token := _token(item)] -= 1
-            kept += [item] * (left[token] >= 0)
+            if left[token] >= 0:
+                kept.append(item)
         # A list may be in another order only because it was made from a set.
-        return kept if not +left else [*kept, _UNKNOWN]
-    tokens = {key: _token(key) for key in holder.seen}
+        return [*kept, _UNKNOWN] if any(count > 0 for count in left.values()) else kept
+    tokens = {key: _token(key) for key in held}
     original = {
         key: value if fresh[tokens[key]] == _token(value) else _UNKNOWN
-        for key, value in holder.seen.items()
+        for key, value in held.items()
         if tokens[key] in fresh
     }
     gone = fresh.keys() - set(tokens.values())

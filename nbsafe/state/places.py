@@ -51,6 +51,7 @@ def _shown(key: object) -> str:
 
 
 def follow(owner: Any, step: Any) -> Any:
+    """Take one step from an object without running its code. Return MISSING if there is nothing there."""
     if type(step) is Item:
         if is_a(owner, dict):
             return dict.get(owner, step.key, MISSING)
@@ -61,18 +62,24 @@ def follow(owner: Any, step: Any) -> Any:
     entries = entries_of(owner)
     found = entries.get(step, MISSING) if type(entries) is dict else MISSING
     found = attribute(owner, step) if found is MISSING else found
-    return gc.get_referents(found)[0] if type(found) is types.MappingProxyType else found
+    return behind(found) if type(found) is types.MappingProxyType else found
+
+
+def behind(proxy: Any) -> Any:
+    """Return the mapping that a read-only proxy shows, which is the only object that the proxy holds."""
+    (mapping,) = gc.get_referents(proxy)
+    return mapping
 
 
 def namespace_of(obj: Any) -> dict[str, Any]:
-    """The very dict that holds the attributes of a module, a class or an instance."""
+    """Return the very dict that holds the attributes of a module, a class or an instance."""
     if is_a(obj, type):
-        return gc.get_referents(introspect.class_dict(obj))[0]  # type: ignore[no-any-return]
+        return behind(introspect.class_dict(obj))  # type: ignore[no-any-return]
     return vars(obj) if is_a(obj, threading.local) else instance_dict(obj)
 
 
 def entries_of(obj: Any) -> Any:
-    """What an object holds under names. It is a new dict for one that has no dict of its own."""
+    """Return what an object holds under names. It is a new dict for one that has no dict of its own."""
     if type(obj) is types.CellType:
         with contextlib.suppress(ValueError):
             return {"cell_contents": obj.cell_contents}
@@ -95,18 +102,25 @@ def write(owner: Any, key: Any, value: Any) -> None:
         elif dict.__contains__(owner, key.key):
             kind.__delitem__(owner, key.key)
     elif type(owner) is contextvars.ContextVar:
-        owner.set(value) if value is not MISSING else None
+        if value is not MISSING:
+            owner.set(value)
     elif is_a(owner, type) or type(introspect.class_attribute(type(owner), key)) in _NATIVE_FIELDS:
         # A class caches its lookups, so its dict must not be written directly.
         base = _with_native_setter(type(owner))
-        with contextlib.suppress(AttributeError if value is MISSING else ()):  # type: ignore[arg-type]
-            base.__delattr__(owner, key) if value is MISSING else base.__setattr__(owner, key, value)
+        if value is not MISSING:
+            base.__setattr__(owner, key, value)
+        else:
+            with contextlib.suppress(AttributeError):
+                base.__delattr__(owner, key)
     else:
         write(namespace_of(owner), Item(key), value)
 
 
 def _with_native_setter(cls: type) -> Any:
-    """Python refuses to pass over a `__setattr__` that is written in C, as a ctypes structure's metaclass has."""
+    """Return the first base whose `__setattr__` is written in C.
+
+    Python refuses to pass over such a one, as a ctypes structure's metaclass has.
+    """
     setters = ((base, introspect.class_dict(base).get("__setattr__")) for base in introspect.mro(cls))
     return next(base for base, setter in setters if type(setter) is types.WrapperDescriptorType)
 
@@ -115,8 +129,9 @@ _NATIVE_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 def copy_of(container: Any) -> Any:
+    """Return a plain dict, list or array with a container's contents, without running a subclass's code."""
     if is_a(container, dict):
-        return container.copy() if type(container) is dict else dict(dict.items(container))
+        return container.copy() if type(container) is dict else dict(list(dict.items(container)))
     kind: Any = next((kind for kind in SEQUENCES if is_a(container, kind)), None)
     return list(kind.__iter__(container)) if kind else container.copy()
 
@@ -137,7 +152,7 @@ def refill(container: Any, contents: Any) -> None:
 
 
 def forget_dispatch(place: Place) -> None:
-    """A `singledispatch` function remembers what it chose from its registry."""
+    """Clear what a `singledispatch` function remembers of its registry, if that is what stands at this place."""
     if place.steps[-1:] == ("registry",) and (
         clear := instance_dict(Place(place.module, place.steps[:-1]).value()).get("_clear_cache")
     ):
@@ -162,7 +177,10 @@ class Edit:
         return str(self.place / next(iter(self.value)) if is_single else self.place)
 
     def apply(self, patches: Patches, originals: dict[tuple[int, str], Any]) -> None:
-        """`originals` is given what each attribute was, since a patch usually calls the function that it replaced."""
+        """Make the edit, so that `patches` can undo it.
+
+        `originals` is given what each attribute was, since a patch usually calls the function that it replaced.
+        """
         importlib.import_module(self.place.module)
         if (owner := self.place.value()) is MISSING:
             return  # It comes with a value that another edit puts further up.
@@ -188,8 +206,10 @@ def _write_all(owner: Any, values: dict[Any, Any]) -> None:
 
 
 def _with_inserted(items: list[Any], additions: list[tuple[int, Any, int]]) -> list[Any]:
-    """Each addition has the number of its equals in the kernel, since the user's own module has just added its
-    items again.
+    """Return the items with each addition at its position, unless it is there already.
+
+    An addition comes with the number of its equals in the kernel, since the user's own module may just have added
+    its items again.
     """
     items, counts = list(items), collections.Counter(map(likeness, items))
     for position, item, count in additions:
@@ -200,12 +220,12 @@ def _with_inserted(items: list[Any], additions: list[tuple[int, Any, int]]) -> l
 
 
 def likeness(item: object) -> object:
-    """A key under which equal scalars, and nothing else but the very same object, count as one."""
+    """Return a key under which equal scalars, and nothing else but the very same object, count as one."""
     return (type(item), item) if introspect.is_scalar(item) else id(item)
 
 
 def _refresh_in_place(old: Any, new: Any) -> None:
-    """Default arguments and closures hold on to the object that the worker's own import made."""
+    """Give the old object the new one's contents, since default arguments and closures hold on to the old one."""
     if type(old) is not type(new) or old is new or introspect.is_definition(old):
         return
     if is_a(old, (dict, *SEQUENCES)):

@@ -3,7 +3,7 @@
 Everything is put back, since a global that is filled on first use may hold the training table when the next job
 wants the validation table. Two kinds of change stay. A library's threads, locks and event loops hold no data,
 and it would make new ones for every job. The private state of torch, numpy and the standard library stays for
-the reason that `scope.py` gives.
+the reason that `libraries.py` gives.
 """
 
 from __future__ import annotations
@@ -11,15 +11,18 @@ from __future__ import annotations
 from nbsafe import origins
 from nbsafe.graph import edges
 from nbsafe.state import library_code, places, scope
-from nbsafe.state.snapshot import WHOLE, Change, Snapshot
+from nbsafe.state.holders import WHOLE, Change
+from nbsafe.state.snapshot import Snapshot
 from nbsafe.state.witness import witness
+
+_ITEMS_LOOKED_AT = 64
 
 
 def undo_job() -> list[object]:
-    """Returns the threads, pools and loops that have newly stayed."""
+    """Put the libraries back, and return the threads, pools and loops that have newly stayed."""
     resources: list[object] = []
     with witness.lock:
-        witness.look()
+        witness.note_new_modules()
         for snapshot in witness.snapshots.values():
             for cache in snapshot.caches:
                 cache.cache_clear()
@@ -40,8 +43,6 @@ def _undo(snapshot: Snapshot, changes: list[Change]) -> list[object]:
         else:
             places.write(change.holder.obj, change.key, change.old)
         places.forget_dispatch(change.holder.place)
-    if len(staying) < len(changes):
-        snapshot.look()
     return [item for change in resources for item in change.added]
 
 
@@ -51,8 +52,8 @@ def _is_a_resource(change: Change) -> bool:
 
 
 def _stays(change: Change) -> bool:
-    if not change.is_bookkeeping and not scope.is_foundation(change.place.package):
+    is_private = any(type(step) is str and step.startswith("_") for step in change.place.steps)
+    is_private_cache = is_private and scope.is_foundation(change.place.package)
+    if not change.is_bookkeeping and not is_private_cache and scope.holds_data(change.place.module):
         return False
-    if any(edges.holds(item, origins.is_users_code, 2) for item in change.added[:64]):
-        return False
-    return change.is_bookkeeping or any(type(step) is str and step.startswith("_") for step in change.place.steps)
+    return not any(edges.holds(item, origins.is_users_code, 2) for item in change.added[:_ITEMS_LOOKED_AT])

@@ -20,10 +20,15 @@ from nbsafe import introspect, modules, origins, reporting
 from nbsafe.introspect import instance_dict
 from nbsafe.patching import Patches
 from nbsafe.state import importlib_bootstrap, scope
-from nbsafe.state.snapshot import Change, Holder, Snapshot
+from nbsafe.state.holders import Change, Holder
+from nbsafe.state.snapshot import Snapshot
+
+_FRAMES_OF_AN_IMPORT = 16
 
 
 class Witness:
+    """Takes the snapshots and keeps them."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.snapshots: dict[str, Snapshot] = {}
@@ -39,14 +44,15 @@ class Witness:
         self._is_wanted: Callable[[], bool] = bool
 
     def install(self, patches: Patches, is_wanted: Callable[[], bool]) -> None:
-        """While `is_wanted` says no, as under fork, imports go unseen and cost nothing."""
-        self.__init__()  # type: ignore[misc]
+        """Watch imports while `is_wanted` says so. Under fork they go unseen, and cost nothing.
+
+        The snapshots outlive `%unload_ext`, since what was changed before a `%reload_ext` must still be carried.
+        """
         self._is_wanted = is_wanted
-        self._note_new_modules(were_seen=False)
+        self.note_new_modules(were_seen=False)
         if is_wanted():
             self.take([package for package in self.unseen if package in sys.stdlib_module_names])
         importlib_bootstrap.around_library_imports(patches, self._watch)
-        patches.on_undo(self.__init__)  # type: ignore[misc]
 
     def take(self, packages: Iterable[str]) -> None:
         """Take the snapshots of these packages, if they were imported unseen and have none yet."""
@@ -60,16 +66,11 @@ class Witness:
             self.snapshots[package] = Snapshot(package, self.holders)
             self.snapshots[package].add_modules(names)
 
-    def look(self) -> None:
-        self._note_new_modules(were_seen=True)
-        for snapshot in list(self.snapshots.values()):
-            snapshot.look()
-
     def accept_everything(self) -> None:
-        self._note_new_modules(were_seen=True)
+        """Count all that has happened so far as the fresh state."""
+        self.note_new_modules()
         self.take(self.unseen)
         for snapshot in self.snapshots.values():
-            snapshot.look()
             snapshot.accept(snapshot.changes())
 
     def forget(self, names: Iterable[str]) -> None:
@@ -77,23 +78,14 @@ class Witness:
 
     @contextlib.contextmanager
     def _watch(self, name: str) -> Iterator[None]:
-        # What the main thread does meanwhile could not be told from what another thread's import does.
-        is_seen = self._is_wanted() and threading.current_thread() is threading.main_thread()
-        is_for_effect = True
-        package, compared = name.partition(".")[0], list[Snapshot]()
+        """Run around the import of a library, and add what it does to other modules to their fresh state."""
+        before: dict[Snapshot, dict[Holder, object]] = {}
         with self.lock, reporting.own_faults_skipped("watching an import"):
-            # A part that is not watched itself, such as torch's compiler, still changes the parts that are.
-            if is_seen and scope.is_watched(package):
-                # Libraries import their own parts on first use, hundreds of times, and those look after their own.
-                others = list(self.snapshots.values())
-                is_inner = package in self.snapshots or package in sys.stdlib_module_names
-                compared = [s for s in [self.snapshots.get(package)] if s] if is_inner else others
-            for snapshot in compared:
-                snapshot.look()
-            # A module that a lazy package loads for a name is wanted for that name, and a worker that needs it does
-            # the same.
-            frames = itertools.islice(traceback.walk_stack(sys._getframe()), 16)
-            is_for_effect = all(frame.f_code.co_name != "__getattr__" for frame, _ in frames)
+            for snapshot in self._changeable_by(name.partition(".")[0]):
+                before[snapshot] = {holder: holder.contents() for holder in snapshot.suspects()}
+        # A module that a lazy package loads for a name is wanted for that name, and a worker will do the same.
+        frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_OF_AN_IMPORT)
+        is_for_effect = all(frame.f_code.co_name != "__getattr__" for frame, _ in frames)
         environment = dict(vars(os.environ).get("_data", {}))
         try:
             yield
@@ -101,15 +93,30 @@ class Witness:
             with self.lock, reporting.own_faults_skipped("watching an import"):
                 changed = environment.items() ^ vars(os.environ).get("_data", {}).items()
                 self.variables_set |= {(key, os.environ.get(key)) for key in (os.fsdecode(key) for key, _ in changed)}
-                for snapshot in compared:
-                    snapshot.accept(effects := snapshot.look())
-                    self._note_effects(name, effects if is_for_effect else [])
-                self._note_new_modules(were_seen=self._is_wanted())
+                for snapshot, seen in before.items():
+                    effects = [change for holder in snapshot.suspects() for change in holder.changes(seen.get(holder))]
+                    snapshot.accept(effects)
+                    if is_for_effect:
+                        self._note_effects(name, effects)
+                self.note_new_modules(were_seen=self._is_wanted())
         for callback in list(self.after_import):
             callback()
 
+    def _changeable_by(self, package: str) -> list[Snapshot]:
+        """Return the snapshots to compare around the import of one of a package's modules."""
+        # What the main thread does meanwhile could not be told from what another thread's import does.
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or not self._is_wanted() or not scope.is_watched(package):
+            return []
+        # Libraries import their own parts on first use, hundreds of times, and those look after their own.
+        if package in self.snapshots:
+            return [self.snapshots[package]]
+        return [] if package in sys.stdlib_module_names else list(self.snapshots.values())
+
     def _note_effects(self, name: str, effects: list[Change]) -> None:
-        if not (effects := [change for change in effects if not change.is_bookkeeping]):
+        """Remember which import a worker must make to get these changes."""
+        effects = [change for change in effects if not change.is_bookkeeping and scope.holds_data(change.place.module)]
+        if not effects:
             return
         package = effects[0].place.package
         homes = {
@@ -120,10 +127,12 @@ class Witness:
         }
         # matplotlib imports a plug-in of Pillow's, and it is the plug-in that a worker needs.
         is_its_own_part = homes and all(home.partition(".")[0] == package and home not in self._known for home in homes)
-        for cause in homes if is_its_own_part else [name]:
+        causes = homes if is_its_own_part else {name}
+        for cause in causes:
             self.import_effects.setdefault(cause, set()).update(change.place.module for change in effects)
 
-    def _note_new_modules(self, *, were_seen: bool) -> None:
+    def note_new_modules(self, *, were_seen: bool = True) -> None:
+        """Add the libraries' modules that have been imported since the last call to their snapshots."""
         new: dict[str, list[str]] = {}
         for name in list(itertools.filterfalse(self._known.__contains__, list(sys.modules))):
             if not _is_being_imported(name):
@@ -141,7 +150,8 @@ class Witness:
             else:
                 self.snapshots.setdefault(package, Snapshot(package, self.holders)).add_modules(names)
                 # A large package of the user's may draw or read something as it is imported, as a library would not.
-                self.unseen.update([package] * (package in names and modules.is_editable(package)))
+                if package in names and modules.is_editable(package):
+                    self.unseen.add(package)
 
 
 def _is_being_imported(name: str) -> bool:

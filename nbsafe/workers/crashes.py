@@ -97,7 +97,7 @@ def stack_in(last_words: list[str], headings: tuple[str, ...] = ("Current thread
     matches = itertools.takewhile(bool, map(_FRAME.match, last_words[starts[0] + 1 :] if starts else []))
     lines: list[str] = []
     for frame in filter(None, matches):
-        if frame["function"] == "_worker_loop" or f"{os.sep}nbsafe{os.sep}" in frame["file"]:
+        if f"{os.sep}nbsafe{os.sep}" in frame["file"]:
             break
         source = linecache.getline(frame["file"], int(frame["line"])).strip()
         heading = f'  File "{frame["file"]}", line {frame["line"]}, in {frame["function"]}'

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import mmap
 import os
 import pickle
 import sys
@@ -20,7 +21,7 @@ from nbsafe.transport.segments import anonymous_file
 
 Event = tuple[Any, ...]
 _MARK = b"\0nbsafe "
-_CHUNK = 1 << 20
+_CHUNK, _MOST_KEPT = 1 << 20, 8 << 20
 
 
 def write_event(descriptor: int, *event: object) -> None:
@@ -43,14 +44,14 @@ class Journal:
 
             self.descriptor = self._reader = anonymous_file()
             fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
-        self._position = 0
+        self._position = self._freed = 0
         self._unfinished = b""
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._is_closed = False
 
     def read(self, *, to_the_end: bool = False) -> list[Event]:
-        """The events since the last call. `to_the_end`: the writer is done, so a half line will stay one."""
+        """Return the events since the last call. `to_the_end`: the writer is done, so a half line will stay one."""
         with self._lock:
             if self._is_closed:
                 return []
@@ -60,6 +61,7 @@ class Journal:
                 self._position += len(chunk)
             if len(chunks) == 1 and not to_the_end:
                 return []
+            self._free_what_was_read()
             *lines, self._unfinished = b"".join(chunks).split(b"\n")
             if to_the_end and self._unfinished:
                 lines, self._unfinished = [*lines, self._unfinished], b""
@@ -69,7 +71,8 @@ class Journal:
             if native or not mark:
                 events.append(("native", native.decode(errors="replace").rstrip("\r")))
             with contextlib.suppress(Exception):  # cut short by a kill, or mixed with a C library's bytes
-                events += [pickle.loads(base64.b64decode(encoded))] if mark else []
+                if mark:
+                    events.append(pickle.loads(base64.b64decode(encoded)))
         return events
 
     def _read_chunk(self) -> bytes:
@@ -80,13 +83,20 @@ class Journal:
             os.pread(self._reader, _CHUNK, self._position) if os.fstat(self._reader).st_size > self._position else b""
         )
 
+    def _free_what_was_read(self) -> None:
+        """Give memory back on Linux, where the file is in memory, and a worker that prints all day would fill that."""
+        if sys.platform == "linux" and self._position - self._freed > _MOST_KEPT:
+            self._freed = self._position - self._position % mmap.PAGESIZE
+            with contextlib.suppress(OSError), mmap.mmap(self.descriptor, self._freed) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
+
     def clear(self) -> None:
-        """Only while the child is idle."""
+        """Empty the file. The child must be idle."""
         with self._lock:
             if self._position and not self._is_closed:
                 os.ftruncate(self.descriptor, 0)
                 os.lseek(self.descriptor, 0, os.SEEK_SET)
-                self._position, self._unfinished = 0, b""
+                self._position, self._freed, self._unfinished = 0, 0, b""
 
     def close(self) -> None:
         # In a forked child the lock may be held by a thread that no longer exists.

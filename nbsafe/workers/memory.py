@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 _RESERVE, _WORKER = 512 << 20, 256 << 20
+# On Windows it commits memory for all of its libraries, and touches little of it.
+_COMMIT_OF_A_CUDA_BUILD = 2 << 30
 _CONTROL_GROUPS = (
     ("memory.max", "memory.current", "memory.stat"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
@@ -15,7 +17,7 @@ _CONTROL_GROUPS = (
 
 
 def available() -> int:
-    """Free bytes, within a container's limit if there is one."""
+    """Return the free bytes, within a container's limit if there is one."""
     import psutil
 
     free = psutil.virtual_memory().available
@@ -32,15 +34,19 @@ def is_short() -> bool:
 
 
 def room_for_workers() -> int:
-    """Waiting workers may take half of what is free, both of memory and of commit."""
-    version = getattr(sys.modules.get("torch"), "version", None)
-    # A CUDA build of torch commits memory for all of its libraries, and touches little of it.
-    commit = 2 << 30 if getattr(version, "cuda", None) else 2 * _WORKER
+    """Return how many more workers fit into half of what is free, both of memory and of commit."""
+    commit = _COMMIT_OF_A_CUDA_BUILD if _is_a_cuda_build() else 2 * _WORKER
     return max(0, min((available() - _RESERVE) // _WORKER, (_free_commit() - _RESERVE) // commit) // 2)
 
 
+def _is_a_cuda_build() -> bool:
+    """Tell by torch's files, since the first workers start before the kernel's own import has run."""
+    folders = getattr(sys.modules.get("torch"), "__path__", ())
+    return any(Path(folder, "lib", "torch_cuda.dll").exists() for folder in folders)
+
+
 def _free_commit() -> int:
-    """Windows promises no more than memory and page file hold together, however little of it is touched."""
+    """Return how much more Windows will promise without growing its paging file. Elsewhere there is no such limit."""
     if sys.platform != "win32":
         return sys.maxsize
     # MEMORYSTATUSEX begins with its own size, and its fifth word is ullAvailPageFile.
@@ -49,7 +55,7 @@ def _free_commit() -> int:
 
 
 def used_by(pid: int) -> int:
-    """A process's share of memory: pages that several processes map count in part, where the system can tell."""
+    """Return a process's share of memory. Pages that several map count in part, where the system can tell."""
     import psutil
 
     try:

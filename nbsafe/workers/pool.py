@@ -15,17 +15,17 @@ from dataclasses import dataclass
 from multiprocessing import connection
 
 from nbsafe import interrupts, origins
+from nbsafe.findings import NbSafeError
 from nbsafe.reporting import reporter
 from nbsafe.settings import settings
 from nbsafe.transport import segments, tables
 from nbsafe.workers import folders, memory
 from nbsafe.workers.process import Template, Worker
-from nbsafe.workers.progress import StallWatch
 from nbsafe.workers.reloads import Reloads
 from nbsafe.workers.templates import MODULES_OF_EVERY_JOB, Templates
 
 _ROUND_SECONDS = 1.0
-_SECONDS_TO_ANSWER, _SECONDS_TO_STALL = 3.0, 10.0
+_SECONDS_TO_ANSWER = 3.0
 _COSTLY_EPOCHS = 3
 
 
@@ -37,6 +37,8 @@ class Retirement:
 
 
 class Pool:
+    """All warm workers. A thread, the keeper, ends those that are dead, stuck or no longer wanted."""
+
     def __init__(self) -> None:
         self.idle: list[Worker] = []
         self.lent: list[Worker] = []
@@ -45,6 +47,8 @@ class Pool:
         self.is_open = False
         self.templates = Templates()
         self._costly_epochs = self._waiting_epochs = 0
+        # What each worker had printed that died or got stuck as it started.
+        self._failed_starts: list[str] = []
         # Library modules that jobs have needed, for a new worker to import while it waits.
         self._modules: dict[str, None] = dict.fromkeys(MODULES_OF_EVERY_JOB)
         self._reloads = Reloads()
@@ -56,6 +60,7 @@ class Pool:
         self._doomed: list[Worker] = []
 
     def need_modules(self, modules: Iterable[str]) -> None:
+        """Note the libraries among these modules, for workers to import while they wait."""
         for name in modules:
             is_library = (
                 name in sys.modules
@@ -82,6 +87,7 @@ class Pool:
         with contextlib.ExitStack() as waiting:
             with self._lock, interrupts.deferred():
                 self._waiting_epochs += 1
+                self._failed_starts.clear()
                 waiting.callback(self._end_wait)
             with self._lock:
                 self.retire_outdated()
@@ -94,28 +100,36 @@ class Pool:
             self._waiting_epochs -= 1
 
     def _wait_for_workers(self, count: int) -> None:
-        watch = StallWatch(_SECONDS_TO_STALL)
+        """Wait until so many workers have answered once. Each that dies or gets stuck before that is replaced, once."""
         while True:
             with self._lock, interrupts.deferred():
                 self._retire_dead()
+                if len(self._failed_starts) > count:
+                    raise NbSafeError(
+                        f"New workers do not get as far as running nbsafe's code.{self._failed_starts[-1]}\n"
+                        "Fix: look for a debugger, a virus scanner or a sitecustomize.py that stops Python processes."
+                    )
                 while len(self.idle) < count:
                     self.idle.append(self._launch())
-                if sum(worker.pid > 0 for worker in self.idle) >= count:
+                starting = [worker for worker in self.idle if not worker.has_started]
+                if len(self.idle) - len(starting) >= count:
                     return
-                if (awaited := next((worker for worker in self.idle if not worker.pid), None)) is None:
-                    continue
-                assert awaited.template is not None
-                # A worker of its own makes the same import, and the epoch can say where that one stands.
-                if watch.is_stalled(awaited.template.pid):
-                    awaited.template.end()
-                    watch = StallWatch(_SECONDS_TO_STALL)
-            with contextlib.suppress(OSError, ValueError):  # another thread has retired it
-                connection.wait([awaited.line], _ROUND_SECONDS / 10)
+                self._retire_stuck(starting)
+            with contextlib.suppress(OSError, ValueError):  # It has been retired meanwhile.
+                connection.wait([worker.line for worker in starting], _ROUND_SECONDS / 10)
+
+    def _retire_stuck(self, workers: list[Worker]) -> None:
+        # A worker of its own makes a stuck template's import, and the epoch can say where that one stands.
+        for template in {worker.template for worker in workers if not worker.pid}:
+            if template is not None and template.is_stuck():
+                template.end()
+        self._retire([worker for worker in workers if worker.is_stuck()], "it never finished starting", has_failed=True)
 
     def lend(self) -> Worker:
+        """Return a worker for one job, which `take_back` must be given afterwards."""
         with self._lock:
             # The one that has served most has most of its imports done.
-            self.idle.sort(key=lambda worker: (not worker.pid, -worker.jobs_done, worker.is_warming_up))
+            self.idle.sort(key=lambda worker: (not worker.has_started, -worker.jobs_done, worker.is_warming_up))
             # Another thread's epoch may have taken the ones that were started for this one.
             worker = self.idle.pop(0) if self.idle and self.idle[0].pid else self._launch(may_fork=False)
             self.lent.append(worker)
@@ -139,7 +153,7 @@ class Pool:
             self.templates.end_unused([*self.idle, *self.lent])
 
     def note_epoch(self, retirements: list[str]) -> str:
-        """Returns a reason to tell, once, when the jobs of several epochs in a row have cost workers."""
+        """Return a reason to tell, once, when the jobs of several epochs in a row have cost workers."""
         reason = next(filter(None, retirements), "")
         self._costly_epochs = self._costly_epochs + 1 if reason else 0
         is_news = self._costly_epochs >= _COSTLY_EPOCHS and reporter.is_first_time(
@@ -172,6 +186,7 @@ class Pool:
             return any(worker.is_warming_up for worker in self.idle)
 
     def retire_outdated(self) -> None:
+        """End the idle workers whose imports would now come out otherwise."""
         with self._lock:
             if reloaded := self._reloads.next_library(self._modules):
                 self._retire(list(self.idle), f"the notebook reloaded {reloaded}")
@@ -184,13 +199,13 @@ class Pool:
                     self._retire([worker], f"the notebook changed {variable}, which is read at import")
 
     def replace_outdated(self) -> None:
-        """So that the new ones can import before an epoch waits for them."""
+        """Replace idle workers whose environment is out of date, so that the new ones import before an epoch waits."""
         with self._lock:
             if any(worker.outdated_variable() for worker in self.idle):
                 self.warm_up(len(self.idle))
 
     def forget_after_fork(self) -> None:
-        """A forked child must neither use the kernel's workers nor keep their lines open."""
+        """In a forked child: drop the kernel's workers, which it must neither use nor keep lines open to."""
         for worker in (*self.idle, *self.lent, *self.templates.all):
             worker.popen.returncode = 0
             worker.close()
@@ -221,7 +236,10 @@ class Pool:
             self._keeper.start()
         return worker
 
-    def _retire(self, workers: list[Worker], reason: str) -> None:
+    def _retire(self, workers: list[Worker], reason: str, *, has_failed: bool = False) -> None:
+        for worker in workers:
+            if has_failed and not worker.has_started:
+                self._failed_starts.append("".join(f"\n{event[-1]}" for event in worker.journal.read(to_the_end=True)))
         self._end(workers)
         self.retired += [Retirement(worker.pid, worker.jobs_done, reason) for worker in workers if worker.pid]
         self.retired_count += sum(worker.pid > 0 for worker in workers)
@@ -242,14 +260,14 @@ class Pool:
         for worker in [worker for worker in self.idle if worker.is_dead()]:
             worker.end()
             if worker.pid or worker.template is None:
-                self._retire([worker], "it died while idle")
+                self._retire([worker], "it died while idle", has_failed=True)
                 continue
             self.templates.note_failure(worker.template)
             with contextlib.suppress(OSError):  # the next epoch tries again, and can report
                 self._fork_again([worker])
 
     def _retire_silent(self) -> None:
-        """A worker that is stopped or stuck would take a job and never begin it."""
+        """End the workers that do not answer a ping. They would take a job and never begin it."""
         asked = [worker for worker in self.idle if not worker.is_warming_up]
         for worker in asked:
             worker.ask("ping")
@@ -270,6 +288,7 @@ class Pool:
                 worker.ask("keep", worker.tables)
 
     def _keep(self) -> None:
+        """Run the keeper's rounds, until no worker is left."""
         while True:
             self._wake.wait(min(_ROUND_SECONDS, max(settings.idle_seconds / 4, 0.05)))
             with self._lock:
@@ -278,6 +297,7 @@ class Pool:
                 if self._waiting_epochs:
                     continue
                 self._retire_dead()
+                self._retire_stuck(self.idle)
                 oldest = time.monotonic() - settings.idle_seconds
                 self._retire([w for w in self.idle if w.idle_since < oldest], "it was idle for too long")
                 if (self.idle or segments.spare_bytes()) and memory.is_short():

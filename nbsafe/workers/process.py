@@ -11,29 +11,31 @@ import time
 from collections.abc import Iterable
 from multiprocessing import connection
 
+from nbsafe import libraries
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import Surroundings
 from nbsafe.state.witness import witness
 from nbsafe.workers import channel, folders, starting
+from nbsafe.workers.child import lifeline
 from nbsafe.workers.journal import Journal
+from nbsafe.workers.progress import StallWatch
 
-# Compiled code reads these as it loads, unseen by Python.
-_READ_BY_NATIVE_CODE = (
-    *("LD_", "DYLD_", "PYTHON", "LC_", "LANG", "OMP_", "MKL_", "OPENBLAS_", "TORCH_", "ATEN_"),
-    *("HDF5_", "GDAL_", "PROJ_", "OPENCV_", "NPY_"),
-)
 # CUDA reads this one when it is first used, which may be in any job.
 _READ_IN_A_JOB = ["CUDA_VISIBLE_DEVICES"]
 # The kernel's own hash seed cannot be read. With a fixed one, its workers at least agree with each other in every
 # epoch. This is the seed that notebooks most often set after their imports, which then costs no new workers.
 _DEFAULTS = {"PYTHONHASHSEED": "42"}
-_SECONDS_TO_DIE = 1.0
+_SECONDS_TO_DIE, _SECONDS_TO_STALL = 1.0, 10.0
 
 
 class Worker:
+    """Starts the process, and keeps account of the messages that it has been sent."""
+
     def __init__(self, template: Template | None = None) -> None:
         self.template = template
         self.jobs_done = 0
+        self.has_started = False
+        self._watch: StallWatch | None = None
         # The keys of the tables that it may have built.
         self.tables: set[str] = set()
         self.idle_since = time.monotonic()
@@ -50,7 +52,7 @@ class Worker:
             self.line, far_end = connection.Pipe()
             on_failure.callback(self.line.close)
             childs_ends.callback(far_end.close)
-            self._lifeline, far_lifeline = os.pipe()[::-1]
+            self._lifeline, far_lifeline = reversed(os.pipe())
             on_failure.callback(os.close, self._lifeline)
             childs_ends.callback(os.close, far_lifeline)
             self.folder = folders.name_folder()
@@ -67,10 +69,11 @@ class Worker:
 
     @property
     def pid(self) -> int:
-        """It is 0 for one that the template has not forked yet."""
+        """Its process id, or 0 for one that the template has not forked yet."""
         return self.popen.pid
 
     def preload(self, modules: Iterable[str]) -> None:
+        """Have it import those of these modules that it has not been asked for yet."""
         if new := [name for name in modules if name not in self.imported]:
             self.imported.update(new)
             # Only what has changed, since a Windows pipe holds 8 KB and the worker may not be reading yet.
@@ -84,7 +87,7 @@ class Worker:
         self._send("job", job, bytes(multiprocessing.current_process().authkey), descriptors=descriptors)
 
     def withdraw_job(self) -> bool:
-        """Whether the process will pass its job over, since it is still busy with what came before."""
+        """Take the job back if the process is still busy with what came before, and return whether that worked."""
         if not self._is_busy_before_its_job():
             return False
         # The process looks for this before it begins a job. If it is still busy now, it is sure to see it.
@@ -108,7 +111,7 @@ class Worker:
         channel.send(self.line, (kind, *details), descriptors)
 
     def read_replies(self) -> tuple[int, str] | None:
-        """If a job has ended: its exit code, and why the process must not serve again, if so."""
+        """Read what it has answered. If a job has ended, return its exit code, and any reason to retire it."""
         while not self._is_closed and self.line.poll():
             if (ending := self._read_reply()) is not None:
                 self.jobs_done += 1
@@ -118,25 +121,33 @@ class Worker:
     def _read_reply(self) -> tuple[int, str] | None:
         variables, ending = channel.receive(self.line)
         kind, environment = self._unanswered.popleft()
-        ending = ending if kind == "job" else None
-        variables += _READ_IN_A_JOB if ending else []
+        self.has_started, self._watch = True, None
+        if kind == "job":
+            variables += _READ_IN_A_JOB
         self._read = {name: environment.get(name) for name in variables if environment} | self._read
-        return ending
+        return ending if kind == "job" else None
 
     def is_dead(self) -> bool:
-        """For one that has no job."""
+        """Return whether a process that has no job has ended."""
         try:
             self.read_replies()
         except (EOFError, OSError):
             return True
         return self.popen.poll() is not None
 
+    def is_stuck(self) -> bool:
+        """Return whether a process that has no job owes an answer, and has long been doing nothing."""
+        if not self._unanswered or not self.pid:
+            return False
+        self._watch = self._watch or StallWatch(_SECONDS_TO_STALL)
+        return self._watch.is_stalled(self.pid)
+
     @property
     def is_warming_up(self) -> bool:
         return bool(self._unanswered)
 
     def outdated_variable(self) -> str | None:
-        """An environment variable that the notebook has changed since this process's imports read it."""
+        """Return an environment variable that the notebook has changed since this process's imports read it."""
         now, read = _environment(), self._read | (self.template._read if self.template else {})
         changed = (name for name in (*read, *_native_part(now)) if now.get(name) != read.get(name))
         # What a library sets as it is imported, as OpenCV does its search path, came too late for the kernel too.
@@ -147,11 +158,8 @@ class Worker:
             self.popen.terminate()
 
     def end(self, *, with_its_programs: bool = False) -> None:
-        import psutil
-
-        with contextlib.suppress(psutil.Error):
-            for program in psutil.Process(self.pid).children(recursive=True) if with_its_programs else ():
-                program.kill()
+        if with_its_programs:
+            lifeline.kill_programs_of(self.pid)
         self.signal_to_end()
         try:
             self.popen.wait(_SECONDS_TO_DIE)
@@ -173,7 +181,7 @@ class Worker:
 
 
 class Template(Worker):
-    """It imports, and never gets a job. `child/forking.py` is its other side."""
+    """A process that imports, and never gets a job. `child/forking.py` is its other side."""
 
     def fork(self, ends: starting.Ends) -> starting.Forked:
         passed = [ends.line, ends.lifeline, ends.journal]
@@ -185,4 +193,4 @@ def _environment() -> dict[str, str]:
 
 
 def _native_part(environment: dict[str, str]) -> dict[str, str | None]:
-    return {name: value for name, value in environment.items() if name.startswith(_READ_BY_NATIVE_CODE)}
+    return {name: value for name, value in environment.items() if name.startswith(libraries.READ_BY_NATIVE_CODE)}

@@ -14,13 +14,15 @@ _BUSY_SHARE_OF_A_CORE, _BUSY_BYTES = 0.02, 4096
 
 
 class StallWatch:
-    """For one wait, which counts as long from `seconds` on. With 0 it never does."""
+    """Watches one wait for a process."""
 
     def __init__(self, seconds: float) -> None:
+        """Watch one wait, which counts as long from `seconds` on. With 0 it never does."""
         self.began, self._seconds = time.monotonic(), seconds
         self._last: tuple[int, float, float, int] | None = None
 
     def is_stalled(self, pid: int) -> bool:
+        """Return whether the wait is long, and the process has done nothing since an earlier call."""
         now, window = time.monotonic(), self._seconds * _SHARE_OF_THE_WAIT
         if not window or now < self.began + self._seconds - window or (self._last and now < self._last[1] + window):
             return False
@@ -34,6 +36,7 @@ class StallWatch:
 
 
 def _work_done(pid: int) -> tuple[float, int]:
+    """Return the processor time and the bytes of input and output of a process and its programs."""
     import psutil
 
     seconds, size = 0.0, 0

@@ -18,7 +18,7 @@ _CRASH_HEADINGS = ("Fatal Python error", "Windows fatal exception")
 
 
 class Relay:
-    """Serves the children of one epoch, or one other child."""
+    """Shows the output of one epoch's workers, or of one other child."""
 
     def __init__(self, most_lines: int | None) -> None:
         self._most_lines = most_lines
@@ -29,7 +29,7 @@ class Relay:
         self._crashing: set[int] = set()
 
     def show(self, child: int, events: Iterable[Event]) -> list[Event]:
-        """Returns the events that are not output."""
+        """Show the events that are output, and return the others."""
         others = []
         for event in events:
             kind, *details = event
@@ -37,8 +37,8 @@ class Relay:
                 self._native(child, *details)
             elif kind == "text":
                 self._text(*details)
-            elif kind == "dropped":
-                self._dropped += details[0]
+            elif kind == "display":
+                _display(*details)
             elif kind == "warning":
                 self._warning(*details)
             elif kind == "record":
@@ -67,18 +67,23 @@ class Relay:
         else:
             self._text("stderr", line + "\n")
 
-    def _has_room(self) -> bool:
-        has_room = self._most_lines is None or self._shown < self._most_lines
-        self._shown += has_room
-        self._dropped += not has_room
-        return has_room
+    def _has_room(self, stream: Any) -> bool:
+        """Count one more line, and return whether to show it. The limit is for the screen, and not for a file."""
+        is_on_screen = introspect.package_name(stream) == "ipykernel" or getattr(stream, "isatty", bool)()
+        if self._most_lines is None or not is_on_screen:
+            return True
+        if self._shown < self._most_lines:
+            self._shown += 1
+            return True
+        self._dropped += 1
+        return False
 
     def _text(self, stream: str, text: str) -> None:
-        if self._has_room():
+        if self._has_room(getattr(sys, stream)):
             getattr(sys, stream).write(text)
 
     def _warning(self, message: str, categories: list[tuple[str, str]], filename: str, line: int) -> None:
-        if (message, filename, line) in self._warned or not self._has_room():
+        if (message, filename, line) in self._warned or not self._has_room(sys.stderr):
             return
         self._warned.add((message, filename, line))
         found = (introspect.attribute(sys.modules.get(module), name) for module, name in categories)
@@ -87,6 +92,13 @@ class Relay:
         warning.args = (message,)
         # The worker has applied the filters already.
         warnings.showwarning(warning if category.__str__ is Warning.__str__ else message, category, filename, line)
+
+
+def _display(data: dict[str, Any], metadata: dict[str, Any]) -> None:
+    if ipython := sys.modules.get("IPython.display"):
+        ipython.display(data, metadata=metadata, raw=True)
+    else:
+        print(data.get("text/plain", ""))
 
 
 def _log(fields: dict[str, Any], was_handled: bool) -> None:

@@ -18,6 +18,8 @@ from typing import Any
 from nbsafe import compat
 from nbsafe.workers.child.forking import NUMBER
 
+# Windows has no name for it.
+_SIGKILL = 9
 _BOOT = (
     "import json, sys; options = json.loads(sys.argv.pop()); sys.path[:] = options.pop('path'); "
     "from nbsafe.workers.child.serve import serve; serve(**options)"
@@ -35,6 +37,7 @@ class Ends:
 
 
 def new_interpreter(ends: Ends, environment: dict[str, str], *, is_template: bool) -> subprocess.Popen[bytes]:
+    """Start a Python that runs `child/serve.py`."""
     home = str(Path(__file__).parents[2])
     path = [entry for entry in sys.path if isinstance(entry, str) and entry]
     options = {"path": [*path, home], "handle": ends.line, "kernel": os.getpid(), "folder": ends.folder}
@@ -52,20 +55,22 @@ def new_interpreter(ends: Ends, environment: dict[str, str], *, is_template: boo
     else:
         from multiprocessing import resource_tracker
 
-        tracker = resource_tracker.getfd()
+        with compat.without_debugger():
+            tracker = resource_tracker.getfd()
         options |= {"lifeline": ends.lifeline, "tracker": tracker, "is_template": is_template}
         # In a group of its own the stop button, which signals the kernel's, does not reach it as it starts. A
         # session of its own would also change its share of the cores, which Linux divides among sessions first.
         platform = {"pass_fds": (ends.line, ends.lifeline, tracker), "process_group": 0}
     flags_of_kernel = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return subprocess.Popen(
-        [executable, *flags_of_kernel, "-P", "-c", _BOOT, json.dumps(options)],
-        stdin=subprocess.DEVNULL,
-        stdout=ends.journal,
-        stderr=ends.journal,
-        env=environment,
-        **platform,
-    )
+    with compat.without_debugger():
+        return subprocess.Popen(
+            [executable, *flags_of_kernel, "-P", "-c", _BOOT, json.dumps(options)],
+            stdin=subprocess.DEVNULL,
+            stdout=ends.journal,
+            stderr=ends.journal,
+            env=environment,
+            **platform,
+        )
 
 
 class Forked:
@@ -81,13 +86,13 @@ class Forked:
         self._reports = reports
 
     def poll(self, seconds: float = 0) -> int | None:
-        """It waits for the first report alone."""
+        """Return the exit code if there is one, having waited up to `seconds` for the first report."""
         while self.returncode is None and connection.wait([self._reports], seconds):
             seconds = 0
             if not (report := os.read(self._reports.fileno(), NUMBER.size)):
                 # The template is gone, or will not fork. Nobody could tell of this process's end any more.
                 self.kill()
-                self.returncode = -9
+                self.returncode = -_SIGKILL
             elif self.pid:
                 (self.returncode,) = NUMBER.unpack(report)
             else:
@@ -95,7 +100,7 @@ class Forked:
         return self.returncode
 
     def wait(self, timeout: float) -> int | None:
-        """One that is not forked yet is not waited for. It will find its line closed, and leave."""
+        """Wait for its end, unless it is not forked yet. Such a one will find its line closed, and leave."""
         deadline = time.monotonic() + timeout
         while self.poll() is None and self.pid:
             if (left := deadline - time.monotonic()) <= 0:
@@ -108,7 +113,7 @@ class Forked:
             self._signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        self._signal(9)
+        self._signal(_SIGKILL)
 
     def _signal(self, number: int) -> None:
         if self.pid and self.returncode is None:

@@ -42,7 +42,7 @@ from nbsafe.graph import edges
 from nbsafe.history.recorder import recorder
 from nbsafe.history.statements import last_name
 from nbsafe.reductions import Refusal
-from nbsafe.state import process_settings
+from nbsafe.state import switches
 from nbsafe.transport import packing
 
 NAME = "uncarried-state"
@@ -64,11 +64,7 @@ def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
     used = {name.partition(".")[0] for name in packing.modules_in(subject.reach)} if recorder.hidden_settings else ()
     for callee, (package, statement) in recorder.hidden_settings.items():
         name = callee.rpartition(".")[2]
-        if (
-            package in used
-            and name not in subject.reach.live_words
-            and not process_settings.is_setter_of_a_switch(name)
-        ):
+        if package in used and name not in subject.reach.live_words and not switches.is_setter(name):
             yield Finding(
                 NAME,
                 "warning",

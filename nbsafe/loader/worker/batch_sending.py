@@ -135,8 +135,6 @@ class Returns:
         # What was printed for a batch is there to be shown by the time that the batch arrives.
         self._before_sending()
         self._output.flush()
-        if type(message[0]) is not int:  # a persistent worker's answer to the start of an epoch
-            self._output.start_counting_again()
         if self._done.is_set():
             return
         try:

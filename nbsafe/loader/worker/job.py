@@ -37,7 +37,6 @@ _SECONDS_TO_STOP = 2.0
 class Loop:
     function: Callable[..., None]
     arguments: list[Any]
-    most_lines: int | None
 
     def run(
         self, output: Output, patches: Patches, unwinding: Unwinding, observer: Observer, *, is_forked: bool
@@ -83,7 +82,7 @@ class Job:
 
     def __call__(self, journal: int) -> str:
         patches = Patches()
-        output = Output(journal, self.loop.most_lines, patches)
+        output = Output(journal, patches, whole_lines=True)
         unwinding = Unwinding(patches, self.loop.arguments[compat.DONE_EVENT])
         try:
             if (observer := self._load(output, unwinding)) is None:
@@ -130,7 +129,7 @@ def run_forked(loop: Loop, observer: Observer, journal: int, folder: str, offset
     pokes.listen(journal)
     lifeline.use_folder(folder)
     lifeline.watch_parent(os.getppid(), folder)
-    output = Output(journal, loop.most_lines, patches, is_forked=True)
+    output = Output(journal, patches, whole_lines=True, is_forked=True)
     try:
         loop.run(output, patches, unwinding, observer, is_forked=True)
     finally:

@@ -46,7 +46,7 @@ class Boot:
             threading.Thread(target=_leave_with, args=(parent_sentinel,), name="nbsafe-lifeline", daemon=True).start()
         vars(settings).update(self._options)
         patches = Patches()
-        output = Output(self._journal, None, patches)
+        output = Output(self._journal, patches, whole_lines=False)
         self._install(patches)
         try:
             process, _ = self._parcel.open()

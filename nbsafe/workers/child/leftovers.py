@@ -8,9 +8,11 @@ still holds it and so will use it again.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
 import signal
+import socket
 import stat
 import sys
 import threading
@@ -29,36 +31,42 @@ from nbsafe.state import importlib_bootstrap, undoing
 from nbsafe.state.process_settings import loggers
 from nbsafe.state.witness import witness
 from nbsafe.transport import tables, tokens
+from nbsafe.workers.child import lifeline
 
-_MOST_EVENT_DESCRIPTORS, _MOST_THREADS = 8, 128
+_MOST_SIGNALLING_DESCRIPTORS, _MOST_THREADS = 24, 128
+# Metal's allocator takes more than this for its first tensor, and less for being asked whether it is there.
+_SMALLEST_METAL_HEAP = 4 << 20
 _SIGNALS = [
     n for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGCHLD") if (n := getattr(signal, name, 0))
 ]
 
 
 class Inspector:
+    """Notes how the process stands before a job, and compares afterwards."""
+
     def __init__(self) -> None:
         self._resources: list[object] = []
         self._libraries: set[str] = set()
         self._variables: set[str] = set()
         self._has_new_objects = True
         self._descriptors: dict[int, tuple[int, int]] = {}
-        self._event_descriptors = 0
+        self._signalling_descriptors = 0
         self._threads: set[threading.Thread] = set()
         self._handlers: dict[int, Any] = {}
-        self._hooks: tuple[Any, ...] = ()
+        self._traits: dict[str, object] = {}
+        self._tables: set[str] = set()
         # On Windows, those that the job started. Listing a process's children takes too long there.
         self._processes: list[int] = []
         self._watch(Patches())
 
     def variables_read(self) -> list[str]:
-        """The environment variables that libraries have read while being imported, since the last call."""
+        """Return the environment variables that libraries have read while being imported, since the last call."""
         found, self._variables = sorted(self._variables), set()
         return found
 
     @contextlib.contextmanager
     def working_ahead(self) -> Iterator[None]:
-        """Whatever the block leaves is there for every job."""
+        """Count whatever the block leaves as the state that every job begins with."""
         gc.disable()
         try:
             yield
@@ -79,12 +87,12 @@ class Inspector:
         self._descriptors = _open_now()
         self._threads = set(threading.enumerate())
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-        self._hooks = _process_traits()
+        self._traits = _process_traits()
         self._processes.clear()
         self._tables = tables.built_keys()
 
     def after_job(self) -> str:
-        """Why this process must not serve again; empty if it may."""
+        """Clear the job away. Return why this process must not serve again, or nothing if it may."""
         memory = list(map(weakref.ref, receiver.current.memories))
         receiver.end()
         self._resources += undoing.undo_job()
@@ -100,14 +108,11 @@ class Inspector:
             or ("a library still holds an array of its job" if any(alive() is not None for alive in memory) else "")
             or self._left_running()
             or self._left_open()
-            or (
-                "its job changed the process's priority or tracing, or used a GPU"
-                if _process_traits() != self._hooks
-                else ""
-            )
+            or next((f"its job {deed}" for deed, now in _process_traits().items() if now != self._traits[deed]), "")
         )
 
     def _watch(self, patches: Patches) -> None:
+        """From now on, note imports, the variables that they read, and on Windows new processes."""
         read_variable = type(os.environ).__getitem__
 
         def read_and_note(environment: Any, name: str) -> Any:
@@ -147,6 +152,7 @@ class Inspector:
         return definitions
 
     def _let_go(self) -> None:
+        """Drop the job's notebook, log handlers, timer and signal handlers."""
         notebook.reset({})
         notebook.sidecar_modules = set()
         tokens.forget_all()
@@ -180,26 +186,18 @@ class Inspector:
             except ChildProcessError:
                 may_have_children = False
         if may_have_children:
-            import psutil
-
-            with contextlib.suppress(psutil.Error):
-                for child in psutil.Process().children():
-                    if child.pid in self._processes or (sys.platform != "win32" and "torch_shm" not in child.name()):
-                        return f"its job left the process {child.pid} running"
+            for program in lifeline.programs_of(os.getpid()):
+                if sys.platform != "win32" or program.pid in self._processes:
+                    return f"its job left the process {program.pid} running"
         return ""
 
     def _is_a_librarys(self, thread: threading.Thread) -> bool:
-        """Whether a library keeps the thread, itself or in a pool or an event loop, and it runs nothing of the
-        job's.
-        """
-        frame = sys._current_frames().get(thread.ident or 0)
-        names = (
-            [str(each.f_globals.get("__name__", "__main__")) for each, _ in traceback.walk_stack(frame)]
-            if frame
-            else []
-        )
-        is_idle = all(name != "__main__" and name in sys.modules for name in names)
-        return is_idle and any(edges.holds(kept, lambda held: held is thread, 4) for kept in self._resources)
+        """Return whether a library keeps the thread, perhaps in a pool, and it runs none of the job's code."""
+        if frame := sys._current_frames().get(thread.ident or 0):
+            homes = {str(each.f_globals.get("__name__", "__main__")) for each, _ in traceback.walk_stack(frame)}
+            if "__main__" in homes or not homes <= sys.modules.keys():
+                return False
+        return any(edges.holds(kept, lambda held: held is thread, 4) for kept in self._resources)
 
     def _left_open(self) -> str:
         for descriptor, identity in _open_now().items():
@@ -208,42 +206,50 @@ class Inspector:
             mode, path = os.fstat(descriptor).st_mode, "a descriptor"
             with contextlib.suppress(OSError):
                 path = descriptors.path_of(descriptor)
-            # Libraries keep their own data files, random devices and torch's memory manager open for good.
-            is_libraries = stat.S_ISCHR(mode) or (os.path.isabs(path) and modules.is_installed_file(path))
-            if is_libraries or (stat.S_ISSOCK(mode) and _is_managers(descriptor)):
+            # Libraries keep their own data files and devices open for good.
+            if stat.S_ISCHR(mode) or (os.path.isabs(path) and modules.is_installed_file(path)):
                 continue
-            # A library's event loop, as in polars or zarr, is made once and holds no data.
-            self._event_descriptors += 1
-            is_for_events = path.startswith("anon_inode:[event") or descriptor in self._descriptors_of_loops()
-            if not is_for_events or self._event_descriptors > _MOST_EVENT_DESCRIPTORS:
+            # An event loop, a GPU's driver and torch's manager of shared memory each open a few of these, once.
+            # A job that opens more each time runs into the limit.
+            self._signalling_descriptors += 1
+            is_for_signals = stat.S_ISFIFO(mode) or path.startswith("anon_inode:") or _is_a_local_socket(descriptor)
+            if not is_for_signals or self._signalling_descriptors > _MOST_SIGNALLING_DESCRIPTORS:
                 return f"its job left {path} open"
         return ""
 
-    def _descriptors_of_loops(self) -> set[int]:
-        loops = [
-            loop for kept in self._resources for loop in (kept, *(item for _, _, item in edges.contents(kept, 16)[0]))
-        ]
-        parts = [
-            introspect.instance_dict(loop).get(name) for loop in loops for name in ("_ssock", "_csock", "_selector")
-        ]
-        return {part.fileno() for part in parts if part is not None and hasattr(part, "fileno")}
 
-
-def _is_managers(descriptor: int) -> bool:
-    """The connection to torch_shm_manager, which the file_system sharing strategy opens once."""
-    import socket
-
-    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
-        return "torch-shm" in str(connection.getpeername())
-    return False
+def _is_a_local_socket(descriptor: int) -> bool:
+    if sys.platform == "win32" or not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        return False
+    # With a default timeout, wrapping a socket would make it non-blocking.
+    was_blocking = os.get_blocking(descriptor)
+    with socket.socket(fileno=os.dup(descriptor)) as connection:
+        os.set_blocking(descriptor, was_blocking)
+        return connection.family == socket.AF_UNIX
 
 
 def _open_now() -> dict[int, tuple[int, int]]:
     return {descriptor: (status.st_dev, status.st_ino) for descriptor, status in descriptors.open_descriptors()}
 
 
-def _process_traits() -> tuple[Any, ...]:
-    """What a job can change, and cannot be changed back."""
-    torch = sys.modules.get("torch")
-    priority = getattr(os, "nice", int)(0)
-    return priority, sys.gettrace(), sys.getprofile(), torch is not None and torch.cuda.is_initialized()
+def _process_traits() -> dict[str, object]:
+    """Return what a job can change and cannot be changed back, each under the words for that."""
+    import torch
+
+    modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+    return {
+        "changed the process's priority or tracing": (getattr(os, "nice", int)(0), sys.gettrace(), sys.getprofile()),
+        "used a GPU": (torch.cuda.is_initialized(), torch.xpu.is_initialized(), _has_used_metal(torch)),
+        "left a mode of torch on, such as a default device": (modes, torch.is_inference_mode_enabled()),
+    }
+
+
+def _has_used_metal(torch: Any) -> bool:
+    """Return whether a Mac's GPU holds tensors' memory. Asking would start its driver, so that must be loaded."""
+    if sys.platform != "darwin":
+        return False
+    system = ctypes.CDLL(None)
+    system._dyld_get_image_name.restype = ctypes.c_char_p
+    libraries = (system._dyld_get_image_name(number) or b"" for number in range(system._dyld_image_count()))
+    is_loaded = any(b"AGXMetal" in library for library in libraries) and torch.backends.mps.is_available()
+    return is_loaded and torch.mps.driver_allocated_memory() > _SMALLEST_METAL_HEAP

@@ -12,12 +12,13 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 _CHECK_SECONDS = 0.25
 
 
 def use_folder(folder: str) -> None:
-    """For the socket through which tensors' descriptors go to the kernel."""
+    """Make the temporary folder for the socket through which tensors' descriptors go to the kernel."""
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     # If it cannot be made, multiprocessing looks for a place of its own.
     with contextlib.suppress(OSError):
@@ -47,7 +48,7 @@ def watch_parent(parent: int, folder: str, lifeline: int = -1) -> None:
 
 
 def tidy_when_terminated(folder: str) -> None:
-    """A kernel that is restarted terminates its children, and may then be killed itself."""
+    """Remove the folder on SIGTERM. A kernel that is restarted terminates its children, and may then be killed."""
 
     def tidy(number: int, frame: object) -> None:
         shutil.rmtree(folder, ignore_errors=True)
@@ -59,7 +60,7 @@ def tidy_when_terminated(folder: str) -> None:
 
 @contextlib.contextmanager
 def in_the_group_of(parent: int, folder: str) -> Iterator[None]:
-    """The stop button signals the kernel's process group. As in stock torch, it should reach a job and its programs."""
+    """Join the kernel's process group for the block, so that the stop button reaches a job and its programs."""
     if sys.platform == "win32":
         yield
         return
@@ -72,28 +73,49 @@ def in_the_group_of(parent: int, folder: str) -> Iterator[None]:
         os.setpgid(0, 0)
 
 
-def leave(folder: str) -> None:
+def programs_of(pid: int) -> list[Any]:
+    """Return the processes that a worker has started, less torch's manager of shared memory.
+
+    That one serves the kernel too, which aborts if it is gone. It frees what is left, and ends by itself.
+    """
     import psutil
 
-    shutil.rmtree(folder, ignore_errors=True)
+    found = []
     with contextlib.suppress(psutil.Error):
-        for program in psutil.Process().children(recursive=True):
+        for program in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if not program.name().startswith("torch_shm"):
+                    found.append(program)
+    return found
+
+
+def kill_programs_of(pid: int) -> None:
+    import psutil
+
+    for program in programs_of(pid):
+        with contextlib.suppress(psutil.Error):
             program.kill()
+
+
+def leave(folder: str) -> None:
+    """End this process at once, with its programs and its folder."""
+    shutil.rmtree(folder, ignore_errors=True)
+    kill_programs_of(os.getpid())
     os._exit(1)
 
 
 def arm_last_resort(descriptor: int) -> None:
-    """For a worker that is stuck in C and holds the GIL, so that no thread of it can run.
+    """See that the worker ends with the kernel, even if it is stuck in C and holds the GIL.
 
-    When the kernel's end of this pipe closes, Linux sends SIGHUP. Its handler is libc's `alarm`, which so
-    gets called with SIGHUP's number, 1. That leaves the watching thread a second to end the worker tidily,
-    and then SIGALRM ends it anyway.
+    When the kernel's end of this pipe closes, Linux sends SIGQUIT. Its handler is libc's `alarm`, which so gets
+    called with that signal's number, 3. The watching thread has those seconds to end the worker tidily, and then
+    SIGALRM ends it anyway. SIGHUP would not do, since a run under `nohup` must outlive it.
     """
     if sys.platform == "linux":
         import fcntl
 
         libc = ctypes.CDLL(None)
-        libc.signal(signal.SIGHUP, libc.alarm)
+        libc.signal(signal.SIGQUIT, libc.alarm)
         fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGHUP)
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGQUIT)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)

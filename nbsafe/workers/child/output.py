@@ -20,17 +20,18 @@ _LONGEST_LINE = 1 << 16
 
 
 class Output:
-    def __init__(self, descriptor: int, most_lines: int | None, patches: Patches, *, is_forked: bool = False) -> None:
-        """With `most_lines`, only whole lines are sent, and those beyond it are counted."""
-        self._descriptor, self._most_lines = descriptor, most_lines
-        self._sent = self._dropped = 0
+    """Redirects a child's output to its journal, until `patches` is undone."""
+
+    def __init__(self, descriptor: int, patches: Patches, *, whole_lines: bool, is_forked: bool = False) -> None:
+        """With `whole_lines`, a flush sends no part of a line, so that several workers' lines do not mix."""
+        self._descriptor = descriptor
         self._inherited_handlers: set[logging.Handler] | None = None
         # A forked child has the kernel's own handlers and streams. Only Jupyter's stream is replaced there, whose
         # text from a child could otherwise reach the notebook after the cell has ended.
         names = [
             n for n in ("stdout", "stderr") if not is_forked or introspect.package_name(getattr(sys, n)) == "ipykernel"
         ]
-        self._streams = [_Stream(self, name, whole_lines=most_lines is not None or is_forked) for name in names]
+        self._streams = [_Stream(self, name, whole_lines=whole_lines) for name in names]
         for stream in self._streams:
             patches.set(sys, stream.name, stream)
         patches.on_undo(self.flush)
@@ -39,32 +40,15 @@ class Output:
             patches.set(logging.Logger, "callHandlers", lambda logger, record: self._send_record(logger, record))
             patches.when_imported("loguru", functools.partial(self._send_loguru_records, patches))
 
-    @property
-    def ends_lines(self) -> bool:
-        return self._most_lines is not None
-
     def event(self, *event: object) -> None:
         write_event(self._descriptor, *event)
-
-    def text(self, stream: str, text: str) -> None:
-        if self._most_lines is not None and self._sent >= self._most_lines:
-            self._dropped += 1
-        else:
-            self._sent += 1
-            self.event("text", stream, text)
 
     def flush(self) -> None:
         for stream in self._streams:
             stream.finish_line()
-        if self._dropped:
-            self.event("dropped", self._dropped)
-            self._dropped = 0
-
-    def start_counting_again(self) -> None:
-        self._sent = 0
 
     def note_handlers(self) -> None:
-        """The handlers that exist by now have twins in the kernel. Only later ones, a worker's own, run here."""
+        """Note the log handlers that exist by now. They have twins in the kernel, so only later ones run here."""
         self._inherited_handlers = {handler for _, logger in loggers() for handler in logger.handlers}
 
     def _send_loguru_records(self, patches: Patches, loguru: Any) -> None:
@@ -104,7 +88,7 @@ class Output:
 
 
 def _portable(value: object) -> object:
-    """A record's `extra` values, in a form that loads without the worker's code."""
+    """Return a record's `extra` value in a form that loads without the worker's code."""
     if introspect.is_scalar(value):
         return value
     try:
@@ -114,6 +98,8 @@ def _portable(value: object) -> object:
 
 
 class _Stream(io.TextIOBase):
+    """Stands in for `sys.stdout` or `sys.stderr`."""
+
     encoding = "utf-8"
     errors = "backslashreplace"
 
@@ -128,7 +114,7 @@ class _Stream(io.TextIOBase):
         with self._lock:
             *lines, self._line = (self._line + text).split("\n")
             for line in lines:
-                self._output.text(self.name, line + "\n")
+                self._output.event("text", self.name, line + "\n")
             if len(self._line) > _LONGEST_LINE:
                 self.finish_line()
         return len(text)
@@ -141,7 +127,7 @@ class _Stream(io.TextIOBase):
         with self._lock:
             line, self._line = self._line, ""
             if line:
-                self._output.text(self.name, line + "\n" * self._output.ends_lines)
+                self._output.event("text", self.name, line + "\n" if self._whole_lines else line)
 
     def writable(self) -> bool:
         return True
