@@ -13,6 +13,8 @@ from typing import Any
 from nbsafe.origins import MARKER_COMMENT, PYTHON_CELL_MAGICS
 
 _CELL_MAGIC = re.compile(r"%%(\w+)")
+# What follows one of these is a statement like any other.
+_TIMING_MAGIC = re.compile(r"^( *(?:[\w, ]+= *)?)%(?:time|timeit|prun) +(?:-[nr] ?\d+ +|-\w +)*", re.MULTILINE)
 # IPython takes a cell of one such line for a magic, even without the percent sign.
 _AUTOMAGIC = re.compile(r"(?:(?:re|un)?load_ext|config|pip|conda|cd|ls|cat|mkdir|matplotlib|run) .*")
 
@@ -23,7 +25,6 @@ class NotPython(Exception):
 
 @dataclass(frozen=True)
 class ParsedCell:
-    number: int
     tree: ast.Module
     is_marked: bool
 
@@ -35,16 +36,20 @@ def parse(number: int, source: str) -> ParsedCell:
     for line in map(str.strip, lines):
         if magic := _CELL_MAGIC.match(line):
             if magic[1] not in PYTHON_CELL_MAGICS and magic[1] != "timeit":
-                return ParsedCell(number, ast.Module([], []), False)
+                return ParsedCell(ast.Module([], []), False)
             is_marked |= magic[1] == "worker_safe"
         elif line and not line.startswith("#"):
             break
         is_marked |= bool(MARKER_COMMENT.match(line))
         start += 1
-    return ParsedCell(number, parse_code("\n".join(lines[start:]), start + 1), is_marked)
+    code = _TIMING_MAGIC.sub(r"\1", "\n".join(lines[start:]))
+    tree = _parse_code(code, start + 1)
+    for node in ast.walk(tree):
+        node.cell = number  # type: ignore[attr-defined]
+    return ParsedCell(tree, is_marked)
 
 
-def parse_code(code: str, first_line: int) -> ast.Module:
+def _parse_code(code: str, first_line: int) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 
 from nbsafe.cli import cells, reading
@@ -23,23 +24,24 @@ def check_paths(paths: Iterable[str]) -> list[Result]:
 
 
 def check_file(file: str) -> Result:
+    result = Result(file)
     try:
-        notebook = reading.read(file)
+        language, sources = reading.read(file)
+        if not re.match("(?i)i?python|pypy|$", language):
+            return Result(file, notes=[f"skipped: its language is {language}, not Python"])
+        parsed = []
+        for number, source in sources.items():
+            try:
+                parsed.append(cells.parse(number, source))
+            except cells.NotPython as cause:
+                result.notes.append(f"cell {number} skipped: {cause}")
+        follow(parsed, result)
+        result.is_checked = True
     except reading.Unreadable as cause:
-        return Result(file, error=str(cause))
-    if not notebook.is_python:
-        return Result(file, notes=[f"skipped: its language is {notebook.language}, not Python"])
-    parsed, notes = [], []
-    for number, source in notebook.code_cells.items():
-        try:
-            parsed.append(cells.parse(number, source))
-        except cells.NotPython as cause:
-            notes.append(f"cell {number} skipped: {cause}")
-    try:
-        findings, unfollowed = follow(parsed)
+        result.error = str(cause)
     except Exception as error:  # A traceback would hide the other files, and its exit status would mean "findings".
-        return Result(file, error=f"the checker failed on it, which is a bug in nbsafe: {error!r}")
-    return Result(file, findings, notes + unfollowed, is_checked=True)
+        result.error = f"the checker failed on it, which is a bug in nbsafe: {error!r}"
+    return result
 
 
 def _expanded(paths: Iterable[str]) -> Iterator[str]:

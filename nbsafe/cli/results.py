@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Place(NamedTuple):
@@ -16,15 +16,21 @@ class Place(NamedTuple):
         return f"cell {self.cell}, line {self.line}"
 
 
-@dataclass(frozen=True, order=True)
-class StaticFinding:
+def place_of(node: Any) -> Place:
+    """Give the place of a syntax node that `cells.parse` made."""
+    return Place(node.cell, node.lineno)
+
+
+class StaticFinding(NamedTuple):
+    """The first three fields tell one cause from another."""
+
     place: Place
     rule: str
     what: str
-    path: str
-    loader: Place
     outcome: str
     fix: str
+    path: str
+    loader: Place
 
 
 @dataclass

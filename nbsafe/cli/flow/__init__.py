@@ -1,5 +1,7 @@
-"""Follows values through a notebook's syntax trees, top to bottom, to learn what each loader holds.
+"""Finds what a notebook's loaders would hand to their workers, from its text alone.
 
-None of the notebook's code runs. Whatever cannot be told from the text is `UNKNOWN`, and an unknown value
-never leads to a finding, since a false alarm costs more than a miss that the kernel will catch.
+There is one table of what each name may hold (`table`). A pass from top to bottom fills it (`names`), with what is
+known of other people's code (`library`, `handles`). When a loader is used, a search starts at its arguments
+(`loaders`). What the text does not tell is `Unknown`, and leads to no finding: a false alarm costs more than a miss,
+which the checks in the kernel will catch.
 """

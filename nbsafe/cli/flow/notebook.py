@@ -1,105 +1,72 @@
-"""Follow a whole notebook: its cells in order, then the code that no cell was seen to call."""
+"""Reads a whole notebook: its cells in order, then the code that no cell was seen to call."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from nbsafe.cli.cells import ParsedCell
-from nbsafe.cli.flow.calls import LOADER_HOOKS
-from nbsafe.cli.flow.expressions import TooLong
-from nbsafe.cli.flow.interpreter import Interpreter
-from nbsafe.cli.flow.values import Arguments, Class, Definition, Function, Instance, Scope, options
-from nbsafe.cli.results import Place, StaticFinding
-from nbsafe.history.statements import bound_names, kind_of, last_name
+from nbsafe.cli.flow.names import Names
+from nbsafe.cli.flow.table import Definition, Held, Thing, only
+from nbsafe.cli.results import Result, place_of
+from nbsafe.history.statements import bound_names, last_name
 
-_MOST_STEPS = 200_000
+# The notebook is read once for each, so that its own tests of the platform count.
+_PLATFORMS = (
+    {"sys.platform": ["win32"], "os.name": ["nt"], "platform.system()": ["Windows"]},
+    {"sys.platform": ["darwin"], "os.name": ["posix"], "platform.system()": ["Darwin"]},
+)
+_MOST_CALLS = 20_000
 
 
-def follow(cells: Sequence[ParsedCell]) -> tuple[list[StaticFinding], list[str]]:
-    """The findings, and a note for each statement that could not be followed to its end."""
-    run = _Run()
+def follow(cells: list[ParsedCell], result: Result) -> None:
+    """Add the findings to `result`, and a note for each statement that could not be read to its end."""
+    findings: dict[object, Any] = {}
+    for platform in _PLATFORMS:
+        names = Names(platform)
+        for node, read in _steps(cells, names):
+            names.calls_left = _MOST_CALLS
+            try:
+                read()
+            except RecursionError:
+                note = f"{place_of(node)} checked only in part: it is nested too deeply or takes too many steps"
+                if note not in result.notes:
+                    result.notes.append(note)
+        for finding in names.loaders.findings:
+            # One cause is told once, however many loaders share it.
+            findings.setdefault(finding[:3], finding)
+    result.findings = sorted(findings.values())
+
+
+def _steps(cells: list[ParsedCell], names: Names) -> Iterator[Any]:
+    """Yield each piece of the notebook in its turn, with the function that reads it."""
+    scope, loaders = Thing(rows={"__name__": ["__main__"]}), names.loaders
     for cell in cells:
-        run.cell(cell)
-    # First, since code that never ran must not change what these hold.
-    run.flow.loaders.judge_the_unused()
-    nodes = (node for cell in cells for node in ast.walk(cell.tree))
-    run.uncalled_code(
-        {last_name(node.func) for node in nodes if isinstance(node, ast.Call) and not isinstance(node.func, ast.Call)}
-    )
-    run.flow.loaders.judge_the_unused()
-    return run.flow.loaders.findings, run.notes
-
-
-class _Run:
-    def __init__(self) -> None:
-        self.flow = Interpreter()
-        self.notes: list[str] = []
-
-    def cell(self, cell: ParsedCell) -> None:
         # The mark is read before the cell runs, so a `%load_ext` inside the cell comes too late.
-        gets_sidecar = cell.is_marked and self.flow.loaders.extension.is_loaded
-        scope = Scope(cell.number, names=self.flow.globals)
+        gets_sidecar = cell.is_marked and loaders.is_loaded
         for statement in cell.tree.body:
-            with self._within_bounds(scope.place(statement)):
-                self.flow.run([statement], scope)
-                if gets_sidecar and kind_of(statement) == "definition":
-                    self._give_sidecars(list(bound_names(statement)))
-
-    def _give_sidecars(self, names: list[str]) -> None:
-        """To these definitions, and to those of plain cells that they lean on."""
-        while names:
-            held = self.flow.globals.get(names.pop())
-            for value in options(held) if held else ():
-                if isinstance(value, Definition) and not value.has_sidecar and not value.is_local:
-                    for definition in _with_members(value):
-                        definition.has_sidecar = True
-                    names += [node.id for node in ast.walk(value.node) if isinstance(node, ast.Name)]
-
-    def uncalled_code(self, called_names: set[str]) -> None:
-        """A library or the reader will call it. What the notebook does call was followed with its real arguments."""
-        definitions = [value for value in self.flow.globals.values() if isinstance(value, Definition)]
-        for definition in definitions:
-            if definition.name in called_names or definition.node in self.flow.entered:
-                continue
-            with self._within_bounds(definition.place):
-                if isinstance(definition, Function) or self._is_never_made(definition, definitions):
-                    self.flow.call(definition, Arguments(definition.place))
-        for instance in list(self.flow.instances):
-            assert isinstance(instance.cls, Class)
-            with self._within_bounds(instance.cls.place):
-                self._uncalled_methods(instance, instance.cls, called_names)
-
-    def _is_never_made(self, cls: Definition, definitions: list[Definition]) -> bool:
-        is_base = any(isinstance(other, Class) and cls in other.lineage[1:] for other in definitions)
-        return not is_base and all(instance.cls is not cls for instance in self.flow.instances)
-
-    def _uncalled_methods(self, instance: Instance, cls: Class, called_names: set[str]) -> None:
-        names = dict.fromkeys(name for base in cls.lineage if isinstance(base, Class) for name in base.members)
-        methods = [m for m in map(cls.member, names) if isinstance(m, Function) and m.node not in self.flow.entered]
-        if any(method.name in LOADER_HOOKS for method in methods):
-            self.flow.run_loader_hooks(instance, cls.place)
-        for method in methods:
-            if method.name not in called_names and method.name not in LOADER_HOOKS and _asks_for_workers(method):
-                self.flow.call(self.flow.attribute(instance, method.name, cls.place), Arguments(cls.place))
-
-    @contextlib.contextmanager
-    def _within_bounds(self, place: Place) -> Iterator[None]:
-        self.flow.steps_left = _MOST_STEPS
-        try:
-            yield
-        except (RecursionError, TooLong):
-            self.notes.append(f"{place} checked only in part: it is nested too deeply or takes too many steps")
+            yield statement, partial(names.read, [statement], scope)
+            if gets_sidecar:
+                _give_sidecars(list(bound_names(statement)), scope, loaders.in_sidecars)
+    # First, since code that never ran must not change what these hold.
+    loaders.use(loaders.unused)
+    called_names = {last_name(call) for cell in cells for call in only(ast.Call, ast.walk(cell.tree))}
+    # From last to first, so that a subclass makes its base before the base's own turn.
+    for name, held in reversed(scope.rows.copy().items()):
+        for definition in only(Definition, held):
+            if name not in called_names and definition not in names.called:
+                yield definition.node, partial(names.call, [definition], {}, scope, definition.node)
+    for node, hook in names.hooks.copy():
+        yield node, partial(names.call, hook, {}, scope, node)
+    loaders.use(loaders.unused)
 
 
-def _with_members(definition: Definition) -> Iterator[Definition]:
-    yield definition
-    if isinstance(definition, Class):
-        for member in definition.members.values():
-            if isinstance(member, Definition) and member.node in getattr(definition.node, "body", ()):
-                yield from _with_members(member)
-
-
-def _asks_for_workers(function: Function) -> bool:
-    return any(isinstance(node, ast.keyword) and node.arg in ("num_workers", None) for node in ast.walk(function.node))
+def _give_sidecars(wanted: list[str], scope: Thing, in_sidecars: Held) -> None:
+    """Note that a sidecar holds the definitions of these names, and those that they lean on."""
+    for name in wanted:
+        for definition in only(Definition, scope.get(name)):
+            if not (definition.is_local or definition in in_sidecars):
+                in_sidecars.append(definition)
+                wanted += [node.id for node in only(ast.Name, ast.walk(definition.node))]
