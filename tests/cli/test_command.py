@@ -32,7 +32,7 @@ def test_nothing_runs_and_torch_is_not_imported(tmp_path):
     done = nbsafe(tmp_path, "check", ".", python_options=["-X", "importtime"])
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 1
-    assert "nbformat" in imported and "torch" not in imported
+    assert "nbsafe.cli.main" in imported and "torch" not in imported
     assert os.listdir(tmp_path) == ["a.ipynb"]
 
 

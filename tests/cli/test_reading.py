@@ -95,7 +95,7 @@ def test_another_language_is_skipped(tmp_path, report):
         pytest.param("x = 1" + " + 1" * 5000, id="long sum"),
         pytest.param("x = a" + ".b()" * 50_000, id="long chain"),
         pytest.param("x = " + "-" * 50_000 + "1", id="signs"),
-        pytest.param("r = [1, 2, 3, 4]\n[0 " + "for a in r " * 40 + "]", id="endless loops"),
+        pytest.param("".join(f"def f{i}(): f{i + 1}(), f{i + 1}()\n" for i in range(30)) + "f0()", id="endless calls"),
     ],
 )
 def test_a_cell_that_cannot_be_followed_gets_a_note(tmp_path, report, cell):

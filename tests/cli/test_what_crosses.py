@@ -259,7 +259,10 @@ WORKER_COUNTS = [
     ),
     ("options = {{'num_workers': 9}}\noptions['num_workers'] = {}", "**options"),
     ("", "num_workers=min({}, os.cpu_count())"),
-    ("", "num_workers={} if os.name == 'nt' else 4"),
+    ("", "num_workers=4 if sys.platform == 'linux' else {}"),
+    ("", "num_workers={} if os.name == 'nt' else 0"),
+    ("", "num_workers=0 if os.name == 'nt' else {}"),
+    ("import platform", "num_workers=0 if platform.system() in ('Windows', 'Linux') else {}"),
     ("if torch.cuda.is_available():\n    n = {}\nelse:\n    n = 0", "num_workers=n"),
     ("", "num_workers=int(os.environ.get('N', '{}'))"),
 ]
