@@ -6,6 +6,7 @@ Everything here reads the interpreter's own records instead.
 
 from __future__ import annotations
 
+import array
 import ctypes
 import dis
 import functools
@@ -22,6 +23,8 @@ _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_v
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
 _TYPE_FIELDS = type.__dict__
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_LONGEST_WORD = 80
 
 
 def is_a(obj: object, kind: type | tuple[type, ...]) -> bool:
@@ -29,7 +32,7 @@ def is_a(obj: object, kind: type | tuple[type, ...]) -> bool:
 
 
 def is_exactly(obj: object, *kinds: type) -> bool:
-    """`type(obj) in kinds` would run a metaclass's `__eq__`."""
+    """Whether its class is one of these. `type(obj) in kinds` would run a metaclass's `__eq__`."""
     return id(type(obj)) in map(id, kinds)
 
 
@@ -58,32 +61,46 @@ def class_attribute(cls: type, name: str) -> Any:
 
 
 def instance_dict(obj: object) -> dict[str, Any]:
-    """The object's own `__dict__`, or a new empty dict if it has none."""
+    """Return the object's own `__dict__`, or a new empty dict if it has none."""
     if not type_field(type(obj), "__dictoffset__") or is_a(obj, type):
         return {}
     found: dict[str, Any] = _generic_dict(ctypes.py_object(obj), None)
     return found if type(found) is dict else dict(dict.items(found))
 
 
-def own_entries(obj: Any) -> Mapping[str, Any]:
-    return class_dict(obj) if is_a(obj, type) else instance_dict(obj)
+def members(cls: type) -> dict[str, Any]:
+    """Return a class's own attributes and methods, less the notes that Python keeps there."""
+    entries = list(class_dict(cls).items())
+    return {name: member for name, member in entries if not name.startswith("__") or functions_in(member)}
+
+
+def is_compiled(cls: type) -> bool:
+    """Whether no class statement made it. One from Rust or C++ may be a heap type, but its methods give it away."""
+    flags = type_field(cls, "__flags__")
+    if not flags & _HEAP_TYPE or flags & _IMMUTABLE_TYPE:
+        return True
+    native = (
+        m for m in class_dict(cls).values() if is_exactly(m, types.MethodDescriptorType, types.WrapperDescriptorType)
+    )
+    return any(method.__objclass__ is cls for method in native)
+
+
+def slot_fields(cls: type) -> list[tuple[str, Any]]:
+    """Return the name and descriptor of each field that `__slots__` gave a class or its bases."""
+    slotted = (entries for entries in map(class_dict, mro(cls)) if "__slots__" in entries)
+    return [field for entries in slotted for field in entries.items() if type(field[1]) is types.MemberDescriptorType]
 
 
 def slots(obj: object) -> Iterator[tuple[str, Any]]:
-    for base in mro(type(obj)):
-        entries = class_dict(base)
-        if "__slots__" not in entries:
+    for name, member in slot_fields(type(obj)):
+        try:
+            yield name, member.__get__(obj)
+        except (AttributeError, TypeError):
             continue
-        for name, member in entries.items():
-            if type(member) is types.MemberDescriptorType:
-                try:
-                    yield name, member.__get__(obj)
-                except (AttributeError, TypeError):
-                    continue
 
 
 def attribute(obj: object, name: str) -> Any:
-    """What is stored under `name` on the object or its class; a descriptor is returned, not run."""
+    """Return what is stored under `name` on the object or its class; a descriptor is returned, not run."""
     if is_a(obj, type):
         return class_attribute(obj, name)  # type: ignore[arg-type]
     found = instance_dict(obj).get(name, MISSING)
@@ -91,7 +108,7 @@ def attribute(obj: object, name: str) -> Any:
 
 
 def module_name(obj: object) -> str:
-    """The `__module__` of a function or class, or of an instance's class."""
+    """Return the `__module__` of a function or class, or of an instance's class."""
     if type(obj) is types.FunctionType:
         name = obj.__module__
     else:
@@ -107,7 +124,7 @@ def package_name(obj: object) -> str:
 
 
 def qualified_name(obj: object) -> str:
-    """The `__qualname__` of a function or class, or of an instance's class."""
+    """Return the `__qualname__` of a function or class, or of an instance's class."""
     if type(obj) is types.FunctionType:
         return obj.__qualname__
     return str(type_field(obj if is_a(obj, type) else type(obj), "__qualname__"))  # type: ignore[arg-type]
@@ -130,7 +147,7 @@ def closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def functions_in(member: object) -> list[types.FunctionType]:
-    """The functions behind a class member: itself, or what a property or the like wraps."""
+    """Return the functions behind a class member: itself, or what a property or the like wraps."""
     wrapped: list[Any]
     if is_exactly(member, staticmethod, classmethod, types.MethodType):
         wrapped = [member.__func__]  # type: ignore[attr-defined]
@@ -156,7 +173,7 @@ def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def code_signature(code: types.CodeType) -> tuple[Any, ...]:
-    """Equal for two code objects that do the same, wherever in a file they stand."""
+    """Return what is equal for two code objects that do the same, wherever in a file they stand."""
     constants = tuple(code_signature(c) if type(c) is types.CodeType else repr(c) for c in code.co_consts)
     return code.co_code, constants, code.co_names, code.co_varnames
 
@@ -180,7 +197,7 @@ def code_names(code: types.CodeType) -> CodeNames:
         words.update(part.co_names, part.co_freevars)
         for constant in part.co_consts:
             texts = constant if type(constant) is tuple else (constant,)
-            words.update(text for text in texts if type(text) is str and len(text) < 80)
+            words.update(text for text in texts if type(text) is str and len(text) < _LONGEST_WORD)
         for instruction in dis.get_instructions(part):
             if instruction.opcode in dis.hasname:
                 by_operation.setdefault(instruction.opname, {})[instruction.argval] = None
@@ -198,13 +215,12 @@ def code_names(code: types.CodeType) -> CodeNames:
 
 
 def words_of(obj: object) -> ctypes.Array[ctypes.c_size_t]:
-    """A copy of a C object's struct, for settings that its type keeps but does not show."""
+    """Return a copy of a C object's struct, for settings that its type keeps but does not show."""
     count = type_field(type(obj), "__basicsize__") // ctypes.sizeof(ctypes.c_size_t)
     words: ctypes.Array[ctypes.c_size_t] = (ctypes.c_size_t * count).from_address(id(obj))
     return type(words).from_buffer_copy(words)
 
 
 def addresses_in(items: list[Any]) -> bytes:
-    """The addresses of a list's items, which change if any is replaced or moved. No thread may be resizing it."""
-    word = ctypes.sizeof(ctypes.c_void_p)
-    return ctypes.string_at(words_of(items)[object.__basicsize__ // word + 1], list.__len__(items) * word)
+    """Return the addresses of a list's items, which change if any is replaced or moved."""
+    return array.array("Q", map(id, list.__iter__(items))).tobytes()

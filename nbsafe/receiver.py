@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import bisect
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe.patching import Patches
 
+# The sender's address of each piece of memory, sorted. For each, its mapping and its offset less its address.
+Places = tuple[list[int], list[tuple[int, int]]]
+
 
 @dataclass
 class Receiver:
-    # The private mappings of the payload's segments, their addresses, and each array's mapping and offset.
+    # The private mappings of the payload's segments, their addresses, and what lies where in them.
     memories: list[Any] = field(default_factory=list)
     memory_spans: list[range] = field(default_factory=list)
-    places: list[tuple[int, int]] = field(default_factory=list)
+    places: Places = ([], [])
     is_read_only: bool = False
     # Locks, queues and shared tensors, which multiprocessing pickled for this child alone.
     inherited: list[Any] = field(default_factory=list)
-    # The shared memory behind some of those, which this process may pass on to workers of its own.
-    arenas: list[Any] = field(default_factory=list)
+    # The globals of each script whose functions a pool's tasks have brought.
+    namespaces: dict[int, types.ModuleType] = field(default_factory=dict)
     # Work that needs every global in place, such as compiling a numba function.
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     # Objects that only weak references lead to.
@@ -40,6 +45,13 @@ current = Receiver()
 
 def inherited(position: int) -> Any:
     return current.inherited[position]
+
+
+def locate(address: int) -> tuple[Any, int]:
+    """Return the mapping that has a copy of the sender's memory at this address, and the offset there."""
+    starts, shifts = current.places
+    number, shift = shifts[bisect.bisect(starts, address) - 1]
+    return current.memories[number], address + shift
 
 
 def finish_loading() -> None:

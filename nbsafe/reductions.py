@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe.introspect import instance_dict
 
@@ -34,15 +34,32 @@ class Call:
         return self.function, self.args
 
 
+class Later:
+    """Calls `make()` when its turn in the pickle comes, and has the result loaded there."""
+
+    def __init__(self, make: Callable[[], object]) -> None:
+        self.make = make
+
+    def __reduce__(self) -> Reduction:
+        return nothing, (self.make(),)
+
+
+class Dispensable(NamedTuple):
+    """A part of a pickle that may be left out next time, if something in it cannot cross."""
+
+    key: object
+    content: object
+
+
 def nothing(*loaded: object) -> None:
-    """Takes arguments that are in the stream only for what loading them does."""
+    """Ignore arguments that are in the stream only for what loading them does."""
 
 
 def blank(cls: Any) -> Any:
-    """An instance whose `__init__` has not run."""
+    """Make an instance whose `__init__` has not run."""
     return cls.__new__(cls)
 
 
 def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    """A reduction's state setter that asks the object nothing, so no `__getattr__` or `__setattr__` runs."""
+    """Set a reduction's state without asking the object, so no `__getattr__` or `__setattr__` runs."""
     instance_dict(obj).update(attributes)

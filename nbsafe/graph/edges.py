@@ -17,12 +17,17 @@ Step = Literal["root", "attribute", "item", "key", "class", "member", "global", 
 Edge = tuple[Step, Any, Any]
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+# The fields of classes that are written in C, behind which a frame's data or the user's code lies.
+_FIELDS_IN_C = ("blocks", "axes", "values", "_ndarray", "func", "args", "keywords", "default_factory")
+_FIELD_TYPES = types.GetSetDescriptorType, types.MemberDescriptorType
+_LONGEST_FLAT, _LONGEST_PLAIN, _SAMPLE = 16, 5000, 32
 
 
-def is_flat(obj: object) -> bool:
+def is_flat(obj: Any) -> bool:
     """Whether there is nothing in `obj` to look at: the common case in a long list of samples."""
-    cls = type(obj)
-    return id(cls) in SCALAR_IDS or (cls is tuple and len(obj) < 16 and SCALAR_IDS.issuperset(map(id, map(type, obj))))  # type: ignore[arg-type,call-overload]
+    if type(obj) is tuple:
+        return len(obj) < _LONGEST_FLAT and SCALAR_IDS.issuperset(map(id, map(type, obj)))
+    return id(type(obj)) in SCALAR_IDS
 
 
 def is_object_array(obj: object) -> bool:
@@ -31,7 +36,7 @@ def is_object_array(obj: object) -> bool:
 
 
 def contents(obj: Any, most: int | None) -> tuple[Iterable[Edge], int]:
-    """The items of a container, or a sample of `most` of them, and how many it has."""
+    """Return the items of a container, or a sample of `most` of them, and how many it has."""
     if is_a(obj, dict):
         pairs = itertools.islice(dict.items(obj), most)
         return (edge for k, v in pairs for edge in (("item", k, v), ("key", None, k))), dict.__len__(obj)
@@ -48,6 +53,7 @@ def contents(obj: Any, most: int | None) -> tuple[Iterable[Edge], int]:
 
 
 def _positions(size: int, most: int | None) -> Iterable[int]:
+    """Choose about `most` positions: the first, the last, and some from between."""
     if most is None or size <= most:
         return range(size)
     third = max(most // 3, 1)
@@ -55,6 +61,7 @@ def _positions(size: int, most: int | None) -> Iterable[int]:
 
 
 def attributes(obj: Any) -> Iterator[Edge]:
+    """Yield what an object holds under names, and the parts of a method or the like."""
     for name, value in (*instance_dict(obj).items(), *introspect.slots(obj)):
         yield "attribute", name, value
     if introspect.is_exactly(obj, types.MethodType, types.BuiltinMethodType):
@@ -62,16 +69,10 @@ def attributes(obj: Any) -> Iterator[Edge]:
     for function in introspect.functions_in(obj):
         if function is not obj:
             yield "part", None, function
-    if introspect.package_name(obj) == "pandas":
-        # A frame's data lies behind fields of classes that are written in C.
-        for name in ("blocks", "axes", "values", "_ndarray"):
-            if type(member := class_attribute(type(obj), name)) is types.GetSetDescriptorType:
-                yield "attribute", name, member.__get__(obj)
-    elif is_a(obj, functools.partial):
-        for name in ("func", "args", "keywords"):
-            yield "attribute", name, vars(functools.partial)[name].__get__(obj)
-    elif is_a(obj, collections.defaultdict):
-        yield "attribute", "default_factory", vars(collections.defaultdict)["default_factory"].__get__(obj)
+    if is_a(obj, (functools.partial, collections.defaultdict)) or introspect.package_name(obj) == "pandas":
+        for name in _FIELDS_IN_C:
+            if introspect.is_exactly(field := class_attribute(type(obj), name), *_FIELD_TYPES):
+                yield "attribute", name, field.__get__(obj)
 
 
 def holds(value: object, is_wanted: Callable[[object], bool], depth: int = 3) -> bool:
@@ -82,7 +83,8 @@ def holds(value: object, is_wanted: Callable[[object], bool], depth: int = 3) ->
         return True
     if not depth or is_a(value, type):
         return False
-    inner = [child for _, _, child in itertools.islice(itertools.chain(contents(value, 32)[0], attributes(value)), 96)]
+    held = itertools.chain(contents(value, _SAMPLE)[0], attributes(value))
+    inner = [child for _, _, child in itertools.islice(held, 3 * _SAMPLE)]
     if type(value) is types.FunctionType:
         inner += [child for _, child in introspect.closure(value)]
     return any(holds(child, is_wanted, depth - 1) for child in inner)
@@ -92,5 +94,5 @@ def is_plain(value: object, is_leaf: Callable[[object], bool] = introspect.is_sc
     """Whether a value is small builtin containers around scalars, and so loads without importing anything."""
     if introspect.is_exactly(value, dict, list, set, tuple, frozenset):
         held, size = contents(value, None)
-        return depth > 0 and size < 5000 and all(is_plain(child, is_leaf, depth - 1) for _, _, child in held)
+        return depth > 0 and size < _LONGEST_PLAIN and all(is_plain(child, is_leaf, depth - 1) for _, _, child in held)
     return is_leaf(value)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 import pickle
+import re
 import sys
-from typing import Any
+import types
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from nbsafe import introspect, origins
-from nbsafe.introspect import instance_dict, is_a
+from nbsafe.graph import memory
+from nbsafe.introspect import is_a
 
+_Entry = TypeVar("_Entry")
+_MULTIPROCESSING = re.compile(r"multiprocess(ing)?\.(.*\.)?(synchronize|queues|connection|sharedctypes|heap|managers)")
 # Their objects stand for a value that their `repr` spells out.
 _VALUE_PACKAGES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})
 # Each with the code that seeds one in place, so that all who hold it see that.
@@ -35,30 +40,38 @@ _OF_THE_PROCESS = (
 )
 
 
-def of_the_process() -> dict[int, tuple[str, str]]:
-    found = ((instance_dict(sys.modules.get(module)).get(name), module, name) for module, name in _OF_THE_PROCESS)
-    return {id(value): (module, name) for value, module, name in found if value is not None}
+def of_the_process(cls: type = object) -> dict[int, tuple[str, str]]:
+    """Return the module and name of each such object that every process has one of, by its id."""
+    found = ((getattr(sys.modules.get(module), name, None), module, name) for module, name in _OF_THE_PROCESS)
+    return {id(value): (module, name) for value, module, name in found if cls is object or cls is type(value)}
 
 
 def lineage(cls: type) -> list[tuple[str, str]]:
+    """Return the module and name of a class and of each of its bases."""
     return [(str(introspect.module_name(base)), introspect.short_name(base)) for base in introspect.mro(cls)]
 
 
+def look_up(cls: type, table: Mapping[tuple[str, str], _Entry]) -> _Entry | None:
+    """Return a table's entry for the class, or for the nearest of its bases that has one."""
+    return next(filter(None, map(table.get, lineage(cls))), None)
+
+
 def belongs_to_multiprocessing(cls: type) -> bool:
-    """Locks, queues, connections and shared values: they pickle only while a child is started, and for it alone."""
-    if any(name == "BaseManager" for _, name in lineage(cls)):  # only its proxies pickle
-        return False
-    return (
-        any(
-            module.partition(".")[0] in ("multiprocessing", "multiprocess")
-            and module.rpartition(".")[2] in ("synchronize", "queues", "connection", "sharedctypes", "heap", "managers")
-            for module, _ in lineage(cls)
-        )
-        or introspect.short_name(cls) == "AuthenticationString"
-    )
+    """Whether it is a lock, queue, connection or shared value, which pickles only while a child is started."""
+    names = dict(map(reversed, lineage(cls)))  # type: ignore[arg-type,var-annotated]
+    # Of a manager, only the proxies pickle.
+    is_shared = any(map(_MULTIPROCESSING.fullmatch, names.values())) and "BaseManager" not in names
+    return is_shared or "AuthenticationString" in names
+
+
+def is_from_a_script(function: types.FunctionType) -> bool:
+    """Whether a file that ran as `__main__` defined it. IPython takes that name away when `%run` ends."""
+    is_generated = function.__code__.co_filename.startswith("<")
+    return function.__globals__.get("__name__", "__main__") == "__main__" and not is_generated
 
 
 def is_a_value(obj: object) -> bool:
+    """Whether its `repr` tells all about it."""
     if introspect.is_definition(obj):
         return False
     package = introspect.package_name(obj)
@@ -70,29 +83,23 @@ def is_a_value(obj: object) -> bool:
 
 
 def is_private_cache(owner: object, name: object) -> bool:
-    """Libraries fill these as the notebook merely reads their objects."""
+    """Whether an attribute is one that a library fills as the notebook merely reads its objects."""
     return str(name).startswith("_") and "cache" in str(name) and not origins.is_users_code(type(owner))
 
 
 def is_stand_in(cls: type) -> bool:
-    """For what `per_worker` returns, whose every attribute would make the real object."""
+    """Whether it is the class of what `per_worker` returns, whose every attribute would make the real object."""
     return ("nbsafe.tools.per_worker", "StandIn") in lineage(cls)
 
 
 def views_a_mapping(array: Any) -> bool:
     """Whether an array's memory is that of an `mmap`."""
-    plain = sys.modules["numpy"].ndarray
-    while is_a(array, plain) or type(array) is memoryview:
-        array = array.obj if type(array) is memoryview else plain.base.__get__(array)
-    return is_a(array, mmap.mmap)
+    return memory.mapping_under(array)[0] is not None
 
 
 def seeding_code(obj: object) -> str | None:
-    """None unless it is a random generator with a state."""
-    if not any(introspect.package_name(base) in ("numpy", "random", "torch") for base in introspect.mro(type(obj))):
-        return None
-    names = lineage(type(obj))
-    return None if ("random", "SystemRandom") in names else next(filter(None, map(GENERATORS.get, names)), None)
+    """Return the code that seeds a random generator. It is None for anything else, and for one without a state."""
+    return look_up(type(obj), GENERATORS) if ("random", "SystemRandom") not in lineage(type(obj)) else None
 
 
 def is_generator(obj: object) -> bool:
@@ -100,7 +107,7 @@ def is_generator(obj: object) -> bool:
 
 
 def generator_state(generator: Any) -> int:
-    """A number that changes with every draw."""
+    """Return a number that changes with every draw."""
     if ("random", "Random") in (names := lineage(type(generator))):
         return hash(sys.modules["random"].Random.getstate(generator))
     if ("torch._C", "Generator") in names:

@@ -1,4 +1,7 @@
-"""Mapped files: `mmap`, `np.memmap`, and arrays or tensors that view them. They are mapped again, not read."""
+"""Mapped files: `mmap`, `np.memmap`, and arrays or tensors that view them. They are mapped again, not read.
+
+The transport sends every other array as such a view too, of the memory that it has filled.
+"""
 
 from __future__ import annotations
 
@@ -14,32 +17,22 @@ import weakref
 from typing import Any
 
 from nbsafe import receiver
+from nbsafe.graph import memory
+from nbsafe.graph.memory import linux_mapping as _linux_mapping
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import Reopener, Reopening, closed, reopen_with, writable
-from nbsafe.introspect import instance_dict, is_a, words_of
-from nbsafe.reductions import Call, Reduction
-from nbsafe.transport import arrays, shared_blocks
+from nbsafe.introspect import instance_dict, words_of
+from nbsafe.reductions import Call, Reduction, set_attributes
 
 _DESCRIPTION = re.compile(r"access=ACCESS_(\w+), .*offset=(\d+)")
 # A mapping never changes its file, and asking the system takes milliseconds.
 _sources: weakref.WeakKeyDictionary[mmap.mmap, tuple[str, int | None]] = weakref.WeakKeyDictionary()
 
 
-def _linux_mapping(address: int) -> tuple[str, int, int, str]:
-    """The path, inode, offset in the file and permissions of what is mapped at an address."""
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            span, permissions, offset, _, inode, *path = line.rstrip(b"\n").split(None, 5)
-            low, high = (int(part, 16) for part in span.split(b"-"))
-            if low <= address < high:
-                return os.fsdecode(b"".join(path)), int(inode), int(offset, 16) + address - low, permissions.decode()
-    return "", 0, 0, ""
-
-
 @functools.cache
 def _descriptor_slot() -> int | None:
-    """On POSIX an mmap keeps a descriptor of its file, and shows it nowhere. An experiment finds its place."""
+    """Find by experiment where an mmap keeps the descriptor of its file, which it shows nowhere."""
     with tempfile.TemporaryFile() as file:
         file.truncate(mmap.PAGESIZE)
         status = os.fstat(file.fileno())
@@ -55,20 +48,18 @@ def _numbers_in(mapping: mmap.mmap) -> list[int]:
 
 
 def _source(mapping: mmap.mmap) -> tuple[str, int | None]:
-    """The mapped file's path, empty where there is none or it cannot be known, and its inode if known."""
+    """Return the mapped file's path, empty where there is none or it cannot be known, and its inode if known."""
     if mapping not in _sources:
         path, inode = "", None
         if sys.platform == "win32":
-            path = _windows_path(arrays.address_of(mapping))
+            path = _windows_path(memory.address_of(mapping))
         elif (slot := _descriptor_slot()) is not None and (descriptor := _numbers_in(mapping)[slot]) >= 0:
             path, inode = descriptors.path_of(descriptor), os.fstat(descriptor).st_ino
         elif sys.platform == "linux":  # one that was made with trackfd=False, or has no file
-            path, inode, _, _ = _linux_mapping(arrays.address_of(mapping))
-        _sources[mapping] = (
-            ("", None)
-            if inode == 0 or path.startswith(("/dev/zero", "/memfd:"))
-            else (path.removesuffix(" (deleted)"), inode)
-        )
+            path, inode, _, _ = _linux_mapping(memory.address_of(mapping))
+        if inode == 0 or path.startswith(("/dev/zero", "/memfd:")):
+            path, inode = "", None
+        _sources[mapping] = path.removesuffix(" (deleted)"), inode
     return _sources[mapping]
 
 
@@ -84,18 +75,16 @@ def _windows_path(address: int) -> str:
 
 
 def _locate(mapping: mmap.mmap, kind: str, known_path: object = None) -> tuple[str, Located | None, int]:
-    """What to call a mapping, its file, and its offset there. No file means that its content must be copied."""
+    """Return what to call a mapping, its file, and its offset there. With no file, its content must be copied."""
     access, offset = _DESCRIPTION.findall(mmap.mmap.__repr__(mapping))[0]
     path, inode = _source(mapping)
     path = path or (os.fspath(known_path) if isinstance(known_path, (str, os.PathLike)) else "")
     if not path:
         return "", None, 0
     what = f"{kind} {descriptors.shown(path)}"
-    with memoryview(mapping) as view:
-        is_read_only = view.readonly
     if access == "COPY":
         return what, None, 0
-    if not is_read_only:
+    if not memoryview(mapping).readonly:
         raise writable(what, 'mode="r" (np.memmap), mmap_mode="r" (np.load) or access=mmap.ACCESS_READ')
     with contextlib.suppress(OSError):
         located = Located.at(path)
@@ -130,17 +119,9 @@ def _copy_into_mapping(content: bytes, position: int) -> mmap.mmap:
 
 
 def plan_array(array: Any) -> Reopening | None:
-    """For an array that views a mapped file; None for any other."""
-    plain, base, known_path = sys.modules["numpy"].ndarray, array, None
-    while not is_a(base, mmap.mmap):
-        known_path = instance_dict(base).get("filename") or known_path
-        if is_a(base, plain):
-            base = plain.base.__get__(base)
-        else:
-            base = base.obj if type(base) is memoryview else instance_dict(base).get("base")
-        if base is None:
-            return None
-    if any(base is memory for memory in receiver.current.memories) or shared_blocks.is_a_block(base):
+    """Plan for an array that views a mapped file. None for any other."""
+    base, known_path = memory.mapping_under(array)
+    if base is None or base in (*receiver.current.memories, *(arena.buffer for arena in memory.arenas())):
         return None
     if base.closed:
         return closed()
@@ -149,36 +130,48 @@ def plan_array(array: Any) -> Reopening | None:
         return Reopening(what, None, "Copied once for all workers.") if what else None
     # Where only numpy knows the mapping's file, the mapping cannot speak for itself.
     buffer = base if _source(base)[0] else Call(_map_file, located, offset, len(base))
-    return Reopening(
-        what, lambda: _reduce_mapped(array, buffer, arrays.address_of(base)), "Mapped again in each worker."
-    )
+    start = memory.span_of(array)[0] - memory.address_of(base)
+    return Reopening(what, lambda: reduce_view(array, buffer, start), "Mapped again in each worker.")
 
 
-def _reduce_mapped(array: Any, buffer: object, address: int) -> Reduction:
-    function, args, attributes, *rest = arrays.reduce_view(array, buffer, address)
-    return function, args, attributes and attributes | ({"_mmap": buffer} if "_mmap" in attributes else {}), *rest
+def reduce_view(array: Any, buffer: object, offset: int) -> Reduction:
+    """Reduce an array to a view of what `buffer` loads as. With no buffer, `offset` is an address in the payload."""
+    layout = buffer, offset, array.shape, array.dtype, array.strides
+    if array.flags.writeable and type(array) is sys.modules["numpy"].ndarray:
+        return _view, layout
+    attributes = instance_dict(array).copy()
+    if "_mmap" in attributes and buffer is not None:
+        attributes["_mmap"] = buffer
+    made = Call(_view, *layout), type(array), array.flags.writeable
+    return _view_as, made, attributes or None, None, None, set_attributes
 
 
-def may_be_mapped(storage: Any) -> bool:
-    """For a large storage whose memory torch does not own. Only Linux can tell where that came from."""
-    if storage.resizable() or storage.nbytes() < 1 << 22:
-        return False
-    return sys.platform != "linux" or bool(_linux_mapping(storage.data_ptr())[1])
+def _view(buffer: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    if buffer is None:
+        buffer, offset = receiver.locate(offset)
+    # Loading the dtype has imported numpy. It lets go of a buffer at once and keeps its owner, which is enough here.
+    return sys.modules["numpy"].ndarray(shape, dtype, buffer, offset, strides)
 
 
-def reduce_mapped_storage(storage: Any) -> Reduction | None:
-    """For `torch.from_numpy(memmap)`, whose storage does not say where its memory came from."""
-    if sys.platform != "linux" or storage.resizable() or storage.nbytes() < 1 << 24:
+def _view_as(array: Any, cls: type, is_writeable: bool) -> Any:
+    if not is_writeable:
+        array.flags.writeable = False
+    return array.view(cls)
+
+
+def buffer_under(storage: Any) -> Call | None:
+    """Return what loads as the file under `torch.from_numpy(memmap)`, whose storage does not say where it lies."""
+    if sys.platform != "linux" or not memory.may_be_mapped(storage):
         return None
     path, inode, offset, permissions = _linux_mapping(storage.data_ptr())
     if permissions != "r--s" or not os.path.isfile(path) or (located := Located.at(path)).identity[1] != inode:
         return None
-    return _map_storage, (located, offset, storage.nbytes())
+    return Call(_map_part, located, offset, storage.nbytes())
 
 
-def _map_storage(located: Located, offset: int, size: int) -> Any:
+def _map_part(located: Located, offset: int, size: int) -> memoryview:
     lead = offset % mmap.ALLOCATIONGRANULARITY
-    return arrays.storage_of(memoryview(_map_file(located, offset - lead, size + lead, 0, mmap.ACCESS_COPY))[lead:])
+    return memoryview(_map_file(located, offset - lead, size + lead, 0, mmap.ACCESS_COPY))[lead:]
 
 
 REOPENERS: dict[tuple[str, str], Reopener] = {("mmap", "mmap"): _plan_mapping, ("numpy", "ndarray"): plan_array}

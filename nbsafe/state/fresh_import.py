@@ -25,7 +25,7 @@ from typing import Any
 from nbsafe import compat, introspect, origins
 from nbsafe.graph import edges, kinds
 from nbsafe.introspect import MISSING
-from nbsafe.state import places
+from nbsafe.state import own_modules, places
 from nbsafe.state.holders import Holder
 from nbsafe.state.places import Place
 from nbsafe.state.snapshot import Snapshot
@@ -57,11 +57,13 @@ def compare(snapshots: list[Snapshot]) -> None:
     asked = [
         (s, holder)
         for s in snapshots
+        if own_modules.is_safe_to_import(s.package)
         for holder in s.holders
         if edges.is_plain([getattr(step, "key", step) for step in holder.place.steps])
     ]
     imported = [holder.place.module for _, holder in asked if not holder.place.steps]
-    question = imported, [(holder.place, holder.has_items, _checksum(_outline(holder.original))) for _, holder in asked]
+    outlines = [(holder.place, holder.has_items, _checksum(_outline(holder.original))) for _, holder in asked]
+    question = own_modules.Finder(own_modules.libraries_off_the_path(imported)), imported, outlines
     path = [*(entry for entry in sys.path if isinstance(entry, str)), str(Path(__file__).parents[2])]
     with tempfile.TemporaryDirectory(prefix="nbsafe-") as folder, compat.without_debugger():
         reply = Path(folder, "reply")
@@ -85,8 +87,10 @@ def compare(snapshots: list[Snapshot]) -> None:
         snapshot.correct(originals[snapshot])
 
 
-def answer(reply: str, imported: list[str], holders: list[tuple[Place, bool, int]]) -> None:
+def answer(reply: str, finder: own_modules.Finder, imported: list[str], holders: list[tuple[Place, bool, int]]) -> None:
     """In the new interpreter: write the outline of each holder that differs, or None for one that is not there."""
+    # It stops a library that would import one of the user's modules that could do harm.
+    sys.meta_path.insert(0, finder)
     # The kernel's order is that in which imports ended, and a package has to begin before its parts.
     for name in sorted(imported, key=lambda name: "." in name):
         with contextlib.suppress(Exception):

@@ -1,4 +1,4 @@
-"""Be told before and after each import of a library.
+"""Be told before and after each import.
 
 A finder on `sys.meta_path` would have to stand in for every module's loader, which libraries notice. So the
 step of importlib that runs a module is wrapped. This file's name matters: `warnings` passes over the frames of
@@ -7,6 +7,7 @@ a file whose name holds "importlib" and "_bootstrap", so a library's `stacklevel
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,7 +15,9 @@ from importlib import _bootstrap
 from typing import Any
 
 from nbsafe import modules
+from nbsafe.origins import notebook
 from nbsafe.patching import Patches
+from nbsafe.state import import_harm
 
 
 class _Thread(threading.local):
@@ -25,19 +28,23 @@ this_thread = _Thread()
 
 
 def around_library_imports(patches: Patches, watch: Callable[[str], AbstractContextManager[None]]) -> None:
-    """`watch` gets the module's name. The imports that a library makes as it is imported are a part of its own."""
+    """Run each import of a library inside `watch(name)`, and see what the import of any other file does.
+
+    The imports that a library makes as it is imported are a part of its own.
+    """
 
     def wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
         def load(spec: Any, *module: Any) -> Any:
             __tracebackhide__ = True
-            if this_thread.is_importing or (spec.has_location and modules.is_own_file(spec.name, spec, spec.origin)):
+            with contextlib.ExitStack() as around:
+                file = spec.origin if spec.has_location else ""
+                if notebook.is_kernel and file.endswith(".py") and not modules.is_installed_file(file):
+                    around.enter_context(import_harm.watching(spec.name, file))
+                if not this_thread.is_importing and not (file and modules.is_own_file(spec.name, spec, file)):
+                    around.enter_context(watch(spec.name))
+                    this_thread.is_importing = True
+                    around.callback(setattr, this_thread, "is_importing", False)
                 return stock(spec, *module)
-            with watch(spec.name):
-                this_thread.is_importing = True
-                try:
-                    return stock(spec, *module)
-                finally:
-                    this_thread.is_importing = False
 
         return load
 

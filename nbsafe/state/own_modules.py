@@ -1,39 +1,37 @@
-"""The user's own modules. A worker imports each afresh for every job, and then gets the state that it has in the
-kernel.
+"""The user's own modules: which a worker needs, and how it comes by each.
 
-Sending them by value would fail on what they make as they are imported, such as a tokenizer or an open log.
-Importing alone would give other data, since a top level may draw a random split or read a file that has changed
-since. So a worker imports the text that the kernel imported, and then every value in it that can cross is
-replaced by the kernel's.
+Running a top level again is how stock spawn works, and some modules rely on it, since they make a tokenizer or set
+compiled code up. So for every job a worker imports the text that the kernel imported. That alone would give other
+data, since a top level may draw a random split, so its values are then replaced by the kernel's (`own_values.py`).
+
+A module whose top level could destroy something is never run. It is *copied*: the worker imports an empty module of
+that name, which the payload fills by value, as it does the notebook's namespace.
 """
 
 from __future__ import annotations
 
 import ast
-import enum
 import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
-import io
 import os
 import pathlib
 import sys
 import types
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe import introspect, modules, origins
-from nbsafe.graph import edges
+from nbsafe.findings import NbSafeError
 from nbsafe.history.statements import bound_names, is_simple
-from nbsafe.introspect import MISSING, class_attribute, class_dict, code_names, instance_dict, is_a
-from nbsafe.state import scope
-from nbsafe.state.places import Edit, Item, Place, entries_of
+from nbsafe.introspect import code_names, instance_dict
+from nbsafe.state import import_harm
 
-# A module's file, its folders if it is a package, and its text if the file no longer has it.
-Found = tuple[str, list[str] | None, bytes | None]
+_PLAIN_LOADERS = (importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader)
+_EMPTY = b""
 
 
 @dataclass
@@ -54,9 +52,6 @@ class Source:
         return self._verdicts[code]
 
 
-_PLAIN_LOADERS = (importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader)
-
-
 def source_of(name: str) -> Source:
     known = origins.module_text(name)
     return _read(known, instance_dict(sys.modules[name]).get("__package__") or "") if known else Source()
@@ -66,8 +61,7 @@ def source_of(name: str) -> Source:
 def _read(known: origins.ModuleText, package: str) -> Source:
     source = Source()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(known.text)
             code = compile(tree, known.path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
@@ -88,115 +82,98 @@ def _imported_by(node: ast.AST, package: str) -> list[str]:
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
+def imported_by(functions: Iterable[types.FunctionType]) -> set[str]:
+    """Return the modules that these functions may import as they run, by a statement or by a name in a string."""
+    found = set()
+    for function in functions:
+        names = code_names(function.__code__)
+        found |= {function.__globals__.get("__name__", ""), *names.imports, *(names.words & sys.modules.keys())}
+        found |= {part for name in names.imports for part in modules.submodules_named(name, names.words)}
+    return found
+
+
 def needed_with(names: Iterable[str]) -> list[str]:
-    """These of the user's modules, and those that they import."""
-    found: dict[str, None] = {}
-    waiting = sorted(names)
+    """Return the user's modules among these and those that they import, in the order in which their imports ended."""
+    found, waiting = set(), list(names)
     while waiting:
-        if (name := waiting.pop()) not in found and origins.is_own_module(name):
-            found[name] = None
+        if (name := waiting.pop()) not in found and _is_own(name):
+            found.add(name)
             waiting += [name.rpartition(".")[0], *source_of(name).imported]
-    return sorted(found)
+    return list(filter(found.__contains__, list(sys.modules)))
+
+
+def _is_own(name: str) -> bool:
+    """A large package counts as a library, and so is imported ahead, only while no import of it could do harm."""
+    package = name.partition(".")[0]
+    if not origins.is_own_module(name) and modules.is_editable(name) and not is_safe_to_import(package):
+        modules.edited.add(package)
+    return origins.is_own_module(name)
 
 
 def with_their_imports(names: set[str]) -> list[str]:
-    """These modules, and those that the user's own among them are sure to import, for a waiting worker to import."""
+    """Add to these modules those that the user's own among them are sure to import, for an idle worker to import."""
     return sorted(names.union(*(source_of(name).imported_at_once for name in needed_with(names))))
 
 
-def state_of(name: str) -> Iterator[tuple[Edit, bool]]:
-    """The edits that turn a fresh import into the module as the kernel has it, each with whether the import
-    makes no such value.
-    """
-    module, source = sys.modules[name], source_of(name)
-    libraries = [other for other in source.imported if modules.loaded(other) and not origins.is_own_module(other)]
-    # A name that comes from a library must stay that library's own object.
-    borrowed = {id(value) for other in libraries for value in list(instance_dict(sys.modules[other]).values())}
-
-    def is_from_the_file(code: object) -> bool:
-        return type(code) is types.FunctionType and code.__globals__ is vars(module) and source.contains(code.__code__)
-
-    def is_new_to_the_file(code: object) -> bool:
-        is_here = type(code) is types.FunctionType and code.__code__.co_filename == modules.file_of(module)
-        return origins.is_notebook_code(code) or (is_here and not is_from_the_file(code))
-
-    def edits(place: Place, entries: Iterable[tuple[str, Any]]) -> Iterator[tuple[Edit, bool]]:
-        for key, value in list(entries):
-            registry = instance_dict(value).get("registry") if type(value) is types.FunctionType else None
-            held = [value, *registry.values()] if type(registry) is types.MappingProxyType else [value]
-            is_new = edges.holds(held, is_new_to_the_file, 3) or (not place.steps and key not in source.bound)
-            code = introspect.functions_in(instance_dict(value).get("__wrapped__", value))
-            if is_a(value, type) and introspect.module_name(value) == name and value.__name__ == key:
-                yield from () if issubclass(value, enum.Enum) else edits(place / key, class_dict(value).items())
-            elif code and not is_new and not _has_entries(value) and (place.steps or code[0].__name__ == key):
-                if is_from_the_file(value):
-                    yield from ((edit, False) for edit in _held_by(value, place / key))
-                elif not place.steps and not edges.holds(value, is_from_the_file, 2):
-                    yield Edit("put", place, {key: value}), False
-            elif code and (is_new or _has_entries(value)):
-                yield Edit("put", place, {key: value}), True
-            elif not key.startswith("__") and _is_data(value, is_in_class=bool(place.steps) and not is_new, key=key):
-                is_borrowed = not introspect.is_scalar(value) and id(value) in borrowed and not callable(value)
-                yield from () if is_borrowed else [(Edit("put", place, {key: value}), is_new)]
-
-    yield from edits(Place(name), vars(module).items())
-    if deleted := source.always_bound - vars(module).keys() - {"*"}:
-        yield Edit("drop", Place(name), sorted(deleted)), False
+def is_safe_to_import(name: str) -> bool:
+    """Whether a new interpreter may import this module. That may run any of its package, and what that imports."""
+    return _is_safe_among(name.partition(".")[0], tuple(origins.editable_module_texts().items()))
 
 
-def _held_by(function: types.FunctionType, place: Place) -> Iterator[Edit]:
-    """Its defaults, and the data in its closure and its attributes."""
-    defaults = {part: getattr(function, part) for part in ("__defaults__", "__kwdefaults__") if getattr(function, part)}
-    if values := defaults | {
-        key: value for key, value in vars(function).items() if not callable(value) and not key.startswith("__")
-    }:
-        yield Edit("put", place, values)
-    for position, cell in enumerate(function.__closure__ or ()):
-        held = entries_of(cell)
-        if held and not callable(held["cell_contents"]):
-            yield Edit("put", place / "__closure__" / Item(position), held)
+@functools.lru_cache(maxsize=64)
+def _is_safe_among(package: str, texts: tuple[tuple[str, origins.ModuleText], ...]) -> bool:
+    editable, found = dict(texts), set()
+    waiting = [name for name in editable if name.partition(".")[0] == package]
+    while waiting:
+        if (name := waiting.pop()) in editable and name not in found:
+            found.add(name)
+            waiting += [name.rpartition(".")[0], *source_of(name).imported]
+    return not any(map(import_harm.of, found))
 
 
-def _is_data(value: object, *, is_in_class: bool, key: str) -> bool:
-    if is_in_class and (
-        key in ("_abc_impl", "_field_defaults") or class_attribute(type(value), "__get__") is not MISSING
-    ):
-        return False
-    # A worker's own import makes the right ones of these, which are tied to a process or known by their identity.
-    is_local = (
-        scope.is_resource(value)
-        or scope.is_the_kernels(value)
-        or introspect.package_name(value) in ("typing", "__future__")
-    )
-    is_local |= is_a(value, (io.FileIO, io.BufferedWriter, io.TextIOWrapper)) and value.closed  # type: ignore[attr-defined]
-    return not is_local and not is_a(value, types.ModuleType) and type(value) is not object
+def harmful() -> dict[str, str]:
+    """Return the user's modules that must not run again, each with the reason."""
+    names = filter(origins.is_own_module, origins.editable_module_texts())
+    return {name: harm for name in names if (harm := import_harm.of(name))}
 
 
-def _has_entries(value: object) -> bool:
-    is_cache = type(value) is functools._lru_cache_wrapper and origins.is_users_code(value.__wrapped__)
-    return is_cache and bool(value.cache_info().currsize)  # type: ignore[attr-defined]
+class Found(NamedTuple):
+    """Where a child finds a module."""
+
+    file: str
+    # None unless it is a package.
+    folders: list[str] | None
+    # None if the file still has the text that the kernel imported.
+    text: bytes | None = None
+    harm: str = ""
 
 
-def files() -> dict[str, Found]:
-    found: dict[str, Found] = {}
+def files(copied: Iterable[str] = ()) -> dict[str, Found]:
+    """Return the modules that no installer put there, as a `Finder` needs them."""
+    found, harms = {}, harmful()
     for name, known in origins.editable_module_texts().items():
         folders = instance_dict(sys.modules[name]).get("__path__")
-        is_edited = modules.stamp_of(known.path) != known.stamp
-        found[name] = known.path, None if folders is None else list(folders), known.text if is_edited else None
+        text = known.text if modules.stamp_of(known.path) != known.stamp else None
+        found[name] = Found(
+            known.path, folders and list(folders), _EMPTY if name in copied else text, harms.get(name, "")
+        )
     return found
 
 
 def libraries_off_the_path(packages: Iterable[str]) -> dict[str, Found]:
-    """Those that the path may not lead to again: a clone in the working folder, or what `torch.hub` has imported."""
+    """Return those that the path may not lead to again: a clone in the working folder, or what `torch.hub` imported.
+
+    The user's harmful modules are listed too, so that the `Finder` stops a library that would import one.
+    """
     on_path = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and entry}
-    found: dict[str, Found] = {}
-    for name in set(packages) - sys.stdlib_module_names:
+    found = {name: Found("", None, None, harm) for name, harm in harmful().items()}
+    for name in set(packages) - sys.stdlib_module_names - found.keys():
         held = instance_dict(modules.loaded(name))
         loader, folders = held.get("__loader__"), held.get("__path__")
         if type(loader) in _PLAIN_LOADERS and vars(loader)["name"] == name and type(folders) in (list, type(None)):
             file = vars(loader)["path"]
             if os.path.dirname(file if folders is None else os.path.dirname(file)) not in on_path:
-                found[name] = file, folders, None
+                found[name] = Found(file, folders)
     return found
 
 
@@ -211,12 +188,19 @@ class Finder:
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in self._known:
             return None
-        file, folders, text = self._known[name]
-        loader = None if text is None else _EarlierText(file, text)
+        file, folders, text, harm = self._known[name]
+        if harm and text != _EMPTY:
+            # Code would take an ImportError for a missing option, and go on with other data.
+            raise NbSafeError(
+                f"A worker does not import {name}, since {harm}.\n"
+                f"Fix: write `import {name}` in the function that needs it, and workers get the notebook's copy."
+            )
+        import_harm.seen[name] = harm
+        loader = None if text is None else _GivenText(file, text)
         return importlib.util.spec_from_file_location(name, file, loader=loader, submodule_search_locations=folders)
 
 
-class _EarlierText(importlib.abc.SourceLoader):
+class _GivenText(importlib.abc.SourceLoader):
     def __init__(self, file: str, text: bytes) -> None:
         self._file, self._text = file, text
 
@@ -225,13 +209,3 @@ class _EarlierText(importlib.abc.SourceLoader):
 
     def get_data(self, path: str) -> bytes:
         return self._text if path == self._file else pathlib.Path(path).read_bytes()
-
-
-def imported_by(functions: Iterable[types.FunctionType]) -> set[str]:
-    """The modules that these functions may import as they run, by a statement or by a name in a string."""
-    found = set()
-    for function in functions:
-        names = code_names(function.__code__)
-        found |= {function.__globals__.get("__name__", ""), *names.imports, *(names.words & sys.modules.keys())}
-        found |= {part for name in names.imports for part in modules.submodules_named(name, names.words)}
-    return found

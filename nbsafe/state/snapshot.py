@@ -277,6 +277,3 @@ def _classify(cls: type) -> str:
         return "none"
     has_slots = any(introspect.class_dict(base).get("__slots__") for base in introspect.mro(cls))
     return "instance" if has_slots or introspect.type_field(cls, "__dictoffset__") else "none"
-
-
-__all__ = ["Change", "Snapshot"]

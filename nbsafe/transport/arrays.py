@@ -1,25 +1,30 @@
 """Arrays and tensors as views of a shared segment.
 
-Reducers only note which addresses an array covers. Ranges that overlap are copied as one, so views stay
-views of each other, also between numpy and torch, and a slice of a large array costs only its own span.
+Reducers only note which addresses an array covers, and write the kernel's address into the pickle. Ranges that
+overlap are then copied as one, and the receiver is told where each piece went. So views stay views of each other, also
+between numpy and torch, and a slice of a large array costs only its own span.
+
+A dataset may hold a hundred thousand of them, so the common cases take as few calls as they can.
 """
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
+import functools
 import pickle
 import sys
-import warnings
 from typing import Any
 
 from nbsafe import receiver
-from nbsafe.introspect import class_attribute, instance_dict
-from nbsafe.reductions import Call, Reduction, set_attributes
-from nbsafe.transport import segments
-from nbsafe.transport.segments import Segment
+from nbsafe.graph import memory
+from nbsafe.handles import maps
+from nbsafe.introspect import class_attribute
+from nbsafe.reductions import Call, Reduction
+from nbsafe.transport import segments, shared_values
 
 _ALIGNMENT = 64
+# Neighbours with no more than this between them are copied as one. It is less than a page, and so can be read.
+_WIDEST_GAP = 512
+_SMALLEST_KEPT_APART, _SMALL_TENSOR = 4096, 1 << 20
 
 
 class Regions:
@@ -27,130 +32,125 @@ class Regions:
 
     def __init__(self) -> None:
         self._spans: list[tuple[int, int]] = []
+        # The pickle's memo keeps arrays and tensors alive, but not these.
         self._owners: list[object] = []
-        # The tables whose content is among the regions.
+        # For each storage, the first tensor on it.
+        self._tensors: dict[object, Any] = {}
+        self._arenas = memory.arenas()
+        # The tables whose content is among the regions, and where pickle's out-of-band buffers lie.
         self.tables: list[Any] = []
+        self.buffers: list[tuple[int, int]] = []
 
-    def add(self, owner: object, start: int, end: int) -> int:
-        self._owners.append(owner)
-        self._spans.append((start, end))
-        return len(self._spans) - 1
+    def add_buffer(self, buffer: Any) -> tuple[int, int]:
+        """Have a contiguous buffer copied, and return the arguments with which `region` finds it."""
+        self._owners.append(buffer)
+        start = memory.address_of(buffer)
+        self._spans.append((start, start + len(buffer)))
+        return start, len(buffer)
 
-    def add_buffer(self, buffer: pickle.PickleBuffer) -> tuple[int, int]:
-        import numpy as np
+    def offer(self, buffer: pickle.PickleBuffer) -> bool:
+        """Take memory that an object offers to pickle, as Arrow's columns do. True leaves it in the stream."""
+        if len(buffer.raw()) < _SMALLEST_KEPT_APART:
+            return True
+        self.buffers.append(self.add_buffer(buffer.raw()))
+        return False
 
-        flat = np.frombuffer(buffer.raw(), np.uint8)
-        return self.add(flat, *byte_span(flat)), flat.nbytes
+    def reduce_array(self, array: Any) -> Reduction:
+        first, low, high = memory.span_of(array)
+        if self._arenas and (shared := shared_values.buffer_at(low, high, self._arenas)):
+            return maps.reduce_view(array, shared, first - low)
+        self._spans.append((low, high))
+        return maps.reduce_view(array, None, first)
 
-    def merged(self) -> list[tuple[int, int, list[int]]]:
-        """The address and length of each piece of memory that they cover, with the positions of its regions."""
-        pieces: list[list[Any]] = []
-        for position in sorted(range(len(self._spans)), key=self._spans.__getitem__):
-            low, high = self._spans[position]
-            if not pieces or low >= pieces[-1][1]:
-                pieces.append([low, high, []])
-            pieces[-1][1] = max(pieces[-1][1], high)
-            pieces[-1][2].append(position)
-        return [(low, high - low, positions) for low, high, positions in pieces]
+    def reduce_storage(self, storage: Any) -> Reduction:
+        start, size = storage.data_ptr(), storage.nbytes()
+        if not size:
+            return type(storage), ()
+        buffer = shared_values.buffer_at(start, start + size, self._arenas) or maps.buffer_under(storage)
+        if buffer is None:
+            self._spans.append((start, start + size))
+        return _storage_of, (buffer or Call(region, start, size),)
 
-    def lay_out(self, borrowed: list[Segment]) -> tuple[list[tuple[int, int]], list[tuple[int, int, int]], int]:
-        """Each region's segment and offset, the (offset, address, length) pieces to copy, and their end.
+    def reduce_tensor(self, tensor: Any) -> Reduction | None:
+        """Reduce a plain tensor that fills a small storage or shares an earlier one's. torch's own way is slow."""
+        if type(tensor) is not sys.modules["torch"].Tensor or not memory.is_dense(tensor) or "numpy" not in sys.modules:
+            return None
+        if tensor.requires_grad or tensor.is_quantized or tensor.__dict__ or tensor.is_conj() or tensor.is_neg():
+            return None
+        storage = tensor.untyped_storage()
+        first = self._tensors.setdefault(storage, tensor)
+        if first is not tensor and first.dtype is tensor.dtype:
+            return _tensor_beside, (first, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        start, size = storage.data_ptr(), storage.nbytes()
+        if not (start and size == tensor.nbytes < _SMALL_TENSOR and tensor.is_contiguous()) or storage.is_shared():
+            return None
+        if self._arenas and shared_values.buffer_at(start, start + size, self._arenas):
+            return None
+        self._spans.append((start, start + size))
+        return _tensor_at, (start, tensor.dtype, *tensor.shape)
 
-        Segment 0 is the payload's own. The others are added to `borrowed`, and held.
+    def lay_out(self, borrowed: list[segments.Segment]) -> tuple[receiver.Places, list[segments.Piece], int]:
+        """Return where each piece of memory goes, the pieces to copy into the payload's own segment, and their end.
+
+        That is segment 0. The others are added to `borrowed`, and held.
         """
-        places, pieces, end = [(0, 0)] * len(self._spans), [], 0
-        for start, length, positions in self.merged():
-            if found := segments.borrow(start, length):
-                segment, offset = found
-                segment.release() if segment in borrowed else borrowed.append(segment)
-                number = borrowed.index(segment) + 1
+        starts: list[int] = []
+        ends: list[int] = []
+        for start, end in sorted(self._spans):
+            if not ends or start > ends[-1] + _WIDEST_GAP:
+                starts.append(start)
+                ends.append(end)
+            elif end > ends[-1]:
+                ends[-1] = end
+        shifts, pieces, used = [], [], 0
+        for start, end in zip(starts, ends, strict=True):
+            if end - start >= segments.WORTH_BORROWING and (found := segments.borrow(start, end - start, borrowed)):
+                number, offset = found
             else:
-                number, offset = 0, end + (start - end) % _ALIGNMENT
-                pieces.append((offset, start, length))
-                end = offset + length
-            for position in positions:
-                places[position] = number, offset + self._spans[position][0] - start
-        return places, pieces, end
-
-
-def byte_span(array: Any) -> tuple[int, int]:
-    """The lowest address of an array's items, and the one after the highest."""
-    plain = sys.modules["numpy"].ndarray
-    low = high = plain.__array_interface__.__get__(array)["data"][0]
-    for length, stride in zip(plain.shape.__get__(array), plain.strides.__get__(array), strict=True):
-        if length == 0:
-            return low, low
-        low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
-    return low, high + plain.itemsize.__get__(array)
+                number, offset = 0, used + (start - used) % _ALIGNMENT
+                pieces.append((offset, start, end - start))
+                used = offset + end - start
+            shifts.append((number, offset - start))
+        return (starts, shifts), pieces, used
 
 
 def pickles_like_an_array(cls: type) -> bool:
     """False for a subclass with its own idea of pickling, which is then left to it."""
-    np = sys.modules["numpy"]
-    models = [np.ndarray, *([np.ma.MaskedArray] if "numpy.ma" in sys.modules else [])]
+    models = [sys.modules["numpy"].ndarray, getattr(sys.modules.get("numpy.ma"), "MaskedArray", object)]
     names = "__reduce_ex__", "__reduce__", "__setstate__"
     return any(all(class_attribute(cls, name) is class_attribute(model, name) for name in names) for model in models)
 
 
-def reduce_array(array: Any, regions: Regions) -> Reduction | None:
-    if array.dtype.hasobject or not array.nbytes:
-        return None
-    low, high = byte_span(array)
-    return reduce_view(array, Call(region, regions.add(array, low, high), high - low), low)
+def region(address: int, length: int) -> memoryview:
+    """In a child: return its copy of what lay at this address in the sender."""
+    mapping, offset = receiver.locate(address)
+    return memoryview(mapping)[offset : offset + length]
 
 
-def reduce_view(array: Any, buffer: object, buffer_address: int) -> Reduction:
-    offset = array.__array_interface__["data"][0] - buffer_address
-    layout = type(array), array.shape, array.dtype, array.strides, array.flags.writeable
-    return _view, (buffer, offset, *layout), instance_dict(array) or None, None, None, set_attributes
+def _tensor_at(address: int, dtype: Any, *shape: int) -> Any:
+    """Make a tensor by way of numpy, which is the quickest. Loading the dtype has imported both."""
+    mapping, offset = receiver.locate(address)
+    tensor = sys.modules["torch"].from_numpy(sys.modules["numpy"].ndarray(shape, _in_numpy(dtype), mapping, offset))
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
-def reduce_storage(storage: Any, regions: Regions) -> Reduction:
-    start, size = storage.data_ptr(), storage.nbytes()
-    return storage_of, (Call(region, regions.add(storage, start, start + size), size) if size else None,)
+@functools.cache
+def _in_numpy(dtype: Any) -> Any:
+    """Return numpy's type of the same name, or else an integer of the same size."""
+    np = sys.modules["numpy"]
+    return np.dtype(np.sctypeDict.get(str(dtype).removeprefix("torch."), f"i{dtype.itemsize}"))
+
+
+def _tensor_beside(other: Any, shape: Any, strides: Any, start: int) -> Any:
+    return other.detach().as_strided_(shape, strides, start)
+
+
+def _storage_of(buffer: Any) -> Any:
+    import torch
+
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
 def reduce_typed_storage(storage: Any) -> Reduction:
-    return _typed_storage, (storage._untyped_storage, storage.dtype)
-
-
-def region(position: int, length: int) -> memoryview:
-    number, start = receiver.current.places[position]
-    return memoryview(receiver.current.memories[number])[start : start + length]
-
-
-def storage_of(buffer: Any) -> Any:
-    import torch
-
-    if buffer is None:
-        return torch.UntypedStorage()
-    # torch warns of memory that is read-only, which the user has not asked for.
-    with warnings.catch_warnings(action="ignore") if memoryview(buffer).readonly else contextlib.nullcontext():
-        return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-
-
-def address_of(buffer: Any) -> int:
-    """Where a contiguous buffer starts, even a read-only one."""
-    if memoryview(buffer).readonly:
-        import numpy as np
-
-        return int(np.frombuffer(buffer, np.uint8).ctypes.data)
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-
-
-def _view(buffer: Any, offset: int, cls: Any, shape: Any, dtype: Any, strides: Any, writeable: bool) -> Any:
-    import numpy as np
-
-    # numpy lets go of a buffer at once and keeps only its owner, which for a mapping is enough.
-    array = np.ndarray(shape, dtype, buffer, offset, strides)
-    if cls is not np.ndarray:
-        array = array.view(cls)
-    if not writeable:
-        array.flags.writeable = False
-    return array
-
-
-def _typed_storage(storage: Any, dtype: Any) -> Any:
-    import torch
-
-    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    options = {"wrap_storage": storage._untyped_storage, "dtype": storage.dtype, "_internal": True}
+    return functools.partial(sys.modules["torch"].TypedStorage, **options), ()

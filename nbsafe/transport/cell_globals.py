@@ -1,4 +1,8 @@
-"""Which of the notebook's globals go along with the code that is sent by value, and in which order."""
+"""Which globals go along with the functions that are sent by value, and in which order.
+
+A global may be an instance of the very class that is still being filled. So the globals of cells and scripts wait
+until the outermost definition is whole. Those of generated code, such as a named tuple's, go with their function.
+"""
 
 from __future__ import annotations
 
@@ -7,109 +11,151 @@ import re
 import sys
 import types
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
-from nbsafe import introspect, origins
-from nbsafe.graph import edges
-from nbsafe.introspect import CodeNames, is_a
+from nbsafe import introspect, origins, receiver
+from nbsafe.graph import edges, kinds
+from nbsafe.introspect import code_names, is_a
 from nbsafe.origins import notebook
-from nbsafe.reductions import Call
-from nbsafe.transport import definitions, fingerprint, objects, shared_values, type_hints
+from nbsafe.reductions import Call, Dispensable, Later
+from nbsafe.transport import definitions, objects, reach, shared_values, type_hints
+
+if TYPE_CHECKING:
+    from nbsafe.transport.pickler import Options
+
+Scope = dict[str, Any]
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
+# As in pandas' `frame.query("size > @LIMIT")`.
 _QUERIED = re.compile(r"@(\w+)")
+_IPYTHONS_OWN = re.compile(r"_[_\dio]*h?|__.*|In|Out|exit|quit|get_ipython")
 _LOOKS_UP_BY_NAME = frozenset({"globals", "exec", "__main__"})
 _UNPICKLES = frozenset({"pickle", "joblib", "dill", "allow_pickle", "weights_only", "read_pickle", "shelve"})
+# Importing these for the sake of a name that may never be looked up would cost each worker seconds.
+_SLOW_TO_IMPORT = ("matplotlib", "seaborn", "plotly", "wandb", "tensorflow")
+_LIGHT = frozenset({*sys.stdlib_module_names, "torch", "pydantic"})
 
 
 class CellGlobals:
     """The globals of one pickle. Each is sent once, as a call that sets it in the receiver's namespace."""
 
-    def __init__(self, absent: set[str], *, is_on: bool, with_stamps: bool, is_a_message: bool) -> None:
-        self._absent, self._is_on, self._with_stamps = absent, is_on, with_stamps
-        self._is_a_message = is_a_message
-        self._waiting: dict[str, None] = {}
-        self.sent: set[str] = set()
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._namespaces: dict[int, Call] = {id(notebook.namespace): Call(_notebook_namespace)}
+        # By the scope's id and the name.
+        self._wanted: set[tuple[int, str]] = set()
+        self._waiting: list[tuple[Scope, str]] = []
+        # No count: pickle asks twice for a function that its own closure leads to, and finishes only one answer.
+        self._open_definitions: set[int] = set()
 
-    def add_function(self, names: CodeNames, used: dict[str, object]) -> list[Call]:
-        """Returns those to send right away, with the function."""
-        self._want(used)
-        # As in pandas' `frame.query("size > @LIMIT")`.
-        self._want(name for name in _QUERIED.findall(" ".join(sorted(names.words))) if name in notebook.namespace)
+    def namespace_for(self, scope: Scope) -> Call:
+        """Return what loads as the receiver's counterpart of these globals."""
+        if id(scope) not in self._namespaces:
+            key = id(scope) if self._options.with_stamps else None
+            is_main = self._options.with_globals and scope is vars(sys.modules["__main__"])
+            self._namespaces[id(scope)] = Call(_other_namespace, key, scope.get("__name__", "__main__"), is_main)
+        return self._namespaces[id(scope)]
+
+    def add_function(self, function: types.FunctionType) -> list[object]:
+        """Note the globals that a function may read, and return those to send right away."""
+        scope, names = function.__globals__, code_names(function.__code__)
+        used = self._new(scope, (*names.global_reads, *names.global_writes))
+        if scope is not notebook.namespace and not kinds.is_from_a_script(function):
+            return [self._send(scope, name).content for name in used]
+        used += self._new(scope, _QUERIED.findall(" ".join(sorted(names.words))))
         if names.words & _LOOKS_UP_BY_NAME or "eval" in names.global_reads or {"modules", "__name__"} <= names.words:
-            self._want(_names_in_reach())
+            used += self._new(scope, _names_in_reach(scope))
         elif names.words & _UNPICKLES:
-            self._want(_record_classes())
+            # Files name such a class as `__main__.Record`.
+            used += self._new(scope, [name for name, value in list(scope.items()) if _is_a_light_class(value)])
         # These cannot lead back to a class, and the `__setstate__` of a class attribute may need them.
-        early = [name for name in used if introspect.is_scalar(used[name]) or is_a(used[name], types.ModuleType)]
-        return [self._send(name) for name in early if name in self._waiting]
+        early = [name for name in used if introspect.is_scalar(scope[name]) or is_a(scope[name], types.ModuleType)]
+        self._waiting += [(scope, name) for name in used if name not in early]
+        return [self._send(scope, name) for name in early]
 
     def add_class(self, cls: type) -> None:
-        """Its own name, and the types that its annotations give as strings."""
-        entries = introspect.class_dict(cls)
-        hints = type_hints.annotations_of(cls) if "__annotate_func__" in entries else entries.get("__annotations__", {})
-        texts = [text for text in hints.values() if type(text) is str] if type(hints) is dict else []
-        self._want(name for name in _IDENTIFIER.findall(" ".join(texts)) if _is_a_type(notebook.namespace.get(name)))
-        self._want([cls.__name__] if notebook.namespace.get(cls.__name__) is cls else [])
+        """Note a cell's class under its own name, and the types that its annotations give as strings."""
+        scope = notebook.namespace
+        hints = type_hints.annotations_of(cls)
+        texts = [hint for hint in hints.values() if type(hint) is str]
+        names = [name for name in _IDENTIFIER.findall(" ".join(texts)) if _is_a_type(scope.get(name))]
+        if scope.get(cls.__name__) is cls:
+            names.append(cls.__name__)
+        self._waiting += [(scope, name) for name in self._new(scope, names)]
 
-    def send_waiting(self) -> tuple[Call, ...]:
-        # Code goes before data, since loading an instance may run the notebook's code.
-        names = sorted(self._waiting, key=lambda name: _load_order(notebook.namespace[name]))
-        return tuple(self._send(name) for name in names)
+    def end_of(self, definition: object) -> Later:
+        """Return what comes last in a definition's state. After the outermost one it sends what has waited."""
+        self._open_definitions.add(id(definition))
 
-    def _want(self, names: Iterable[str]) -> None:
-        if self._is_on:
-            self._waiting |= {name: None for name in names if name not in self.sent}
+        def send_waiting() -> list[object]:
+            self._open_definitions.discard(id(definition))
+            if self._open_definitions:
+                return []
+            waiting, self._waiting = sorted(self._waiting, key=_load_order), []
+            return [self._send(*each) for each in waiting]
 
-    def _send(self, name: str) -> Call:
-        del self._waiting[name]
-        self.sent.add(name)
-        if name in self._absent:
-            return Call(definitions.set_global, name, Call(objects.Absent, name), None)
-        value = notebook.namespace[name]
-        if self._is_a_message and shared_values.passes_only_at_a_start(value):
-            # This replaces nothing that the worker has from its start, or from its initializer.
+        return Later(send_waiting)
+
+    def _new(self, scope: Scope, names: Iterable[str]) -> list[str]:
+        if scope is notebook.namespace and not self._options.with_globals:
+            return []
+        new = [name for name in dict.fromkeys(names) if name in scope and (id(scope), name) not in self._wanted]
+        self._wanted.update((id(scope), name) for name in new)
+        return new
+
+    def _send(self, scope: Scope, name: str) -> Dispensable:
+        value, stamp = scope[name], None
+        if name in self._options.absent_globals and scope.get("__name__", "__main__") == "__main__":
+            value = Call(objects.Absent, name)
+        elif not self._options.has_segment and shared_values.passes_only_at_a_start(value):
+            # With no stamp, this replaces nothing that the worker has from its start or from its initializer.
             advice = "Make it before the pool, and set it in the pool's initializer, from initargs."
-            return Call(definitions.set_global, name, Call(objects.Absent, name, advice), None)
-        return Call(definitions.set_global, name, value, fingerprint.stamp(value) if self._with_stamps else None)
+            value = Call(objects.Absent, name, advice)
+        elif self._options.with_stamps:
+            stamp = reach.stamp(value)
+        return Dispensable(name, Call(definitions.set_global, name, value, stamp, self.namespace_for(scope)))
+
+
+def _notebook_namespace() -> Scope:
+    return notebook.namespace
+
+
+def _other_namespace(key: int | None, name: str, is_main: bool) -> Scope:
+    """Make the globals of a script or of generated code. A pool's tasks share those that have one `key`."""
+    module = types.ModuleType(name)
+    if key is not None:
+        module = receiver.current.namespaces.setdefault(key, module)
+    if is_main:
+        sys.modules["__main__"] = module
+    return vars(module)
 
 
 def _is_a_type(value: object) -> bool:
     return is_a(value, (type, types.ModuleType)) or introspect.package_name(value) == "typing"
 
 
-def _load_order(value: object) -> int:
+def _load_order(place: tuple[Scope, str]) -> int:
+    """Put code before data, since loading an instance may run the notebook's code."""
+    value = place[0][place[1]]
     if introspect.is_definition(value):
         return 0
     return 2 if edges.holds(value, origins.is_notebook_code, 1) else 1
 
 
-def _names_in_reach() -> list[str]:
-    """For code that looks a global up by a computed name: every name that the notebook's text binds or reads."""
+def _names_in_reach(scope: Scope) -> list[str]:
+    """Return the names that code could compute. Editors add many that the notebook's text never mentions."""
     written = {node.id for cell in notebook.cells for node in ast.walk(cell.tree) if isinstance(node, ast.Name)}
     return [
         name
-        for name, value in list(notebook.namespace.items())
-        if (name in written or origins.is_notebook_code(value))
-        and not re.fullmatch(r"_[_\dio]*h?|__.*", name)
-        and name not in ("In", "Out", "exit", "quit", "get_ipython")
-        if not is_a(value, types.ModuleType) or not _is_slow_to_import(value)
+        for name, value in list(scope.items())
+        if name in written or origins.is_notebook_code(value) or scope is not notebook.namespace
+        if not _IPYTHONS_OWN.fullmatch(name)
+        if not is_a(value, types.ModuleType) or value.__name__.partition(".")[0] not in _SLOW_TO_IMPORT
     ]
 
 
-def _is_slow_to_import(module: types.ModuleType) -> bool:
-    """Importing these for the sake of a name that may never be looked up would cost each worker seconds."""
-    return module.__name__.partition(".")[0] in ("matplotlib", "seaborn", "plotly", "wandb", "tensorflow")
-
-
-def _record_classes() -> list[str]:
-    """For code that unpickles files, which name the notebook's classes as `__main__.Record`."""
-
-    def is_light(cls: type) -> bool:
-        return all(
-            origins.is_users_code(base)
-            or introspect.package_name(base) in (*sys.stdlib_module_names, "torch", "pydantic")
-            for base in introspect.mro(cls)
-        )
-
-    found = list(notebook.namespace.items())
-    return [name for name, value in found if is_a(value, type) and origins.is_notebook_code(value) and is_light(value)]
+def _is_a_light_class(value: Any) -> bool:
+    """Whether it is a class of the user's that loads without a heavy import."""
+    if not is_a(value, type) or not origins.is_notebook_code(value):
+        return False
+    return all(origins.is_users_code(base) or introspect.package_name(base) in _LIGHT for base in introspect.mro(value))

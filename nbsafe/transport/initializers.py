@@ -8,8 +8,9 @@ its own way. So this compares the globals as they arrived with the globals as th
 from __future__ import annotations
 
 from nbsafe import introspect, origins, receiver
+from nbsafe.graph import fingerprint
 from nbsafe.origins import notebook
-from nbsafe.transport import fingerprint
+from nbsafe.transport.reach import reach_of
 
 
 def note_arrival() -> None:
@@ -24,15 +25,18 @@ def note_first_task() -> None:
 
 
 def _marks() -> dict[object, set[object]]:
-    """For each global by its name, and for each attribute of a cell's class by the class's id and its name."""
+    """Return marks for each global, by its name, and for each member of a cell's class, by its id and name."""
     places: dict[object, object] = {}
     for name, value in list(notebook.namespace.items()):
         if not name.startswith("__"):
             places[name] = value
         if introspect.is_a(value, type) and origins.is_notebook_code(value):
-            members = introspect.class_dict(value).items()
-            places |= {(id(value), key): member for key, member in members if not key.startswith("__")}
-    return {
-        place: {id(value)} if introspect.is_definition(value) else fingerprint.marks_of(value)
-        for place, value in places.items()
-    }
+            places |= {(id(value), key): member for key, member in introspect.members(value).items()}
+    return {place: _marks_of(value) for place, value in places.items()}
+
+
+def _marks_of(value: object) -> set[object]:
+    """An edit of the value adds to these. A library that fills a cache as the value is read may only take some away."""
+    if introspect.is_definition(value):
+        return {id(value)}
+    return {fingerprint.summary(value), *fingerprint.by_path(reach_of({"": value}, follow_code=False)).items()}

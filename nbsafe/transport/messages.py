@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import pickle
 import zlib
 from typing import Any
@@ -10,8 +11,8 @@ from typing import Any
 from nbsafe import introspect, origins, receiver
 from nbsafe.reductions import Reduction
 from nbsafe.sidecar import registry
-from nbsafe.transport import initializers, nans, objects, packing, references, tokens
-from nbsafe.transport.pickler import Options, Pickler
+from nbsafe.transport import initializers, objects, packing, references, tokens
+from nbsafe.transport.pickler import Options, Pickler, Unpickler
 
 # The checksum of the bytes that last brought each definition here, and what they gave.
 _loaded: dict[tokens.Token, tuple[int, Any]] = {}
@@ -23,7 +24,8 @@ def needs_help(obj: object) -> bool:
         return True
     if not introspect.is_definition(obj):
         return False
-    return references.must_go_by_value(obj, set()) if isinstance(obj, type) else not references.is_importable(obj)
+    imports = references.Imports()
+    return imports.lacks_class(obj) if isinstance(obj, type) else not imports.has(obj)
 
 
 def is_from_a_cell(obj: object) -> bool:
@@ -35,30 +37,29 @@ def is_from_a_cell(obj: object) -> bool:
 
 
 def reduce_instance(pickler: Any, obj: object) -> Any:
-    """A pool's worker that cannot load a wrapper with `__getattr__` dies with its task, and the pool waits for ever."""
+    """Mend a wrapper or an attribute dict. A pool's worker that cannot load one dies, and the pool waits for ever."""
     cls = type(obj)
     if introspect.is_a(obj, type) or cls in getattr(pickler, "dispatch_table", ()):
         return NotImplemented
-    if introspect.class_attribute(cls, "__getattr__") is introspect.MISSING and not introspect.is_a(obj, dict):
+    if not objects.overrides(cls, "__getattr__") and not introspect.is_a(obj, dict):
         return NotImplemented
     reduced = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     return objects.with_safe_state(obj, reduced) if type(reduced) is tuple else reduced
 
 
 def reduce_for_child(definition: object) -> Reduction:
-    """By value, with the globals as they are now. Raises `packing.Blocked`."""
+    """Reduce a definition by value, with the globals as they are now. Raises `packing.Blocked`."""
     options = Options(has_segment=False, with_stamps=True)
-    packed = packing.pack({getattr(definition, "__name__", ""): definition}, options, with_state=False)
-    return _load, (tokens.token_for(definition), packed.pickler.output.getvalue())
+    pickler, _ = packing.pack({getattr(definition, "__name__", ""): definition}, options, with_state=False)
+    return _load, (tokens.token_for(definition), pickler.output.getvalue())
 
 
 def reduce_from_child(definition: object, *, only_to_parent: bool) -> Reduction:
-    """With no globals, since the receiver's own are the true ones; by token alone where that is enough."""
+    """Reduce a definition to its token where that is enough, and never with globals: the receiver's are true."""
     token = tokens.token_for(definition)
     if only_to_parent and not tokens.is_ours(token):
         return tokens.home, (token, introspect.short_name(definition))
-    pickler = Pickler(Options(has_segment=False, with_globals=False, tokens_suffice=only_to_parent))
-    pickler.dump(definition)
+    pickler = Pickler(Options(has_segment=False, with_globals=False, tokens_suffice=only_to_parent)).write(definition)
     if pickler.refused:
         raise pickle.PicklingError(str(pickler.refused[0][1]))
     return _find_or_load, (token, pickler.output.getvalue())
@@ -78,7 +79,7 @@ def _load(token: tokens.Token, body: bytes) -> Any:
         if not _loaded:
             receiver.current.patches.on_undo(_loaded.clear)
         try:
-            _loaded[token] = checksum, nans.loads(body)[0]
+            _loaded[token] = checksum, Unpickler(io.BytesIO(body)).load()[0]
             receiver.finish_loading()
         except Exception as error:
             # A pool's worker that fails to read a task dies with it, and the pool then waits for ever.

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import copyreg
 import ctypes
-import struct
 import sys
 import types
-from typing import Any
-
-import cloudpickle
 
 from nbsafe import handles, introspect
 from nbsafe.graph import kinds
-from nbsafe.introspect import MISSING, class_attribute, class_dict, instance_dict, is_a, type_field
+from nbsafe.graph.walk import Node
+from nbsafe.introspect import instance_dict, is_a
 from nbsafe.reductions import PER_WORKER, Refusal
-from nbsafe.transport import c_structures, objects
+from nbsafe.transport import objects, type_hints
+from nbsafe.transport.objects import has_hidden_state as has_hidden_state
 
+GPU_FIX = "Keep the dataset's tensors and models on the CPU with .cpu(), and move each batch in the training loop."
 _RUNNING = "It is a computation in progress, which cannot be copied."
 _GENERATOR = _RUNNING, "Keep list(...) of it, or call the generator's function inside the dataset's __iter__."
 _POOL = (
@@ -51,8 +49,17 @@ _KNOWN: dict[tuple[str, str], tuple[str, str, str]] = {
 }
 
 
+class Blocked(Exception):
+    """Objects that workers need cannot cross. Each comes with where it was found."""
+
+    def __init__(self, causes: list[tuple[Node, Refusal]]) -> None:
+        super().__init__("; ".join(f"{node.path}: {refusal}" for node, refusal in causes))
+        self.causes = causes
+
+
 def known_obstacle(cls: type) -> Refusal | None:
-    return next((Refusal(*_KNOWN[name]) for name in kinds.lineage(cls) if name in _KNOWN), None)
+    words = kinds.look_up(cls, _KNOWN)
+    return Refusal(*words) if words else None
 
 
 def kind_of(obj: object) -> str:
@@ -65,13 +72,20 @@ def unpicklable(obj: object, error: BaseException | None = None) -> Refusal:
     return Refusal(kind_of(obj), reason, PER_WORKER)
 
 
+def of_a_whole_pickle(error: Exception) -> Refusal:
+    """Explain an error that pickle raised itself, and so names no object."""
+    if isinstance(error.__cause__, RecursionError):
+        fix = "Store it flat, such as a list of nodes that refer to each other by position."
+        return Refusal("deeply nested data", "It is nested too deeply to be pickled.", fix)
+    fix = "Create that object in the worker: in worker_init_fn, or on first use in __getitem__."
+    return Refusal("an object", f"It cannot be pickled ({error}).", fix)
+
+
 def made_for_fork(obj: object) -> Refusal | None:
-    """A lock from the fork context has no name by which a spawned process could open it."""
-    attributes = instance_dict(obj)
-    locks = [obj, *(instance_dict(held).get("_lock", held) for held in attributes.values())]
-    if sys.platform == "win32" or not any(
-        getattr(instance_dict(lock).get("_semlock"), "name", "") is None for lock in locks
-    ):
+    """Refuse a lock from the fork context, which has no name by which a spawned process could open it."""
+    locks = [obj, *(instance_dict(part).get("_lock", part) for part in instance_dict(obj).values())]
+    names = [getattr(instance_dict(lock).get("_semlock"), "name", "") for lock in locks]
+    if sys.platform == "win32" or None not in names:
         return None
     return Refusal(
         f"multiprocessing {introspect.short_name(obj)}",
@@ -81,7 +95,7 @@ def made_for_fork(obj: object) -> Refusal | None:
 
 
 def on_a_device(obj: object) -> str:
-    """The device of a tensor that is not in main memory, else the empty string."""
+    """Return the device of a tensor that is not in main memory, else the empty string."""
     torch = sys.modules.get("torch")
     if torch is None or not is_a(obj, torch.Tensor):
         return ""
@@ -91,21 +105,16 @@ def on_a_device(obj: object) -> str:
 
 
 def device_refusal(device: str) -> Refusal | None:
-    if device.startswith("cuda") and sys.platform != "win32":
-        return None
-    reason = (
-        "On Windows, sharing it with workers can zero the notebook's own copy."
-        if device.startswith("cuda")
-        else ("That device's memory cannot be shared with another process.")
-    )
+    reason = "That device's memory cannot be shared with another process."
+    if device.startswith("cuda"):
+        if sys.platform != "win32":
+            return None
+        reason = "On Windows, sharing it with workers can zero the notebook's own copy."
     return Refusal(f"tensor on {device}", reason, GPU_FIX, rule="gpu-tensor")
 
 
-GPU_FIX = "Keep the dataset's tensors and models on the CPU with .cpu(), and move each batch in the training loop."
-
-
 def foreseen(obj: object) -> Refusal | None:
-    """What pickling `obj` itself is sure to run into, told from its type and without trying."""
+    """Return what pickling `obj` itself is sure to run into, told from its type and without trying."""
     cls = type(obj)
     if reopener := handles.reopener_for(cls):
         try:
@@ -113,39 +122,13 @@ def foreseen(obj: object) -> Refusal | None:
         except Refusal as refusal:
             return refusal
         return None
-    if c_structures.is_made_from_fields(obj) or kinds.is_stand_in(cls):
+    if is_a(obj, (type, types.FunctionType, types.ModuleType)) or kinds.is_stand_in(cls) or objects.reducer_for(cls):
         return None
-    if introspect.is_definition(obj) or is_a(obj, types.ModuleType) or objects.reducer_for(cls):
+    if introspect.short_name(cls) in (*type_hints.NAMED, "CField"):
         return None
     if kinds.belongs_to_multiprocessing(cls):
         return made_for_fork(obj)
     if device := on_a_device(obj):
         return device_refusal(device)
-    if ("_ctypes", "_CData") in kinds.lineage(cls) and _is_a_pointer(obj):
-        return unpicklable(obj)
-    return known_obstacle(cls) or (unpicklable(obj) if has_hidden_state(cls) else None)
-
-
-def _is_a_pointer(obj: Any) -> bool:
-    return issubclass(type(obj), (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer))
-
-
-def has_hidden_state(cls: type) -> bool:
-    """The test that `object.__reduce_ex__` makes: the object has C fields and no way to save them."""
-    tables: list[Any] = [copyreg.dispatch_table, cloudpickle.Pickler.dispatch_table]
-    if issubclass(cls, (list, dict, type, types.BuiltinFunctionType)) or any(
-        k is cls for table in tables for k in table
-    ):
-        return False
-    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
-    if any(class_attribute(cls, name) is not class_dict(object).get(name, MISSING) for name in hooks):
-        return False
-    members = [
-        member
-        for base in introspect.mro(cls)
-        if "__slots__" in class_dict(base)
-        for member in class_dict(base).values()
-    ]
-    pointers = sum(type(member) is types.MemberDescriptorType for member in members)
-    pointers += (type_field(cls, "__dictoffset__") > 0) + (type_field(cls, "__weakrefoffset__") > 0)
-    return bool(type_field(cls, "__basicsize__") > object.__basicsize__ + pointers * struct.calcsize("P"))
+    is_a_pointer = is_a(obj, (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer))
+    return known_obstacle(cls) or (unpicklable(obj) if is_a_pointer or has_hidden_state(cls) else None)

@@ -3,46 +3,67 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import gc
+import io
 import linecache
 import pickle
 import sys
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import introspect, modules, origins, receiver
-from nbsafe.graph import kinds
+from nbsafe import modules, receiver
+from nbsafe.graph import memory
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.origins import Cell, notebook
+from nbsafe.patching import Patches
 from nbsafe.reductions import Call
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
 from nbsafe.state.witness import witness
-from nbsafe.transport import arrays, c_structures, messages, module_state, nans, packing, segments, shared_blocks
-from nbsafe.transport.pickler import Options, Pickler
+from nbsafe.transport import arrays, losses, module_state, objects, packing, segments, shared_values
+from nbsafe.transport.pickler import Options, Pickler, Unpickler
+from nbsafe.transport.reach import reach_of
 
 
-@dataclass
 class _Header:
-    """Plain data, applied before anything is imported."""
+    """Plain data about the sender, which a child takes on before it imports anything."""
 
-    state: ProcessState
-    own_files: dict[str, own_modules.Found]
-    libraries: dict[str, own_modules.Found]
-    edited_packages: set[str]
-    # The modules to import for their effects, the user's own, and the edits that wait for each library.
-    module_state: tuple[list[str], list[str], dict[str, bytes]]
-    sources: dict[str, list[str]]
-    cells: list[tuple[int, str, str]]
-    cell_numbers: dict[str, int]
-    sidecar_modules: set[str]
-    places: list[tuple[int, int]]
-    buffers: list[tuple[int, int]]
-    body: tuple[int, int]
-    keeps_nans: bool
+    def __init__(self, pickler: Pickler, imports: list[str], places: receiver.Places, *, for_tasks: bool) -> None:
+        self.places, self.buffers, self._imports = places, pickler.regions.buffers, imports
+        self.state = ProcessState.capture()
+        self.own_files = own_modules.files(pickler.options.imports.copied)
+        self._libraries = own_modules.libraries_off_the_path([*witness.snapshots, *witness.unseen])
+        self._edited_packages = modules.edited
+        self._cell_numbers = {
+            file: notebook.cell_numbers[file] for file in pickler.files & notebook.cell_numbers.keys()
+        }
+        self._sources = {file: linecache.getlines(file) for file in self._cell_numbers}
+        self._cells = [(cell.number, cell.filename, cell.source) for cell in notebook.cells if for_tasks]
+        self._sidecar_modules = set() if pickler.options.use_sidecars else set(map(str, notebook.sidecar_modules))
+
+    def apply(self, patches: Patches) -> None:
+        self.state.apply(patches)
+        main = types.ModuleType("__main__")
+        vars(main).update(objects.IN_PLACE_OF_IPYTHON, __builtins__=builtins)
+        patches.on_undo(vars(main).clear)
+        patches.on_undo(sys.modules.update, dict.fromkeys(("__main__", "__mp_main__"), sys.modules["__main__"]))
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+        notebook.reset(vars(main))
+        notebook.sidecar_modules, notebook.cell_numbers = self._sidecar_modules, self._cell_numbers
+        for cell in self._cells:
+            notebook.add_cell(Cell(*cell))
+        for file, lines in self._sources.items():
+            linecache.cache[file] = sum(map(len, lines)), None, lines, file
+            patches.on_undo(linecache.cache.pop, file, None)
+        patches.add_to(sys.meta_path, own_modules.Finder(self._libraries | self.own_files), first=True)
+        modules.edited.update(self._edited_packages)
+        for name in self._imports:
+            module_state.import_if_possible(name)
 
 
 class Payload:
@@ -56,52 +77,30 @@ class Payload:
         for_tasks: bool = False,
         is_made_again: Callable[[Node], object | None] = lambda _: None,
     ) -> None:
-        """`for_tasks`: the child may be sent more code later, and may start workers of its own."""
-        options = (
-            Options(with_stamps=True, passes_sockets=True)
-            if for_tasks
-            else Options(use_sidecars=True, keeps_tables=True, is_made_again=is_made_again)
-        )
-        packed = packing.pack(roots, options, reach, with_state=True)
-        pickler, state = packed.pickler, packed.state
-        assert state is not None
-        self.repaired, self.uncarried, self.modules = pickler.repaired, state.missed, {*pickler.modules, *state.imports}
+        """Pack the roots. `for_tasks`: the child may be sent more code later, and may start workers of its own."""
+        if for_tasks:
+            options = Options(with_stamps=True, passes_sockets=True)
+        else:
+            options = Options(use_sidecars=True, keeps_tables=True, is_made_again=is_made_again)
+        reach = reach or reach_of(roots)
+        pickler, state = packing.pack(roots, options, reach, with_state=True)
+        self.repaired, self.modules = pickler.repaired, {*pickler.modules, *state.imports}
+        self.uncarried = state.missed | dict(losses.frozen_globals(reach))
         # A batch may bring these home after their cell has been run again.
         self.definitions = pickler.definitions
-        self._inherited = pickler.inherited
         self.measured = [obj for obj, _ in pickler.losses.measured]
-        self._tables = pickler.regions.tables
+        self._inherited, self._tables, self._imports = pickler.inherited, pickler.regions.tables, options.imports
         self.segments: list[segments.Segment] = []
         try:
-            self._write(pickler, state, for_tasks=for_tasks)
+            places, pieces, arrays_end = pickler.regions.lay_out(self.segments)
+            head = pickle.dumps(_Header(pickler, state.imports, places, for_tasks=for_tasks), 5)
+            body = pickler.output.getvalue()
+            self.segments.insert(0, own := segments.acquire(arrays_end + len(head) + len(body)))
+            own.fill(pieces, arrays_end, head, body)
+            self._start = arrays_end
         except BaseException:
             self.release()
             raise
-
-    def _write(self, pickler: Pickler, state: module_state.ModuleState, *, for_tasks: bool) -> None:
-        body = pickler.output.getbuffer()
-        places, pieces, arrays_end = pickler.regions.lay_out(self.segments)
-        header = _Header(
-            ProcessState.capture(),
-            own_modules.files(),
-            own_modules.libraries_off_the_path([*witness.snapshots, *witness.unseen]),
-            modules.edited,
-            (state.imports, state.own, state.waiting),
-            {file: linecache.getlines(file) for file in pickler.files if file in notebook.cell_numbers},
-            [(cell.number, cell.filename, cell.source) for cell in notebook.cells] if for_tasks else [],
-            {file: notebook.cell_numbers[file] for file in pickler.files if file in notebook.cell_numbers},
-            set() if pickler.options.use_sidecars else {str(name) for name in notebook.sidecar_modules},
-            places,
-            pickler.buffers,
-            (arrays_end, arrays_end + len(body)),
-            pickler.options.keeps_nans,
-        )
-        head = pickle.dumps(header, 5)
-        self._head = header.body[1], header.body[1] + len(head)
-        self.segments.insert(0, own := segments.acquire(self._head[1]))
-        own.fill(pieces)
-        own.write(arrays_end, body)
-        own.write(self._head[0], head)
 
     def keep_for(self, owner: weakref.ref[Any]) -> None:
         """Keep the tables and the segment for later epochs, for as long as this dataset lives."""
@@ -115,71 +114,50 @@ class Payload:
             segment.release()
 
     def position_of(self, inherited: object) -> int:
-        """Where a child finds this lock or queue, even if the rest of the payload fails to load."""
+        """Return where a child finds this lock or queue, even if the rest of the payload fails to load."""
         return list(map(id, self._inherited)).index(id(inherited))
 
     def for_child(self, reduction: Any) -> Call:
-        """While `reduction`'s package is starting a child: what loads there as a `Parcel`."""
-
-        # As bytes, so that a failure to load them comes where it can be reported.
-        class Pickler(reduction.ForkingPickler):  # type: ignore[misc]
-            def reducer_override(self, obj: object) -> Any:
-                if ("multiprocessing.heap", "Arena") in kinds.lineage(type(obj)):
-                    return shared_blocks.reduce_arena(obj, reduction)
-                # A shared value names its class, which may be a cell's.
-                is_a_cells = origins.is_notebook_code(obj) or (
-                    introspect.is_a(obj, type) and c_structures.reduce_derived_type(obj)
-                )
-                return messages.reduce_for_child(obj) if is_a_cells else NotImplemented
-
-        inherited = bytes(Pickler.dumps(self._inherited))
-        return Call(Parcel, [segment.for_child(reduction) for segment in self.segments], self._head, inherited)
+        """Return what loads as a `Parcel` in the child that `reduction`'s package is starting."""
+        reducers = dict(reduction.ForkingPickler._extra_reducers)
+        if heap := sys.modules.get("multiprocessing.heap"):
+            reducers[heap.Arena] = functools.partial(shared_values.reduce_arena, reduction)
+        # A shared value names its class, which may be a cell's.
+        options = Options(has_segment=False, with_stamps=True, reducers=reducers, imports=self._imports)
+        pickler, _ = packing.pack({"a shared object": self._inherited}, options, with_state=False)
+        sources = [segment.for_child(reduction) for segment in self.segments]
+        return Call(Parcel, sources, self._start, pickler.output.getvalue())
 
 
+@dataclass
 class Parcel:
-    def __init__(self, sources: list[segments.Source], head: tuple[int, int], inherited: bytes) -> None:
-        self._sources, self._head, self._inherited = sources, head, inherited
+    """A payload in a child. It holds bytes, so that a failure to load them comes where it can be reported."""
+
+    sources: list[segments.Source]
+    # Where the header and then the body lie in the first segment.
+    start: int
+    inherited: bytes
 
     def open(self) -> list[Any]:
         """Take on the sender's state, and return the payload's roots."""
         here = receiver.current
-        here.memories = [source.map() for source in self._sources]
-        here.memory_spans = [range(start := arrays.address_of(each), start + len(each)) for each in here.memories]
+        here.memories = [source.map() for source in self.sources]
+        here.memory_spans = [range(start := memory.address_of(each), start + len(each)) for each in here.memories]
         here.is_read_only = any(memoryview(each).readonly for each in here.memories)
-        memory = here.memories[0]
-        header: _Header = pickle.loads(memory[slice(*self._head)])
+        stream = here.memories[0]
+        stream.seek(self.start)
+        header: _Header = pickle.load(stream)
         here.places = header.places
-        header.state.apply(here.patches)
-        _begin_notebook(header)
-        here.patches.add_to(sys.meta_path, own_modules.Finder(header.libraries | header.own_files), first=True)
-        modules.edited.update(header.edited_packages)
-        module_state.take_on(*header.module_state)
+        header.apply(here.patches)
+        # torch warns of memory that is read-only, which the user has not asked for. The filters are set anew below.
+        warnings.filterwarnings("ignore", "The given (buffer|NumPy array) is not writable")
         # Collecting while a million new objects arrive would double the time, and find nothing.
         gc.disable()
         try:
-            here.inherited = pickle.loads(self._inherited)
-            buffers = [arrays.region(*buffer) for buffer in header.buffers]
-            loads = nans.loads if header.keeps_nans else pickle.loads
-            roots: list[Any] = loads(memoryview(memory)[slice(*header.body)], buffers=buffers)
+            (here.inherited,) = Unpickler(io.BytesIO(self.inherited)).load()
+            roots: list[Any] = Unpickler(stream, buffers=[arrays.region(*each) for each in header.buffers]).load()
         finally:
             gc.enable()
         header.state.apply_after_imports(has_own_modules=not sys.modules.keys().isdisjoint(header.own_files))
         receiver.finish_loading()
         return roots
-
-
-def _begin_notebook(header: _Header) -> None:
-    main = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, display=print, get_ipython=type(None))
-    patches = receiver.current.patches
-    patches.on_undo(vars(main).clear)
-    patches.on_undo(sys.modules.update, dict.fromkeys(("__main__", "__mp_main__"), sys.modules["__main__"]))
-    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
-    notebook.reset(vars(main))
-    notebook.sidecar_modules = header.sidecar_modules
-    notebook.cell_numbers = header.cell_numbers
-    for cell in header.cells:
-        notebook.add_cell(Cell(*cell))
-    for file, lines in header.sources.items():
-        linecache.cache[file] = sum(map(len, lines)), None, lines, file
-        patches.on_undo(linecache.cache.pop, file, None)

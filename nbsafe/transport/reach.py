@@ -1,17 +1,23 @@
-"""Everything that a worker could reach from some objects, stopping at those that the transport takes whole."""
+"""The walk and the fingerprint as the transport uses them: stopping at the objects that it takes whole."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from nbsafe import handles, introspect
-from nbsafe.graph import kinds, walk
+from nbsafe.graph import fingerprint, kinds, walk
 from nbsafe.graph.walk import Reach
 from nbsafe.transport import obstacles
 
 
 def reach_of(roots: Mapping[str, object], *, exhaustive: bool = False, follow_code: bool = True) -> Reach:
+    """Return everything that a worker could reach from these objects."""
     return walk.walk(roots, _is_opaque, exhaustive=exhaustive, follow_code=follow_code)
+
+
+def stamp(value: object) -> int:
+    """Return one number for a value and what it holds. The globals of its code have stamps of their own."""
+    return fingerprint.of_value(value, reach_of({"": value}, follow_code=False))
 
 
 def _is_opaque(cls: type) -> bool:

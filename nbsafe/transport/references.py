@@ -8,28 +8,107 @@ import importlib
 import sys
 import types
 import typing
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe import introspect, modules, origins, receiver
-from nbsafe.graph import edges
-from nbsafe.introspect import MISSING, attribute, instance_dict
+from nbsafe.graph import edges, kinds
+from nbsafe.introspect import attribute, instance_dict
 from nbsafe.origins import notebook
-from nbsafe.reductions import Reduction, Refusal, blank
+from nbsafe.reductions import PER_WORKER, Reduction, Refusal, blank
 from nbsafe.transport import tokens
 
-Edited = set[tuple[int, str]]
+
+@dataclass
+class Imports:
+    """What a worker's imports will give it, as far as that differs from what the kernel has."""
+
+    # (id of a module or class, attribute) for each place where the kernel may differ from a fresh import.
+    edited: set[tuple[int, str]] = field(default_factory=set)
+    # The user's modules that go by value, and so are empty when they are imported.
+    copied: set[str] = field(default_factory=set)
+
+    def has(self, obj: object) -> bool:
+        """Whether the object stands under its own name, in a module that a worker imports."""
+        home, name = _name(obj)
+        module = modules.loaded(home)
+        if module is None or home == "__main__" or home in self.copied or "<" in name or is_made_up(module):
+            return False
+        try:
+            return functools.reduce(getattr, name.split("."), module) is obj
+        except Exception:  # a lazy module's failed import, for one
+            return False
+
+    def is_edited(self, obj: object) -> bool:
+        """Whether the notebook has set the object's name."""
+        home, name = _name(obj)
+        *parents, last = name.split(".")
+        return (id(functools.reduce(attribute, parents, modules.loaded(home))), last) in self.edited
+
+    def lacks_class(self, cls: type) -> bool:
+        """Whether a class must go by value, as one must that a function made or that a reload left behind."""
+        if introspect.is_compiled(cls) or self.has(cls):
+            return False
+        return not self.is_edited(cls) or origins.is_own_module(introspect.module_name(cls))
+
+    def reduce_class(self, cls: type) -> Reduction | None:
+        """Name a class that does not go by value. None if pickle's own name for it will do."""
+        if self.is_edited(cls):
+            # A cell has given its name to another, usually a subclass of it.
+            return original, _name(cls)
+        if self.has(cls) or id(cls) in map(id, vars(types).values()):
+            return None
+        # One from Rust claims the wrong module.
+        name = introspect.short_name(cls)
+        for home, module in list(sys.modules.items()):
+            if instance_dict(module).get(name) is cls and not self.goes_by_value(home):
+                return original, (home, name)
+        raise Refusal(f"the class {name}", "It is written in C, and has no name to import it by.", PER_WORKER)
+
+    def reduce_named(self, obj: Any, name: str) -> Any:
+        """Reduce an object whose own pickle is only this name."""
+        home = str(getattr(obj, "__module__", None))
+        if (id(modules.loaded(home)), name) in self.edited and not edges.holds(obj, origins.is_users_code):
+            return original, (home, name)
+        if not self.goes_by_value(home):
+            return name
+        if type(obj) is typing.NewType:
+            return typing.NewType, (obj.__name__, obj.__supertype__)
+        if type(obj) is vars(builtins).get("sentinel"):
+            return _make_sentinel, (home, name, repr(obj))
+        if introspect.class_attribute(type(obj), "__reduce_ex__") is object.__reduce_ex__:
+            return blank, (type(obj),), instance_dict(obj)
+        raise Refusal(
+            introspect.short_name(obj), "It pickles only as its name in the notebook.", "Define it in a .py file."
+        )
+
+    def sentinels(self, cls: type) -> dict[int, tuple[str, str]]:
+        """Find the instances of a class that are known by their identity: a process's own, and empty globals."""
+        homes: list[str] = []
+        if cls is object:
+            homes = list(filter(origins.is_own_module, list(sys.modules)))
+        elif introspect.mro(cls)[1:] == (object,) and introspect.type_field(cls, "__basicsize__") <= _EMPTY_SIZE:
+            homes = [introspect.module_name(cls)]
+        return kinds.of_the_process(cls) | {
+            id(value): (home, name)
+            for home in homes
+            if not self.goes_by_value(home)
+            for name, value in list(instance_dict(modules.loaded(home)).items())
+            if type(value) is cls and not instance_dict(value) and not any(introspect.slots(value))
+        }
+
+    def goes_by_value(self, home: str) -> bool:
+        """Whether a worker is sent what this module holds."""
+        return home in ("__main__", "__mp_main__") or home in notebook.sidecar_modules or home in self.copied
+
+
+_EMPTY_SIZE = Imports.__basicsize__
 
 
 def _name(obj: Any) -> tuple[str, str]:
     if introspect.is_definition(obj):
         return introspect.module_name(obj), introspect.qualified_name(obj)
     return getattr(obj, "__module__", None) or "", getattr(obj, "__qualname__", None) or getattr(obj, "__name__", "")
-
-
-def _owner(obj: object) -> tuple[Any, str]:
-    module, qualified_name = _name(obj)
-    *parents, last = qualified_name.split(".")
-    return functools.reduce(attribute, parents, modules.loaded(module)), last
 
 
 def is_made_up(module: types.ModuleType) -> bool:
@@ -41,86 +120,17 @@ def is_made_up(module: types.ModuleType) -> bool:
     return "__name__" in package and not package.get("__spec__") and not package.get("__file__")
 
 
-def is_importable(obj: object) -> bool:
-    module_name, qualified_name = _name(obj)
-    module = modules.loaded(module_name)
-    if module is None or module_name == "__main__" or "<" in qualified_name or is_made_up(module):
-        return False
-    try:
-        return functools.reduce(getattr, qualified_name.split("."), module) is obj
-    except Exception:  # a lazy module's failed import, for one
-        return False
-
-
-def is_edited(obj: object, edited: Edited) -> bool:
-    owner, name = _owner(obj)
-    return (id(owner), name) in edited
-
-
-def must_go_by_value(cls: type, edited: Edited) -> bool:
-    """A class made inside a function, or left behind by a reload."""
-    if _is_native(cls) or is_importable(cls):
-        return False
-    return not is_edited(cls, edited) or origins.is_own_module(introspect.module_name(cls))
-
-
-def _is_native(cls: type) -> bool:
-    """A class from Rust or C++ may be a heap type, as one from Python is, but its methods give it away."""
-    members = introspect.class_dict(cls).values()
-    has_native_methods = any(type(m) is types.MethodDescriptorType and m.__objclass__ is cls for m in members)
-    return has_native_methods or introspect.type_field(cls, "__flags__") & 0x300 != 0x200
-
-
-def find_native_class(cls: type) -> Reduction | None:
-    """One that claims the wrong module, as those from Rust do, by a module that has it."""
-    name = introspect.short_name(cls)
-    homes = [
-        home
-        for home, module in list(sys.modules.items())
-        if instance_dict(module).get(name) is cls and vars(module) is not notebook.namespace
-    ]
-    return next(
-        ((imported, (home, name)) for home in homes if home not in notebook.sidecar_modules),
-        None,
-    )
-
-
-def reduce_imported_class(cls: type, edited: Edited) -> Reduction | None:
-    """A library's class whose name a cell has given to another, usually a subclass of it."""
-    return (original, _name(cls)) if is_edited(cls, edited) else None
-
-
-def reduce_named(obj: Any, name: str, edited: Edited) -> Any:
-    """For an object whose pickle is only its name. MISSING leaves it to pickle."""
-    module = getattr(obj, "__module__", None)
-    if not isinstance(module, str):
-        return MISSING
-    if (id(modules.loaded(module)), name) in edited and not edges.holds(obj, origins.is_users_code):
-        return original, (module, name)
-    if module != "__main__" and module not in notebook.sidecar_modules:
-        return MISSING
-    if type(obj) is typing.NewType:
-        return typing.NewType, (obj.__name__, obj.__supertype__)
-    if type(obj) is vars(builtins).get("sentinel"):
-        return _make_sentinel, (name, repr(obj))
-    if introspect.class_attribute(type(obj), "__reduce_ex__") is object.__reduce_ex__:
-        return blank, (type(obj),), instance_dict(obj)
-    raise Refusal(
-        introspect.short_name(obj), "It pickles only as its name in the notebook.", "Define it in a .py file."
-    )
-
-
-def _make_sentinel(name: str, shown: str) -> object:
-    """It takes its module from the code that makes it, and is pickled by that on its way back."""
-    if type(known := notebook.namespace.get(name)) is vars(builtins)["sentinel"]:
-        return known
-    return eval("sentinel(name, repr=shown)", {"__name__": "__main__", "name": name, "shown": shown})
+def submodules_used_by(function: types.FunctionType) -> list[types.ModuleType]:
+    """Return those that it reaches by attribute, as in `PIL.Image.open`. Importing their package would not do."""
+    names = introspect.code_names(function.__code__)
+    held = [*map(function.__globals__.get, names.global_reads), *dict(introspect.closure(function)).values()]
+    packages = [instance_dict(value).get("__name__", "") for value in held if introspect.is_a(value, types.ModuleType)]
+    return [sys.modules[name] for package in packages for name in modules.submodules_named(package, names.words)]
 
 
 def reduce_made_up_module(module: types.ModuleType) -> Reduction:
-    name = module.__name__
     contents = {key: value for key, value in vars(module).items() if not key.startswith("__")}
-    return _make_module, (name, sys.modules.get(name) is module), contents
+    return _make_module, (module.__name__, sys.modules.get(module.__name__) is module), contents
 
 
 def _make_module(name: str, is_registered: bool) -> types.ModuleType:
@@ -131,21 +141,21 @@ def _make_module(name: str, is_registered: bool) -> types.ModuleType:
     return module
 
 
-def imported(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
+def _make_sentinel(home: str, name: str, shown: str) -> object:
+    """Make a `sentinel`. It takes its module from the code that makes it, and is pickled by that on its way back."""
+    if type(known := instance_dict(sys.modules.get(home)).get(name)) is vars(builtins)["sentinel"]:
+        return known
+    return eval("sentinel(name, repr=shown)", {"__name__": home, "name": name, "shown": shown})
 
 
 def original(module: str, qualified_name: str) -> Any:
-    """What a name of a library meant before an edit replaced it."""
+    """Import what a name meant before any edit replaced it."""
     *parents, name = qualified_name.split(".")
     owner = functools.reduce(getattr, parents, importlib.import_module(module))
-    found = receiver.current.originals.get((id(owner), name), MISSING)
-    return getattr(owner, name) if found is MISSING else found
+    found = receiver.current.originals.get((id(owner), name), introspect.MISSING)
+    return getattr(owner, name) if found is introspect.MISSING else found
 
 
-def from_sidecar(module: str, qualified_name: str, token: tokens.Token, shared: object) -> Any:
-    return tokens.remember(token, functools.reduce(getattr, qualified_name.split("."), importlib.import_module(module)))
-
-
-def set_in_module(module: str, name: str, value: object) -> None:
-    setattr(importlib.import_module(module), name, value)
+def from_sidecar(module: str, qualified_name: str, token: tokens.Token, constants: object) -> Any:
+    """Import a definition from its sidecar. `constants` is there for what loading it does."""
+    return tokens.remember(token, original(module, qualified_name))

@@ -28,7 +28,10 @@ _SMALLEST = 1 << 20
 _LARGE = 32 << 20
 _MOST_SPARES = 3
 _CLOSE_ON_EXEC = 1
-_WORTH_BORROWING = 4 << 20
+WORTH_BORROWING = 4 << 20
+
+# An offset in a segment, the address of what is copied there, and its length.
+Piece = tuple[int, int, int]
 
 _spares: list[Segment] = []
 _filled: weakref.WeakSet[Segment] = weakref.WeakSet()
@@ -41,8 +44,8 @@ class Segment:
         self._holders = 0
         # The dataset that it was last filled for. A spare is dropped when that is gone.
         self.owner: weakref.ref[Any] | None = None
-        # The (offset, source address, length) of the large pieces that it holds.
-        self._pieces: list[tuple[int, int, int]] = []
+        # The large pieces that it holds.
+        self._pieces: list[Piece] = []
         try:
             if sys.platform == "win32":
                 self._name = f"nbsafe-{secrets.token_hex(16)}"
@@ -76,25 +79,26 @@ class Segment:
                 self._close_descriptor()
                 raise
 
-    def fill(self, pieces: Sequence[tuple[int, int, int]]) -> None:
-        """Copy each (offset, source address, length)."""
+    def fill(self, pieces: Sequence[Piece], start: int, *pickles: bytes) -> None:
+        """Copy the pieces, and write the pickles one after the other from `start` on."""
         for offset, source, length in pieces:
             ctypes.memmove(self._address + offset, source, length)
+        self._mapping.seek(start)
+        for pickled in pickles:
+            self._mapping.write(pickled)
         with _lock:
-            self._pieces = [piece for piece in pieces if piece[2] >= _WORTH_BORROWING]
+            self._pieces = [piece for piece in pieces if piece[2] >= WORTH_BORROWING]
             _filled.add(self)
 
     def offset_of(self, source: int, length: int) -> int | None:
-        """Where it has a copy that was made of this memory."""
-        inside = (at + source - low for at, low, size in self._pieces if low <= source <= low + size - length)
-        return next(inside, None)
-
-    def still_equals(self, offset: int, source: int, length: int) -> bool:
+        """Return where it has a copy that was made of this memory, and still equals it."""
         memcmp = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)).memcmp
-        return not memcmp(ctypes.c_void_p(self._address + offset), ctypes.c_void_p(source), ctypes.c_size_t(length))
-
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        self._mapping[offset : offset + len(data)] = data
+        for at, low, size in self._pieces:
+            offset = at + source - low
+            is_inside = low <= source <= low + size - length
+            if is_inside and not memcmp(*map(ctypes.c_void_p, (self._address + offset, source, length))):
+                return offset
+        return None
 
     def hold(self) -> None:
         with _lock:
@@ -119,7 +123,7 @@ class Segment:
             self._close_descriptor()
 
     def for_child(self, reduction: Any) -> Call:
-        """While `reduction`'s package is starting a child: what loads there as a `Source`."""
+        """Return what loads as a `Source` in the child that `reduction`'s package is starting."""
         if sys.platform == "win32":
             return Call(Source, self._name, self.size)
         return Call(Source, reduction.DupFd(self._descriptor), self.size)
@@ -152,19 +156,23 @@ class Source:
         return mmap.mmap(self._origin, self._size, access=access)
 
 
-def borrow(source: int, length: int) -> tuple[Segment, int] | None:
-    """A segment that some job holds with an exact copy of this memory, and the offset there. The caller holds it."""
+def borrow(source: int, length: int, borrowed: list[Segment]) -> tuple[int, int] | None:
+    """Find an exact copy of this memory in a segment that some job holds. That is held, and added to `borrowed`.
+
+    Return its number there, counting from 1, and the copy's offset.
+    """
     with _lock:
-        for segment in _filled if length >= _WORTH_BORROWING else ():
-            offset = segment.offset_of(source, length)
-            if offset is not None and segment.still_equals(offset, source, length):
-                segment.hold()
-                return segment, offset
+        for segment in _filled:
+            if (offset := segment.offset_of(source, length)) is not None:
+                if segment not in borrowed:
+                    segment.hold()
+                    borrowed.append(segment)
+                return borrowed.index(segment) + 1, offset
     return None
 
 
 def acquire(size: int) -> Segment:
-    """A segment of at least this size that nobody maps; the caller holds it."""
+    """Return a segment of at least this size that nobody maps; the caller holds it."""
     with _lock:
         fitting = [s for s in _spares if size <= s.size and (size > _LARGE or s.size <= _LARGE)]
         if fitting:
@@ -198,7 +206,7 @@ def forget_after_fork() -> None:
 
 
 def anonymous_file() -> int:
-    """A descriptor for a file that has no name; on Linux it takes no room in /dev/shm or on disk."""
+    """Open a file that has no name. On Linux it takes no room in /dev/shm or on disk."""
     # conda builds Python for a libc so old that `os.memfd_create` is missing, though the machine's libc has it.
     create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
     if create and (descriptor := create(b"nbsafe", _CLOSE_ON_EXEC)) >= 0:

@@ -23,7 +23,7 @@ from typing import Any
 from nbsafe import introspect
 from nbsafe.graph.walk import Reach
 from nbsafe.reductions import Call, Reduction
-from nbsafe.transport import arrays, nans
+from nbsafe.transport import arrays, references
 
 _SHORTEST = 10_000
 _MOST_KEPT = 8
@@ -59,17 +59,26 @@ def in_reach(reach: Reach) -> list[Any]:
     return list({id(table): table for table in found if len(table) >= _SHORTEST}.values())[:_MOST_KEPT]
 
 
-def stand_ins(candidates: list[Any], regions: arrays.Regions) -> list[tuple[Any, Call]]:
-    """Pair each candidate that is a table with what loads as a copy of it."""
-    payload, pairs = weakref.ref(regions), []
+def stand_ins(candidates: list[Any], regions: arrays.Regions) -> dict[int, Call]:
+    """Return what loads as a copy of each candidate that is a table, by the candidate's id."""
+    payload, found = weakref.ref(regions), {}
     with _lock:
         for candidate in candidates:
             if table := _known(candidate) or _new(candidate, payload):
                 table.latest_payload = payload
                 regions.tables.append(table)
-                region = regions.add_buffer(pickle.PickleBuffer(table.content))
-                pairs.append((candidate, Call(_copy_of, table.key, table.is_marshalled, keys(), region)))
-    return pairs
+                region = Call(arrays.region, *regions.add_buffer(table.content))
+                found[id(candidate)] = Call(_copy_of, table.key, table.is_marshalled, keys(), region)
+    return found
+
+
+def nans() -> dict[int, Call]:
+    """Return stand-ins for `np.nan` and `math.nan`.
+
+    pickle would make a new float of each. Then `value is np.nan` is false, and a dict never finds it as a key.
+    """
+    homes = sys.modules.keys() & {"math", "numpy"}
+    return {id(sys.modules[home].nan): Call(references.original, home, "nan") for home in homes}
 
 
 def reduce_column(array: Any, regions: arrays.Regions) -> Reduction | None:
@@ -77,7 +86,7 @@ def reduce_column(array: Any, regions: arrays.Regions) -> Reduction | None:
     if type(array) is not sys.modules["numpy"].ndarray or array.dtype.kind != "O" or array.size < _SHORTEST:
         return None
     found = stand_ins([array.ravel().tolist()], regions)
-    return (_as_array, (found[0][1], array.shape, array.flags.writeable)) if found else None
+    return (_as_array, (*found.values(), array.shape, array.flags.writeable)) if found else None
 
 
 def _as_array(items: list[Any], shape: tuple[int, ...], is_writeable: bool) -> Any:
@@ -144,7 +153,7 @@ def _kinds_if_immutable(items: list[Any]) -> set[type]:
         kinds = set(map(type, items))
         found |= kinds
         # `np.nan` must stay the object that it is, which only the payload's own pickler sees to.
-        if not kinds <= allowed or (float in kinds and not nans.homes().keys().isdisjoint(map(id, items))):
+        if not kinds <= allowed or (float in kinds and not nans().keys().isdisjoint(map(id, items))):
             break
         if tuple not in kinds:
             return found
@@ -163,8 +172,8 @@ def built_keys() -> set[str]:
     return set(_built)
 
 
-def _copy_of(key: str, is_marshalled: bool, kept: set[str], region: tuple[int, int]) -> Any:
+def _copy_of(key: str, is_marshalled: bool, kept: set[str], content: memoryview) -> Any:
     keep_only(kept)
     if key not in _built:
-        _built[key] = (marshal.loads if is_marshalled else pickle.loads)(arrays.region(*region))
+        _built[key] = (marshal.loads if is_marshalled else pickle.loads)(content)
     return _built[key].copy()

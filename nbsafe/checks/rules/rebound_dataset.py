@@ -32,7 +32,7 @@ from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import edges
 from nbsafe.origins import notebook
-from nbsafe.transport import fingerprint
+from nbsafe.transport.reach import stamp
 
 NAME = "rebound-dataset"
 
@@ -43,7 +43,7 @@ def check(subject: Subject) -> Iterator[Finding]:
         new = notebook.namespace.get(name)
         if new is old or introspect.qualified_name(new) != introspect.qualified_name(old) or origins.name_of(old, ""):
             continue
-        if not edges.holds(new, lambda held: held is old) and fingerprint.stamp(old) != fingerprint.stamp(new):
+        if not edges.holds(new, lambda held: held is old) and stamp(old) != stamp(new):
             yield Finding(
                 NAME,
                 "warning",

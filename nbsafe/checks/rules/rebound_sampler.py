@@ -31,7 +31,7 @@ from nbsafe.checks import given_names
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.origins import notebook
-from nbsafe.transport import fingerprint
+from nbsafe.transport.reach import stamp
 
 NAME = "rebound-sampler"
 
@@ -44,7 +44,7 @@ def check(subject: Subject) -> Iterator[Finding]:
         old, new = lists.get(path), notebook.namespace.get(name)
         if old is None or old is new or not given_names.is_list(new) or origins.name_of(old, ""):
             continue
-        if fingerprint.stamp(old) != fingerprint.stamp(new):
+        if stamp(old) != stamp(new):
             is_the_sampler = path.count(".") == 1
             command = (
                 subject.update_command(f"{path[1:]}={name}")

@@ -35,8 +35,8 @@ from collections.abc import Iterator
 
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
+from nbsafe.graph import fingerprint
 from nbsafe.introspect import code_names, instance_dict
-from nbsafe.transport import fingerprint
 
 NAME = "stale-workers"
 _SNAPSHOT = "_nbsafe_fingerprints"
@@ -46,14 +46,14 @@ _CACHE = re.compile(r"(?<![a-z])(cache|memo)(?![a-z_])", re.IGNORECASE)
 
 def remember(iterator: object, subject: Subject) -> None:
     """Note what the iterator's workers are about to get."""
-    vars(iterator)[_SNAPSHOT] = fingerprint.fingerprints(subject.reach)
+    vars(iterator)[_SNAPSHOT] = fingerprint.by_path(subject.reach)
 
 
 def check(subject: Subject) -> Iterator[Finding]:
     then = instance_dict(instance_dict(subject.loader).get("_iterator")).get(_SNAPSHOT)
     if then is None or not subject.may_read_data:
         return
-    now = fingerprint.fingerprints(subject.reach)
+    now = fingerprint.by_path(subject.reach)
     changed = [path for path, mark in now.items() if then.get(path, mark) != mark]
     changed += [path for path in now.keys() - then.keys() if path.rpartition(".")[2] in subject.reach.live_words]
     # What the workers' own code assigns is a cache or a handle, which a look at `dataset[0]` has filled.

@@ -1,0 +1,150 @@
+"""Checksums of live objects, to tell later whether the notebook has changed them.
+
+Each object that a walk reached gets marks for what it holds directly. Up to the sizes below every byte and every
+item counts. Beyond them a sample does, since this runs at every epoch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import marshal
+import sys
+import types
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafe import introspect, origins
+from nbsafe.graph import edges, kinds, memory, walk
+from nbsafe.graph.walk import Node, Reach
+from nbsafe.introspect import is_a
+from nbsafe.origins import notebook
+
+_MOST_BYTES_EXACT, _MOST_BYTES_SUMMED, _WORDS_SAMPLED = 4 << 20, 64 << 20, 16_384
+_MOST_ITEMS_EXACT, _ITEMS_SAMPLED = 20_000, 256
+_ROW = 4099  # a prime, so that rows of usual sizes which trade places change the column sums
+# This version of marshal writes no references, so equal data gives equal bytes.
+_WITHOUT_REFERENCES = 2
+
+
+def of_value(value: object, reach: Reach) -> int:
+    """Return one number for a value and for what a walk from it reached."""
+    return hash((summary(value), *(mark for node in reach.nodes for _, mark in _marks(node))))
+
+
+def by_path(reach: Reach) -> dict[str, int]:
+    """Return a checksum for each path that workers use."""
+    found = {f"global {name}": summary(notebook.namespace.get(name)) for name in reach.live_globals}
+    for node in reach.nodes:
+        if not node.is_dormant and not any(map(_is_library_business, node.lineage())):
+            path = node.path
+            for ending, mark in _marks(node):
+                found[path + ending] = hash((found.get(path + ending), mark))
+    for label, value in reach.module_globals.items():
+        found.setdefault(f"global {label}", summary(value))
+    return found
+
+
+def summary(value: Any) -> int:
+    """Mark a flat value by itself, a function by its code, and the rest by its type: its own node has the details."""
+    if introspect.is_scalar(value):
+        return hash((id(type(value)), value if introspect.is_exactly(value, str, bytes) else repr(value)))
+    if edges.is_flat(value):
+        return hash(tuple(map(summary, value)))
+    if type(value) is types.FunctionType:
+        return hash(introspect.code_signature(value.__code__))
+    if type(value) is types.BuiltinFunctionType:
+        return hash(value.__qualname__)
+    return hash(repr(value) if kinds.is_a_value(value) else introspect.qualified_name(value))
+
+
+def _is_library_business(link: Node) -> bool:
+    if link.step != "attribute" or link.parent is None:
+        return False
+    return kinds.is_private_cache(link.parent.obj, link.label) or kinds.is_a_value(link.parent.obj)
+
+
+def _marks(node: Node) -> Iterator[tuple[str, int]]:
+    """Yield the marks of one object, each with what to add to its path."""
+    obj = node.obj
+    if is_a(obj, types.ModuleType) or kinds.belongs_to_multiprocessing(type(obj)) or kinds.is_a_value(obj):
+        return
+    if is_a(obj, type):
+        if origins.is_users_code(obj):
+            yield from ((f".{name}", summary(member)) for name, member in introspect.members(obj).items())
+    elif (checksum := _of_memory(obj)) is not None:
+        yield "", checksum
+    elif (node.is_opaque and not edges.is_object_array(obj)) or introspect.package_name(obj) == "pyarrow":
+        yield "", id(obj)
+    else:
+        if type(obj) is types.FunctionType:
+            yield "", hash(tuple(summary(value) for _, value in introspect.closure(obj)))
+        elif edges.contents(obj, 1)[1]:
+            yield "", _of_contents(obj)
+        for step, label, value in edges.attributes(obj):
+            if not kinds.is_private_cache(obj, label):
+                yield walk.step_text(step, label), summary(value)
+
+
+def _of_contents(obj: Any) -> int:
+    """Mark the items of a container that has some."""
+    held, size = edges.contents(obj, None)
+    order: tuple[int, ...] = ()
+    if size > _MOST_ITEMS_EXACT:
+        held = edges.contents(obj, _ITEMS_SAMPLED)[0]
+        if is_a(obj, list):
+            order = tuple(map(id, list.__iter__(obj)))
+    elif _begins_with_plain_data(obj):
+        with contextlib.suppress(ValueError):
+            return zlib.crc32(marshal.dumps(obj, _WITHOUT_REFERENCES))
+    # The walk samples long containers, so there an item's identity has to speak for it.
+    marks = (summary(item) if size <= walk.SAMPLE or edges.is_flat(item) else id(item) for _, _, item in held)
+    return hash((size, order, *marks))
+
+
+def _begins_with_plain_data(container: Any) -> bool:
+    """Whether marshal is worth a try. It would read an array's memory, but it fails on what it does not know."""
+    if not introspect.is_exactly(container, list, tuple, dict, set, frozenset):
+        return False
+    _, _, first = next(iter(edges.contents(container, 1)[0]))
+    return edges.is_plain(first, edges.is_flat, depth=2)
+
+
+def _of_memory(obj: Any) -> int | None:
+    """Mark an array or tensor. Memory that is shared or mapped from a file is never stale, and is not read."""
+    np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if type(obj) is bytearray:
+        return zlib.crc32(obj)
+    if np is not None and is_a(obj, np.ndarray):
+        array = np.ndarray.view(obj, np.ndarray)
+        if array.dtype.hasobject:
+            return None
+        if kinds.views_a_mapping(obj):
+            return id(obj)
+        _, low, high = memory.span_of(array)
+        return hash((array.shape, array.strides, array.dtype.str, _of_bytes(low, high - low)))
+    if torch is None or not is_a(obj, torch.Tensor):
+        return None
+    with torch._C.DisableTorchFunction():
+        if not memory.is_dense(obj):
+            return id(obj)
+        storage = obj.untyped_storage()
+        size = 0 if storage.is_shared() or memory.may_be_mapped(storage) else storage.nbytes()
+        return hash((obj.shape, obj.stride(), obj.storage_offset(), obj.dtype, _of_bytes(storage.data_ptr(), size)))
+
+
+def _of_bytes(address: int, size: int) -> int:
+    content = memoryview((ctypes.c_char * size).from_address(address))
+    if size <= _MOST_BYTES_EXACT:
+        return zlib.crc32(content)
+    import numpy as np
+
+    words = np.frombuffer(content, np.uint64, size // 8 // _ROW * _ROW)
+    if size > _MOST_BYTES_SUMMED:
+        # An odd step does not keep to one column.
+        digest = words[:: len(words) // _WORDS_SAMPLED | 1]
+    else:
+        # Sums run at the speed of memory, several times that of a CRC.
+        digest = words.reshape(-1, _ROW).sum(axis=0)
+    return zlib.crc32(digest.tobytes(), zlib.crc32(content[words.nbytes :]))

@@ -1,0 +1,193 @@
+"""A worker imports the user's modules as stock spawn would, unless that could destroy something."""
+
+import itertools
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.core
+
+_numbers = itertools.count()
+# Counts how often the top level has run.
+HARM = 'with open("runs", "a") as runs: runs.write("x")\n'
+
+
+@pytest.fixture
+def project(spawn):
+    """Writes modules by their paths. `N` in a path or a text stands for a name that no other test has."""
+
+    def write(files):
+        name = f"own{next(_numbers)}"
+        for path, text in files.items():
+            file = spawn.folder / path.replace("N", name)
+            file.parent.mkdir(exist_ok=True, parents=True)
+            file.write_text(textwrap.dedent(text).replace("<N>", name).replace("<harm>\n", HARM))
+        spawn.run(f"sys.path.append({str(spawn.folder)!r}); __import__('importlib').invalidate_caches()")
+        return name
+
+    yield write
+    spawn.run("for name in [name for name in sys.modules if name.startswith('own')]: del sys.modules[name]")
+
+
+def runs(kernel):
+    return len((kernel.folder / "runs").read_text())
+
+
+def test_a_module_that_writes_goes_by_value(spawn, project):
+    name = project(
+        {
+            "N.py": """
+                import dataclasses, enum, functools, random, typing, xml.dom.minidom
+                <harm>
+                T, NOTHING, DRAWN, calls = typing.TypeVar("T"), object(), random.random(), 0
+                class Split(enum.Enum):
+                    TRAIN = 1
+                @dataclasses.dataclass(frozen=True)
+                class Row(typing.Generic[T]):
+                    split: Split = Split.TRAIN
+                class Only:
+                    one = None
+                    def __new__(cls):
+                        cls.one = cls.one or super().__new__(cls)
+                        return cls.one
+                ROWS, only = {Row(): 1}, Only()
+                def count():
+                    global calls
+                    calls += 1
+                @functools.cache
+                def tag(): return xml.dom.minidom.parseString("<a/>").firstChild.tagName
+                def item(i, missing=NOTHING):
+                    before = calls
+                    count()
+                    return calls - before, missing is NOTHING, DRAWN, ROWS[Row()], Only() is only, tag(), Row()
+            """
+        }
+    )
+    spawn.run(f"import {name} as lib", "agree(lib.item); assert load(lib.item)[0][-1] == lib.Row()")
+    spawn.run("lib.DRAWN = 2", "assert agree(lambda i: lib.item(i)[2]) == [2] * 4")
+    assert runs(spawn) == 1
+
+
+def test_other_modules_and_later_imports_get_the_copy(spawn, project):
+    name = project(
+        {
+            "N_config.py": "<harm>\nSIZES = [1]\ndef size(): return SIZES[0]",
+            "N.py": """
+                import zlib
+                from <N>_config import SIZES, size
+                PACKER, FIRST = zlib.compressobj(), size()
+                def item(i):
+                    import <N>_config as late
+                    return size(), late.SIZES is SIZES, len(PACKER.copy().flush())
+            """,
+        }
+    )
+    spawn.run(f"import {name} as lib", "lib.SIZES[0] = 5")
+    assert spawn.value("agree(lib.item)") == [(5, True, 8)] * 4
+    assert runs(spawn) == 1
+
+
+def test_a_package_around_a_part_that_writes(spawn, project):
+    name = project(
+        {
+            "N/__init__.py": "from .store import item",
+            "N/sizes.py": "def double(i): return 2 * i",
+            "N/store.py": "from .sizes import double\n<harm>\ndef item(i): return double(i)",
+        }
+    )
+    spawn.run(f"import {name} as lib")
+    assert spawn.value("agree(lambda i: lib.item(i) + lib.store.item(i) + lib.sizes.double(i))") == [0, 6, 12, 18]
+    assert runs(spawn) == 1
+
+
+def test_a_write_that_only_the_kernels_import_shows(spawn, project, module):
+    library = module(spawn, f"def start():\n    {HARM}", installed=True).stem
+    name = project({"N.py": f"import {library}\n{library}.start()\ndef item(i): return i"})
+    spawn.run(f"import {name} as lib", "agree(lib.item)")
+    assert runs(spawn) == 1
+
+
+def test_a_branch_that_the_kernel_did_not_take(spawn, project):
+    text = "import os, shutil\nif os.path.exists('run'): shutil.rmtree('run')\ndef item(i): return i"
+    spawn.run(f"import {project({'N.py': text})} as lib", "os.mkdir('run')", "agree(lib.item)")
+    assert (spawn.folder / "run").exists()
+
+
+def test_what_can_neither_be_made_again_nor_cross_is_refused_only_if_it_is_used(spawn, project):
+    name = project(
+        {"N.py": "import zlib\n<harm>\nPACKER = zlib.compressobj()\ndef pack(i): PACKER.copy()\ndef item(i): return i"}
+    )
+    assert spawn.run(f"import {name} as lib", "agree(lib.item);") == ""
+    for error in spawn.fails("load(lib.pack)"), spawn.run("print(nbsafe.check(Each(lib.pack)))"):
+        assert f"{name}.PACKER" in error
+        assert f"{name}.py, line 2" in " ".join(error.split())
+    assert runs(spawn) == 1
+
+
+@pytest.mark.parametrize("top", ["<harm>", ""], ids=["harmful", "harmless"])
+def test_a_module_that_only_patched_a_library_is_not_imported(spawn, project, top):
+    text = f"import os, torch\n{top}\nprint('imported')\nSTEP = 2\ntorch.Tensor.stepped = lambda self: int(self) + STEP"
+    spawn.run(f"import {project({'N.py': text})}")
+    try:
+        assert "imported" not in spawn.run("assert load(lambda i: torch.tensor(i).stepped()) == [2, 3, 4, 5]")
+    finally:
+        spawn.run("del torch.Tensor.stepped")
+
+
+def test_an_import_by_a_computed_name_is_refused(spawn, project):
+    name = project({"N.py": "<harm>\n"})
+    spawn.run(f"import {name}\ndel {name}")
+    assert f"{name}.py, line 1" in spawn.fails(f"load(lambda i: __import__({name[::-1]!r}[::-1]).__name__)")
+    assert runs(spawn) == 1
+
+
+def test_a_large_package_that_imports_such_a_module_is_not_imported_ahead(spawn, project):
+    parts = {f"N/part{number}.py": "" for number in range(60)}
+    name = project(
+        parts
+        | {"N/__init__.py": "from <N>_config import SIZE\ndef item(i): return SIZE", "N_config.py": "<harm>\nSIZE = 3"}
+    )
+    spawn.run(f"import {name} as lib", "from nbsafe.state.own_modules import is_safe_to_import")
+    assert spawn.value("[is_safe_to_import(lib.__name__), is_safe_to_import('json')]") == [False, True]
+    assert spawn.value("agree(lib.item)") == [3] * 4
+    assert runs(spawn) == 1
+
+
+def test_a_pool_does_not_run_it_either(spawn, project):
+    spawn.run(f"import multiprocessing, {project({'N.py': '<harm>' + chr(10) + 'def item(i): return -i'})} as lib")
+    spawn.run("with multiprocessing.Pool(1) as pool: assert pool.map(lib.item, range(2)) == [0, -1]")
+    assert runs(spawn) == 1
+
+
+SCRIPT = """
+    import multiprocessing, sys, typing
+    from torch.utils.data import DataLoader
+
+    POWER, stream, offset = 2, (i for i in range(3)), None
+    class Pair(typing.NamedTuple):
+        value: int
+    class Squares:
+        def __len__(self): return 4
+        def __getitem__(self, i): return Pair(sys.modules[__name__].power(i) if IS_RUNNING else power(i))
+        def preview(self): return next(stream)
+    def power(i): return i**POWER
+    def begin():
+        global offset
+        offset = 10
+    def shifted(i): return i + offset
+
+    if __name__ == "__main__":
+        IS_RUNNING = True
+        print("sum", sum(pair.value for pair in DataLoader(Squares(), None, num_workers=2)))
+        with multiprocessing.Pool(1, begin) as pool:
+            print("shifted", pool.map(shifted, range(2)))
+        IS_RUNNING = False
+"""
+
+
+def test_a_script_that_is_run_and_what_it_leaves(nb):
+    (nb.folder / "train.py").write_text(textwrap.dedent(SCRIPT))
+    assert nb.run("%run train.py").split("\n") == ["sum 14", "shifted [10, 11]", ""]
+    # The script's functions keep its globals, whatever the notebook does with its copies of them.
+    assert nb.value("[pair.value for pair in agree(Squares())]") == [0, 1, 4, 9]
+    nb.run("POWER = 3", "assert agree(lambda i: (power(i), POWER))[2] == (4, 3)")
