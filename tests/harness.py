@@ -18,6 +18,8 @@ from jupyter_client.manager import KernelManager
 # A loader has the same warm workers under forkserver as under spawn, so that method has a lane of its own.
 _WANTED = os.environ.get("NBSAFE_METHODS", "spawn fork").split()
 METHODS = [name for name in _WANTED if name in multiprocessing.get_all_start_methods()]
+# Spawned workers take the route of Windows and macOS, unless this asks for the one of Linux.
+USES_TEMPLATE = os.environ.get("NBSAFE_TEMPLATE") == "1"
 DEADLINE = 180 if sys.platform == "win32" else 90
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
@@ -41,10 +43,27 @@ def load(dataset, workers=2, **options):
     dataset = Each(dataset) if callable(dataset) else dataset
     return list(DataLoader(dataset, num_workers=workers, **{"batch_size": None, "collate_fn": _unchanged, **options}))
 
+def _values(obj, depth=8):
+    """Plain data that is equal for equal objects. A `repr` rounds numbers, and leaves out the middle of an array."""
+    if isinstance(obj, torch.Tensor) and obj.layout == torch.strided and not (obj.is_nested or obj.is_meta):
+        obj = obj.tolist()
+    elif isinstance(obj, (np.ndarray, np.generic)):
+        obj = obj.tolist()
+    elif type(obj).__module__.startswith("pandas") and hasattr(obj, "to_dict"):
+        obj = obj.to_dict()
+    if not depth or isinstance(obj, (str, bytes, int, float, complex)) or callable(obj):
+        return repr(obj)
+    if isinstance(obj, dict):
+        return [_values(pair, depth - 1) for pair in obj.items()]
+    if isinstance(obj, (list, tuple)):
+        return [_values(item, depth - 1) for item in obj]
+    return _values({name: value for name, value in getattr(obj, "__dict__", {}).items() if name[0] != "_"}, depth - 1)
+
 def agree(dataset, **options):
     """The samples from workers, having made sure that they are those from none."""
     with_workers, without = load(dataset, **options), load(dataset, 0, **options)
     assert repr(with_workers) == repr(without), f"{with_workers} with workers, {without} without"
+    assert _values(with_workers) == _values(without), "the samples only look alike"
     return with_workers
 '''
 
@@ -58,10 +77,14 @@ class Result:
 
 
 class Kernel:
-    def __init__(self, folder, method="spawn", *, extension=True, environment=None, launcher=()):
+    def __init__(
+        self, folder, method="spawn", *, extension=True, environment=None, launcher=(), template=USES_TEMPLATE
+    ):
+        self.is_like_macos = method != "fork" and not template
         self.folder, self.method, self.is_stopped = folder, method, False
         self.manager = KernelManager(ip="127.0.0.1")
         start = ["-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:", "-f", "{connection_file}"]
+        start.append(f"--NbSafe.fork_warm_workers={not self.is_like_macos}")
         self.manager.kernel_spec.argv = [*launcher, sys.executable, *start]
         self.manager.start_kernel(
             cwd=str(folder), env=os.environ | (environment or {}), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -74,6 +97,10 @@ class Kernel:
         self.silently("__import__('warnings').filterwarnings('ignore', 'This DataLoader will create')")
         if method:
             self.silently(f"__import__('multiprocessing').set_start_method({method!r}, force=True)")
+        if self.is_like_macos and sys.platform != "win32":
+            self.silently(
+                "(lambda r: r.setrlimit(r.RLIMIT_NOFILE, (256, r.getrlimit(r.RLIMIT_NOFILE)[1])))(__import__('resource'))"
+            )
         if extension:
             self.silently("%load_ext nbsafe")
 
@@ -110,6 +137,7 @@ class Kernel:
             pass
         if reply["content"]["status"] != "ok":
             result.error = f"{reply['content']['ename']}: {reply['content']['evalue']}"
+        assert "after a fault of its own" not in result.text, result.text
         return result
 
     def execute(self, source, **options):
@@ -173,7 +201,7 @@ class Kernel:
                 os.chdir({str(folder)!r})
                 origins.notebook.reset(get_ipython().user_ns, is_kernel=True, folder=os.getcwd())
                 sys.modules["nbsafe.history.recorder"].recorder.reset()
-                for name, value in vars(settings.Settings()).items():
+                for name, value in vars(settings.Settings(fork_warm_workers={not self.is_like_macos})).items():
                     get_ipython().run_line_magic("config", f"NbSafe.{{name}} = {{value!r}}")
                 reporting.reporter.forget()
                 sys.last_traceback = sys.last_value = sys.last_exc = None
@@ -185,6 +213,8 @@ class Kernel:
     def prepare(self):
         self.silently(IMPORTS)
         self.silently(HELPERS)
+        if self.is_like_macos:
+            self.silently("torch.multiprocessing.set_sharing_strategy('file_system')")
         return self
 
     def children(self):

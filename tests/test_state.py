@@ -392,3 +392,36 @@ def test_a_property_whose_attribute_a_library_does_not_pickle_is_told(spawn, mod
     module(spawn, library, installed=True)
     assert "lossy-pickle" not in spawn.run("model = lib.Model()\ndef cached(i): return model.cached", "agree(cached)")
     assert "leaves _trainer out" in spawn.run("def epoch(i): return model.epoch", "assert load(epoch) == [0] * 4")
+
+
+def test_a_patch_of_a_module_whose_data_stays_at_home(spawn):
+    spawn.run("""
+        def sample(i): return torch.cuda.device_count(), time.strftime("%Y")
+        stock = torch.cuda.device_count, time.strftime
+        torch.cuda.device_count, time.strftime = lambda: 4, lambda *_: "1999"
+        try: assert load(sample) == [(4, "1999")] * 4
+        finally: torch.cuda.device_count, time.strftime = stock
+        agree(sample)
+    """)
+
+
+def test_a_loop_under_autocast(spawn):
+    spawn.run("""
+        def product(i): return torch.ones(1, 2) @ torch.ones(2, 1)
+        with torch.autocast("cpu", dtype=torch.bfloat16): assert agree(product)[0].dtype == torch.bfloat16
+        assert agree(product)[0].dtype == torch.float32
+    """)
+
+
+def test_a_setting_from_before_a_reload_of_nbsafe(spawn):
+    spawn.run("import calendar\ncalendar.setfirstweekday(6)", "%reload_ext nbsafe")
+    assert spawn.value("[load(lambda i: calendar.firstweekday()), calendar.setfirstweekday(0)][0]") == [6] * 4
+
+
+def test_a_helper_that_chooses_tf32(new_kernel, module):
+    kernel = new_kernel().prepare()
+    source = "import os, torch\ntorch.backends.cuda.matmul.fp32_precision = 'tf32'\ndef pid(i): return os.getpid()"
+    if not kernel.value("hasattr(torch.backends, 'fp32_precision')"):
+        pytest.skip("torch is older than 2.9")
+    module(kernel, source, installed=False)
+    assert kernel.value("len({pid for _ in range(3) for pid in load(lib.pid, 1)})") == 1

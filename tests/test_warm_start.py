@@ -1,5 +1,6 @@
 """Workers start early, and on Linux are forked from one clean process."""
 
+import os
 import sys
 
 import pytest
@@ -124,7 +125,7 @@ UNSAFE = {
 @LINUX
 @pytest.mark.parametrize("what", UNSAFE)
 def test_a_library_that_is_unsafe_to_fork_is_imported_by_each_worker(new_kernel, module, what):
-    kernel = new_kernel().prepare()
+    kernel = new_kernel(template=True).prepare()
     module(kernel, UNSAFE[what], installed=True)
     assert kernel.value("load(Each(lib.item, 2))") == [True, True]
     assert wait_until(lambda: len(kernel.templates()) == 1)
@@ -132,6 +133,7 @@ def test_a_library_that_is_unsafe_to_fork_is_imported_by_each_worker(new_kernel,
 
 @LINUX
 def test_workers_outlive_no_template(spawn):
+    spawn.run("%config NbSafe.fork_warm_workers = True")
     spawn.run("""
         def item(i): return i
         load(item)
@@ -148,3 +150,28 @@ def test_an_optimizer_makes_workers_import_no_compiler(new_kernel):
     kernel.run("torch.optim.SGD([torch.ones(1)])", "heavy = {'torch._dynamo', 'torch.distributed.tensor'}")
     assert kernel.value("bool(heavy & sys.modules.keys())")
     assert kernel.value("load(lambda i: sorted(heavy & sys.modules.keys()))") == [[]] * 4
+
+
+def test_a_validation_loader_inside_an_epoch_finds_its_workers_started(spawn):
+    spawn.run("%config NbSafe.fork_warm_workers = False", "%nbsafe stop", POOL)
+    spawn.run("train, valid = (DataLoader(Each(lambda i: os.getpid()), None, num_workers=1) for _ in range(2))")
+    started = {worker.pid for worker in spawn.workers()}
+    assert spawn.value("{pid for first in train for pid in (first, *valid)}") == started
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Wine reports no process as idle")
+@pytest.mark.parametrize("fault", ["time.sleep(600)", "os._exit(print('no licence', flush=True) or 3)"])
+def test_a_worker_that_never_finishes_starting_is_replaced(new_kernel, folder, fault):
+    (site := folder / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        f"import os, sys, time\nfor name in os.listdir({str(site)!r}):\n"
+        f"    if name.startswith('fail') and 'lifeline' in sys.argv[-1]: os.remove(os.path.join({str(site)!r}, name)); {fault}"
+    )
+    path = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
+    kernel = new_kernel(environment={"PYTHONPATH": path}, template=False).prepare()
+    kernel.run("%nbsafe stop", "open('site/fail', 'w').close()")
+    assert kernel.value("load(abs, 1)") == [0, 1, 2, 3]
+    assert not (site / "fail").exists()
+    if "licence" in fault:
+        kernel.run("%nbsafe stop", "for n in range(9): open(f'site/fail{n}', 'w').close()")
+        assert "no licence" in kernel.fails("load(abs, 1)")

@@ -116,7 +116,7 @@ class Forked:
         self._signal(_SIGKILL)
 
     def _signal(self, number: int) -> None:
-        if self.pid and self.returncode is None:
+        if self.pid > 0 and self.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
