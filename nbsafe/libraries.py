@@ -46,10 +46,10 @@ FOUNDATIONS = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
 
 # The classes whose instances hold no data, and which a library makes again in each process that needs them.
 RESOURCES = frozenset(
-    {("threading", name) for name in ("Thread", "Event", "Condition", "Semaphore")}
-    | {("_thread", "lock"), ("_thread", "RLock"), ("_queue", "SimpleQueue"), ("tqdm.std", "TqdmDefaultWriteLock")}
-    | {("asyncio.events", "AbstractEventLoop"), ("concurrent.futures._base", "Executor")}
-    | {("multiprocessing.pool", "Pool"), ("multiprocessing.synchronize", "SemLock")}
+    {"threading.Thread", "threading.Event", "threading.Condition", "threading.Semaphore"}
+    | {"_thread.lock", "_thread.RLock", "_queue.SimpleQueue", "tqdm.std.TqdmDefaultWriteLock"}
+    | {"asyncio.events.AbstractEventLoop", "concurrent.futures._base.Executor"}
+    | {"multiprocessing.pool.Pool", "multiprocessing.synchronize.SemLock"}
 )
 
 # Nearly every dataset in a notebook that imports one of these uses it, and each takes seconds to import.

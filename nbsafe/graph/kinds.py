@@ -15,15 +15,18 @@ from nbsafe.graph import memory
 from nbsafe.introspect import is_a
 
 _Entry = TypeVar("_Entry")
-_MULTIPROCESSING = re.compile(r"multiprocess(ing)?\.(.*\.)?(synchronize|queues|connection|sharedctypes|heap|managers)")
+# `multiprocess` is the copy of multiprocessing that Hugging Face's datasets uses.
+_MULTIPROCESSING = re.compile(
+    r"multiprocess(ing)?\.(.*\.)?((synchronize|queues|connection|sharedctypes|heap|managers)\.|AuthenticationString)"
+)
 # Their objects stand for a value that their `repr` spells out.
 _VALUE_PACKAGES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})
 # Each with the code that seeds one in place, so that all who hold it see that.
 GENERATORS = {
-    ("numpy.random._generator", "Generator"): "{it}.bit_generator.state = type({it}.bit_generator)({seed}).state",
-    ("numpy.random.mtrand", "RandomState"): "{it}.seed({seed} % 2**32)",
-    ("random", "Random"): "{it}.seed({seed})",
-    ("torch._C", "Generator"): "{it}.manual_seed({seed})",
+    "numpy.random._generator.Generator": "{it}.bit_generator.state = type({it}.bit_generator)({seed}).state",
+    "numpy.random.mtrand.RandomState": "{it}.seed({seed} % 2**32)",
+    "random.Random": "{it}.seed({seed})",
+    "torch._C.Generator": "{it}.manual_seed({seed})",
 }
 # Copying one of these would cut it off from the process that it belongs to. A copy of the generator
 # behind `from random import random`, for one, is not seeded for each worker.
@@ -46,22 +49,26 @@ def of_the_process(cls: type = object) -> dict[int, tuple[str, str]]:
     return {id(value): (module, name) for value, module, name in found if cls is object or cls is type(value)}
 
 
-def lineage(cls: type) -> list[tuple[str, str]]:
-    """Return the module and name of a class and of each of its bases."""
-    return [(str(introspect.module_name(base)), introspect.short_name(base)) for base in introspect.mro(cls)]
+def lineage(cls: type) -> list[str]:
+    """Return the full names of a class and of its bases, such as "numpy.ndarray"."""
+    return [f"{introspect.module_name(base)}.{introspect.short_name(base)}" for base in introspect.mro(cls)]
 
 
-def look_up(cls: type, table: Mapping[tuple[str, str], _Entry]) -> _Entry | None:
+def is_from(cls: type, *prefixes: str) -> bool:
+    """Whether the full name of a class, or of one of its bases, begins in one of these ways."""
+    return any(name.startswith(prefixes) for name in lineage(cls))
+
+
+def look_up(cls: type, table: Mapping[str, _Entry]) -> _Entry | None:
     """Return a table's entry for the class, or for the nearest of its bases that has one."""
     return next(filter(None, map(table.get, lineage(cls))), None)
 
 
 def belongs_to_multiprocessing(cls: type) -> bool:
     """Whether it is a lock, queue, connection or shared value, which pickles only while a child is started."""
-    names = dict(map(reversed, lineage(cls)))  # type: ignore[arg-type,var-annotated]
+    names = lineage(cls)
     # Of a manager, only the proxies pickle.
-    is_shared = any(map(_MULTIPROCESSING.fullmatch, names.values())) and "BaseManager" not in names
-    return is_shared or "AuthenticationString" in names
+    return any(map(_MULTIPROCESSING.match, names)) and not any(name.endswith(".BaseManager") for name in names)
 
 
 def is_from_a_script(function: types.FunctionType) -> bool:
@@ -89,7 +96,7 @@ def is_private_cache(owner: object, name: object) -> bool:
 
 def is_stand_in(cls: type) -> bool:
     """Whether it is the class of what `per_worker` returns, whose every attribute would make the real object."""
-    return ("nbsafe.tools.per_worker", "StandIn") in lineage(cls)
+    return "nbsafe.tools.per_worker.StandIn" in lineage(cls)
 
 
 def views_a_mapping(array: Any) -> bool:
@@ -99,7 +106,7 @@ def views_a_mapping(array: Any) -> bool:
 
 def seeding_code(obj: object) -> str | None:
     """Return the code that seeds a random generator. It is None for anything else, and for one without a state."""
-    return look_up(type(obj), GENERATORS) if ("random", "SystemRandom") not in lineage(type(obj)) else None
+    return look_up(type(obj), GENERATORS) if "random.SystemRandom" not in lineage(type(obj)) else None
 
 
 def is_generator(obj: object) -> bool:
@@ -108,11 +115,11 @@ def is_generator(obj: object) -> bool:
 
 def generator_state(generator: Any) -> int:
     """Return a number that changes with every draw."""
-    if ("random", "Random") in (names := lineage(type(generator))):
+    if "random.Random" in (names := lineage(type(generator))):
         return hash(sys.modules["random"].Random.getstate(generator))
-    if ("torch._C", "Generator") in names:
+    if "torch._C.Generator" in names:
         return hash(generator.get_state().numpy().tobytes())
-    is_legacy = ("numpy.random.mtrand", "RandomState") in names
+    is_legacy = "numpy.random.mtrand.RandomState" in names
     return hash(pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state))
 
 

@@ -32,7 +32,7 @@ from nbsafe.reductions import Reduction
 __all__ = ["Reopening", "register_reopener", "reopener_for"]
 
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
-_BUILT_IN: dict[tuple[str, str], Reopener] = {
+_BUILT_IN: dict[str, Reopener] = {
     name: reopener
     for module in (files, archives, maps, sqlite, hdf5, netcdf, lmdb, raster, pillow, arrow, media, genomics, engines)
     for name, reopener in module.REOPENERS.items()

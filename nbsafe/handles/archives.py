@@ -84,13 +84,13 @@ def _open_zip_member(archive: Any, name: str, password: bytes | None, position: 
     return member
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    ("gzip", "GzipFile"): _compressed("gzip", "fileobj"),
-    ("bz2", "BZ2File"): _compressed("bz2", "_fp"),
-    ("lzma", "LZMAFile"): _compressed("lzma", "_fp"),
-    ("zipfile", "ZipFile"): _plan_zip,
-    ("zipfile", "ZipExtFile"): _plan_zip_member,
-    ("tarfile", "TarFile"): _plan_tar,
-    ("numpy.lib.npyio", "NpzFile"): _plan_npz,
-    ("numpy.lib._npyio_impl", "NpzFile"): _plan_npz,
+REOPENERS: dict[str, Reopener] = {
+    "gzip.GzipFile": _compressed("gzip", "fileobj"),
+    "bz2.BZ2File": _compressed("bz2", "_fp"),
+    "lzma.LZMAFile": _compressed("lzma", "_fp"),
+    "zipfile.ZipFile": _plan_zip,
+    "zipfile.ZipExtFile": _plan_zip_member,
+    "tarfile.TarFile": _plan_tar,
+    "numpy.lib.npyio.NpzFile": _plan_npz,
+    "numpy.lib._npyio_impl.NpzFile": _plan_npz,
 }

@@ -57,12 +57,12 @@ def _open_safetensors(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     return importlib.import_module("safetensors").safe_open(*args, **options)
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    ("pyarrow.lib", "MemoryMappedFile"): _plan_file,
-    ("pyarrow.lib", "OSFile"): _plan_file,
-    ("pyarrow.lib", "IpcReadOptions"): _plan_read_options,
-    ("pyarrow.parquet.core", "ParquetFile"): _plan_parquet,
-    ("pyarrow.ipc", "RecordBatchFileReader"): _plan_ipc,
+REOPENERS: dict[str, Reopener] = {
+    "pyarrow.lib.MemoryMappedFile": _plan_file,
+    "pyarrow.lib.OSFile": _plan_file,
+    "pyarrow.lib.IpcReadOptions": _plan_read_options,
+    "pyarrow.parquet.core.ParquetFile": _plan_parquet,
+    "pyarrow.ipc.RecordBatchFileReader": _plan_ipc,
     # Its class is written in Rust, and has no module.
-    ("builtins", "safe_open"): _plan_safetensors,
+    "builtins.safe_open": _plan_safetensors,
 }

@@ -108,8 +108,8 @@ def _make_logger(options: tuple[Any, ...]) -> Any:
     return type(logger)(vars(logger)["_core"], *options)
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    **{(module, "DuckDBPyConnection"): _plan_duckdb for module in ("_duckdb", "duckdb", "duckdb.duckdb")},
-    ("onnxruntime.capi.onnxruntime_inference_collection", "InferenceSession"): _plan_session,
-    ("loguru._logger", "Logger"): _plan_logger,
+REOPENERS: dict[str, Reopener] = {
+    **{f"{module}.DuckDBPyConnection": _plan_duckdb for module in ("_duckdb", "duckdb", "duckdb.duckdb")},
+    "onnxruntime.capi.onnxruntime_inference_collection.InferenceSession": _plan_session,
+    "loguru._logger.Logger": _plan_logger,
 }

@@ -144,13 +144,13 @@ def _plan_socket(socket: Any) -> Reopening:
     )
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    ("_io", "FileIO"): _plan_raw,
-    ("_io", "BufferedReader"): _plan_buffered,
-    ("_io", "BufferedWriter"): _plan_buffered,
-    ("_io", "BufferedRandom"): _plan_buffered,
-    ("_io", "TextIOWrapper"): _plan_text,
-    ("_thread", "lock"): _plan_lock,
-    ("_thread", "RLock"): _plan_lock,
-    ("_socket", "socket"): _plan_socket,
+REOPENERS: dict[str, Reopener] = {
+    "_io.FileIO": _plan_raw,
+    "_io.BufferedReader": _plan_buffered,
+    "_io.BufferedWriter": _plan_buffered,
+    "_io.BufferedRandom": _plan_buffered,
+    "_io.TextIOWrapper": _plan_text,
+    "_thread.lock": _plan_lock,
+    "_thread.RLock": _plan_lock,
+    "_socket.socket": _plan_socket,
 }

@@ -69,9 +69,9 @@ def _open_variants(cls: Any, source: str, options: dict[str, Any], samples: list
     return file
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    ("pysam.libcalignmentfile", "AlignmentFile"): _reopener("AlignmentFile"),
-    ("pysam.libcbcf", "VariantFile"): _reopener("VariantFile"),
-    ("pysam.libctabix", "TabixFile"): _reopener("TabixFile"),
-    ("pysam.libcfaidx", "FastaFile"): _reopener("FastaFile"),
+REOPENERS: dict[str, Reopener] = {
+    "pysam.libcalignmentfile.AlignmentFile": _reopener("AlignmentFile"),
+    "pysam.libcbcf.VariantFile": _reopener("VariantFile"),
+    "pysam.libctabix.TabixFile": _reopener("TabixFile"),
+    "pysam.libcfaidx.FastaFile": _reopener("FastaFile"),
 }

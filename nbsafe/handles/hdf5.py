@@ -45,4 +45,4 @@ def _open_item(located: Located, options: dict[str, Any], name: str) -> Any:
     return _open(located, options)[name]
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {("h5py._hl.base", "HLObject"): _plan}
+REOPENERS: dict[str, Reopener] = {"h5py._hl.base.HLObject": _plan}

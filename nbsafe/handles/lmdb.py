@@ -180,8 +180,8 @@ def _plan_cursor(cursor: Any) -> Reopening:
 
 
 # The C extension gives its types no module. Nothing in `builtins` has these names.
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    (module, name): plan
+REOPENERS: dict[str, Reopener] = {
+    f"{module}.{name}": plan
     for module in ("builtins", "lmdb", "lmdb.cpython", "lmdb.cffi")
     for name, plan in {
         "Environment": _plan_environment,

@@ -174,4 +174,4 @@ def _map_part(located: Located, offset: int, size: int) -> memoryview:
     return memoryview(_map_file(located, offset - lead, size + lead, 0, mmap.ACCESS_COPY))[lead:]
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {("mmap", "mmap"): _plan_mapping, ("numpy", "ndarray"): plan_array}
+REOPENERS: dict[str, Reopener] = {"mmap.mmap": _plan_mapping, "numpy.ndarray": plan_array}

@@ -71,8 +71,8 @@ def _make_clahe(limit: float, grid: tuple[int, int], shift: int) -> Any:
     return clahe
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    ("soundfile", "SoundFile"): _plan_sound,
-    ("cv2", "VideoCapture"): _plan_video,
-    ("cv2", "CLAHE"): _plan_clahe,
+REOPENERS: dict[str, Reopener] = {
+    "soundfile.SoundFile": _plan_sound,
+    "cv2.VideoCapture": _plan_video,
+    "cv2.CLAHE": _plan_clahe,
 }

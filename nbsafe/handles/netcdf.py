@@ -114,12 +114,11 @@ def _plan_joined_variable(variable: Any) -> Reopening:
     return Reopening(planned.what.replace("files,", "variable in files,"), _plan_wrapper(variable).reduce)
 
 
-_MODULE = "netCDF4._netCDF4"
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    (_MODULE, "Dataset"): _plan_dataset,
-    (_MODULE, "Group"): _part("group", "groups"),
-    (_MODULE, "Variable"): _part("variable", "variables"),
-    (_MODULE, "Dimension"): _part("dimension", "dimensions"),
-    (_MODULE, "MFDataset"): _plan_many_files,
-    (_MODULE, "_Variable"): _plan_joined_variable,
+REOPENERS: dict[str, Reopener] = {
+    "netCDF4._netCDF4.Dataset": _plan_dataset,
+    "netCDF4._netCDF4.Group": _part("group", "groups"),
+    "netCDF4._netCDF4.Variable": _part("variable", "variables"),
+    "netCDF4._netCDF4.Dimension": _part("dimension", "dimensions"),
+    "netCDF4._netCDF4.MFDataset": _plan_many_files,
+    "netCDF4._netCDF4._Variable": _plan_joined_variable,
 }

@@ -52,7 +52,7 @@ def _open_font(content: bytes, *options: Any) -> Any:
     return ImageFont.truetype(io.BytesIO(content), *options)
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    ("PIL.ImageFile", "ImageFile"): _plan_image,
-    ("PIL.ImageFont", "FreeTypeFont"): _plan_font,
+REOPENERS: dict[str, Reopener] = {
+    "PIL.ImageFile.ImageFile": _plan_image,
+    "PIL.ImageFont.FreeTypeFont": _plan_font,
 }

@@ -33,4 +33,4 @@ def _open(source: Located | str, driver: str, options: dict[str, Any]) -> Any:
     return rasterio.open(source.verified() if isinstance(source, Located) else source, driver=driver, **options)
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {("rasterio._base", "DatasetBase"): _plan}
+REOPENERS: dict[str, Reopener] = {"rasterio._base.DatasetBase": _plan}

@@ -150,7 +150,7 @@ def _open_cursor(connection: Any) -> Any:
     return Unstarted(connection)
 
 
-REOPENERS: dict[tuple[str, str], Reopener] = {
-    ("sqlite3", "Connection"): _plan_connection,
-    ("sqlite3", "Cursor"): _plan_cursor,
+REOPENERS: dict[str, Reopener] = {
+    "sqlite3.Connection": _plan_connection,
+    "sqlite3.Cursor": _plan_cursor,
 }

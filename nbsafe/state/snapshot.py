@@ -268,12 +268,12 @@ def _classify(cls: type) -> str:
         if issubclass(cls, base):
             return kind
     names = kinds.lineage(cls)
-    if names[0] == ("numpy", "ndarray"):
+    if names[0] == "numpy.ndarray":
         return "array"
-    if ("_thread", "_local") in names:
+    if "_thread._local" in names:
         return "instance"
-    home = names[0][0]
-    if not scope.holds_data(home) or home == "_io" or names[0] in (("os", "_Environ"), ("random", "Random")):
+    home = introspect.module_name(cls)
+    if not scope.holds_data(home) or home == "_io" or names[0] in ("os._Environ", "random.Random"):
         return "none"
     has_slots = any(introspect.class_dict(base).get("__slots__") for base in introspect.mro(cls))
     return "instance" if has_slots or introspect.type_field(cls, "__dictoffset__") else "none"

@@ -178,29 +178,29 @@ def _make_lazy_import(name: str) -> object:
 
 
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
-_REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction]] = {
+_REDUCERS: dict[str, Callable[[Any], Reduction]] = {
     # cloudpickle drops the file name, and with it the source in tracebacks.
-    ("builtins", "code"): lambda code: (marshal.loads, (marshal.dumps(code),)),
-    ("builtins", "cell"): definitions.reduce_cell,
-    ("builtins", "property"): lambda p: (type(p), (p.fget, p.fset, p.fdel, p.__doc__), instance_dict(p) or None),
-    ("builtins", "memoryview"): lambda view: (_make_view, (view.tobytes(), view.format, view.shape)),
-    ("builtins", "mappingproxy"): lambda proxy: (types.MappingProxyType, (dict(proxy),)),
-    ("weakref", "ReferenceType"): _reduce_weak_reference,
-    ("weakref", "ProxyType"): _reduce_weak_proxy,
-    ("weakref", "CallableProxyType"): _reduce_weak_proxy,
-    ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
-    ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
-    ("_thread", "_local"): lambda local: (threading.local.__new__, (type(local),), dict(vars(local))),
-    ("annotationlib", "ForwardRef"): type_hints.reduce_forward_reference,
-    ("typing", "ForwardRef"): type_hints.reduce_forward_reference,
-    ("builtins", "lazy_import"): _reduce_lazy_import,
-    ("rdkit.Chem.rdchem", "Mol"): _reduce_molecule,
-    ("_struct", "Struct"): lambda packer: (type(packer), (packer.format,)),
-    ("random", "SystemRandom"): lambda source: (type(source), ()),
-    ("numba.core.dispatcher", "Dispatcher"): _reduce_numba_function,
-    ("torch.jit", "ScriptFunction"): _reduce_script,
-    ("torch.jit._script", "ScriptModule"): _reduce_script,
-    ("torch._C", "Generator"): _reduce_torch_generator,
+    "builtins.code": lambda code: (marshal.loads, (marshal.dumps(code),)),
+    "builtins.cell": definitions.reduce_cell,
+    "builtins.property": lambda p: (type(p), (p.fget, p.fset, p.fdel, p.__doc__), instance_dict(p) or None),
+    "builtins.memoryview": lambda view: (_make_view, (view.tobytes(), view.format, view.shape)),
+    "builtins.mappingproxy": lambda proxy: (types.MappingProxyType, (dict(proxy),)),
+    "weakref.ReferenceType": _reduce_weak_reference,
+    "weakref.ProxyType": _reduce_weak_proxy,
+    "weakref.CallableProxyType": _reduce_weak_proxy,
+    "weakref.WeakKeyDictionary": _reduce_weak_mapping,
+    "weakref.WeakValueDictionary": _reduce_weak_mapping,
+    "_thread._local": lambda local: (threading.local.__new__, (type(local),), dict(vars(local))),
+    "annotationlib.ForwardRef": type_hints.reduce_forward_reference,
+    "typing.ForwardRef": type_hints.reduce_forward_reference,
+    "builtins.lazy_import": _reduce_lazy_import,
+    "rdkit.Chem.rdchem.Mol": _reduce_molecule,
+    "_struct.Struct": lambda packer: (type(packer), (packer.format,)),
+    "random.SystemRandom": lambda source: (type(source), ()),
+    "numba.core.dispatcher.Dispatcher": _reduce_numba_function,
+    "torch.jit.ScriptFunction": _reduce_script,
+    "torch.jit._script.ScriptModule": _reduce_script,
+    "torch._C.Generator": _reduce_torch_generator,
 }
 
 

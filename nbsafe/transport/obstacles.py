@@ -21,27 +21,27 @@ _POOL = (
     "Its threads or processes exist only in the notebook's process.",
     "Remove it from the dataset: workers already load in parallel. Or: " + PER_WORKER,
 )
-_KNOWN: dict[tuple[str, str], tuple[str, str, str]] = {
-    ("builtins", "generator"): ("generator", *_GENERATOR),
-    ("builtins", "async_generator"): ("async generator", *_GENERATOR),
-    ("builtins", "coroutine"): ("coroutine", _RUNNING, "Await it in the notebook and keep its result."),
-    ("builtins", "frame"): ("frame", _RUNNING, "Keep the values that you need from it."),
-    ("builtins", "traceback"): ("traceback", _RUNNING, "Keep its text: traceback.format_tb(...)."),
-    ("_csv", "reader"): (
+_KNOWN: dict[str, tuple[str, str, str]] = {
+    "builtins.generator": ("generator", *_GENERATOR),
+    "builtins.async_generator": ("async generator", *_GENERATOR),
+    "builtins.coroutine": ("coroutine", _RUNNING, "Await it in the notebook and keep its result."),
+    "builtins.frame": ("frame", _RUNNING, "Keep the values that you need from it."),
+    "builtins.traceback": ("traceback", _RUNNING, "Keep its text: traceback.format_tb(...)."),
+    "_csv.reader": (
         "csv reader",
         _RUNNING,
         "Keep list(reader), or make the reader inside the dataset's __iter__.",
     ),
-    ("threading", "Thread"): ("thread", "A thread runs only in the process that started it.", PER_WORKER),
-    ("subprocess", "Popen"): ("subprocess", "It is a child of the notebook's process.", PER_WORKER),
-    ("concurrent.futures._base", "Executor"): ("executor", *_POOL),
-    ("multiprocessing.managers", "BaseManager"): (
+    "threading.Thread": ("thread", "A thread runs only in the process that started it.", PER_WORKER),
+    "subprocess.Popen": ("subprocess", "It is a child of the notebook's process.", PER_WORKER),
+    "concurrent.futures._base.Executor": ("executor", *_POOL),
+    "multiprocessing.managers.BaseManager": (
         "manager",
         "It looks after a process of the notebook's.",
         "Keep only what it made, such as manager.dict().",
     ),
-    ("multiprocessing.pool", "Pool"): ("pool", *_POOL),
-    ("torch.utils.data.dataloader", "_BaseDataLoaderIter"): (
+    "multiprocessing.pool.Pool": ("pool", *_POOL),
+    "torch.utils.data.dataloader._BaseDataLoaderIter": (
         "DataLoader iterator",
         _RUNNING,
         "Keep the loader or its dataset, and call iter() where it is used.",

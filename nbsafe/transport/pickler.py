@@ -315,16 +315,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
-_WAYS: dict[tuple[str, str], Way] = {
-    ("nbsafe.reductions", "Dispensable"): Pickler._dispensable_part,
-    ("builtins", "function"): Pickler._function,
-    ("builtins", "type"): Pickler._class,
-    ("builtins", "module"): Pickler._module,
-    ("functools", "_lru_cache_wrapper"): Pickler._cache,
-    ("enum", "Enum"): Pickler._enum_member,
-    ("_ctypes", "_CData"): Pickler._c_data,
-    ("torch", "Tensor"): Pickler._tensor,
-    ("torch.storage", "UntypedStorage"): Pickler._storage,
-    ("torch.storage", "TypedStorage"): Pickler._typed_storage,
-    **{("typing", name): Pickler._type_hint for name in type_hints.NAMED},
+_WAYS: dict[str, Way] = {
+    "nbsafe.reductions.Dispensable": Pickler._dispensable_part,
+    "builtins.function": Pickler._function,
+    "builtins.type": Pickler._class,
+    "builtins.module": Pickler._module,
+    "functools._lru_cache_wrapper": Pickler._cache,
+    "enum.Enum": Pickler._enum_member,
+    "_ctypes._CData": Pickler._c_data,
+    "torch.Tensor": Pickler._tensor,
+    "torch.storage.UntypedStorage": Pickler._storage,
+    "torch.storage.TypedStorage": Pickler._typed_storage,
+    **{f"typing.{name}": Pickler._type_hint for name in type_hints.NAMED},
 }

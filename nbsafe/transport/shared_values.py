@@ -87,7 +87,7 @@ def is_shared_ctype(obj: object) -> bool:
 
 def passes_only_at_a_start(value: Any) -> bool:
     """Whether it is a lock, a queue or shared memory, which no message to a running process can hold."""
-    return _is_memory_or_lock(value) or "multiprocessing.queues" in _homes_of(value)
+    return _is_memory_or_lock(value) or kinds.is_from(type(value), "multiprocessing.queues.")
 
 
 def for_a_pools_worker() -> dict[str, object]:
@@ -102,10 +102,6 @@ def _is_memory_or_lock(value: Any) -> bool:
         return bool(buffer_at(*memory.span_of(value)[1:], memory.arenas()))
     if torch is not None and type(value) is torch.Tensor:
         return memory.is_dense(value) and bool(buffer_at(value.data_ptr(), value.data_ptr() + 1, memory.arenas()))
-    if "_ctypes" in _homes_of(value):
-        return is_shared_ctype(value)
-    return bool(_homes_of(value) & {"multiprocessing.synchronize", "multiprocessing.sharedctypes"})
-
-
-def _homes_of(value: object) -> set[str]:
-    return {module for module, _ in kinds.lineage(type(value))}
+    return is_shared_ctype(value) or kinds.is_from(
+        type(value), "multiprocessing.synchronize.", "multiprocessing.sharedctypes."
+    )

@@ -120,6 +120,6 @@ def _is_data(value: Any) -> bool:
 def _is_a_handle(value: Any) -> bool:
     if is_a(value, type) or introspect.package_name(value) in ("torch", "PIL", "builtins"):
         return False
-    if ("numpy", "ndarray") in kinds.lineage(type(value)):
+    if "numpy.ndarray" in kinds.lineage(type(value)):
         return kinds.views_a_mapping(value)
     return handles.reopener_for(type(value)) is not None or obstacles.has_hidden_state(type(value))
