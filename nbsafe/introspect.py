@@ -6,7 +6,6 @@ Everything here reads the interpreter's own records instead.
 
 from __future__ import annotations
 
-import array
 import ctypes
 import dis
 import functools
@@ -219,8 +218,3 @@ def words_of(obj: object) -> ctypes.Array[ctypes.c_size_t]:
     count = type_field(type(obj), "__basicsize__") // ctypes.sizeof(ctypes.c_size_t)
     words: ctypes.Array[ctypes.c_size_t] = (ctypes.c_size_t * count).from_address(id(obj))
     return type(words).from_buffer_copy(words)
-
-
-def addresses_in(items: list[Any]) -> bytes:
-    """Return the addresses of a list's items, which change if any is replaced or moved."""
-    return array.array("Q", map(id, list.__iter__(items))).tobytes()

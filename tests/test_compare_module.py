@@ -3,7 +3,7 @@
 import pytest
 
 pytestmark = pytest.mark.core
-COMPARE = "from nbsafe.tools.compare_module import compare_module\nprint(result := compare_module('pipeline'))"
+COMPARE = "result = %nbsafe compare pipeline\nprint(result)"
 NOTEBOOK = """
     import pathlib
     pathlib.Path("labels.txt").write_text("cat dog")
@@ -33,4 +33,3 @@ def test_it_reports_what_a_script_cannot_import(spawn):
     assert "rows fails in a script: FileNotFoundError" in spawn.run(COMPARE, "assert not result")
     (spawn.folder / "pipeline.py").write_text("import no_such_library")
     assert "cannot import pipeline.py\n  ModuleNotFoundError" in spawn.run(COMPARE, "assert not result")
-    assert "No `%%worker_safe other` cell" in spawn.fails("compare_module('other')")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
 import re
 import sys
@@ -15,6 +14,7 @@ from nbsafe.graph import memory
 from nbsafe.introspect import is_a
 
 _Entry = TypeVar("_Entry")
+_MOST_BITS_OF_A_SEED = 96
 # `multiprocess` is the copy of multiprocessing that Hugging Face's datasets uses.
 _MULTIPROCESSING = re.compile(
     r"multiprocess(ing)?\.(.*\.)?((synchronize|queues|connection|sharedctypes|heap|managers)\.|AuthenticationString)"
@@ -123,9 +123,7 @@ def generator_state(generator: Any) -> int:
     return hash(pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state))
 
 
-def starts_with_text(value: Any) -> bool:
-    """Whether a value is a string, or a builtin container with one among its first items."""
-    if not is_a(value, dict) and not introspect.is_exactly(value, list, tuple, set, frozenset):
-        return type(value) is str
-    first = list(itertools.islice(dict.items(value) if is_a(value, dict) else value, 2))
-    return any(type(part) is str for item in first for part in (item if type(item) is tuple else (item,)))
+def was_given_no_seed(generator: Any) -> bool:
+    """Whether numpy drew a generator's seed from the system, which gives it 128 bits."""
+    entropy = getattr(getattr(getattr(generator, "bit_generator", None), "seed_seq", None), "entropy", 0)
+    return type(entropy) is int and entropy.bit_length() > _MOST_BITS_OF_A_SEED

@@ -29,6 +29,9 @@ _WRITER = re.compile(
     r"|(im)?write(_\w+|lines|rows?)?|tofile|dump|create_dataset|[A-Z]\w*Writer|open_memmap)"
     r"|(os|posix|nt)\.truncate|(shelve|dbm)\.open"
 )
+_DRAWS = re.compile(
+    r"(matplotlib\.pyplot|seaborn)\.(?!imread|get_cmap|cm\.|\w*palette|load_).*|.*\.(\w*plot|(im)?show|hist)(\..*)?"
+)
 _IN_MEMORY = re.compile(r"_?io\.(Bytes|String)IO|sys\.(__)?std|tqdm\.|yaml\.dump")
 # These are matched against its last part.
 _EXPORT = re.compile(r"to_(csv|json|parquet|pickle|feather|hdf|excel|netcdf|zarr|file|filename)")
@@ -45,16 +48,18 @@ def harmful_statement(tree: ast.Module, namespace: dict[str, Any]) -> ast.stmt |
     return None
 
 
-def harm_in(scopes: list[Scope]) -> tuple[str, ast.Call] | None:
-    """Return the first harm that this code could do, in words, with the call that does it."""
-    for scope in scopes:
-        for call in scope.calls:
-            if harm := _harm_of(call, scope):
-                return harm, call
-    return None
+def harm_in(scopes: list[Scope]) -> str:
+    """Return the first harm that this code could do, in words. It is empty if there is none."""
+    return next(filter(None, (of(call, scope) for scope in scopes for call in scope.calls)), "")
 
 
-def _harm_of(call: ast.Call, scope: Scope) -> str:
+def draws(call: ast.Call, scope: Scope) -> bool:
+    """Whether a call makes or shows a picture."""
+    return bool(_DRAWS.fullmatch(scope.dotted(call))) and not scope.is_users(call.func)
+
+
+def of(call: ast.Call, scope: Scope) -> str:
+    """Return the harm that one call could do, in words. It is empty if there is none."""
     dotted, name = scope.dotted(call), last_name(call)
     if _PROGRAM.fullmatch(dotted):
         return RUNS_A_PROGRAM

@@ -1,54 +1,38 @@
 """Watch each top-level statement as it runs, and add what it did to the history.
 
 The text alone misses too much: `configure(cfg)` changes `cfg`, and `steps.append(x)` changes every pipeline
-that holds `steps`. So the values that a statement can reach are surveyed before and after it. A name counts
-as changed if any object inside its value has. Where a survey cannot see everything, the text decides, and
-errs towards keeping a statement: one too many makes a file longer, and one too few makes it wrong.
+that holds `steps`. So the values that a statement can reach are surveyed before and after it. Where a survey
+cannot see, the text decides, and errs towards keeping a statement: one too many makes a file longer, and one too
+few makes it wrong.
 """
 
 from __future__ import annotations
 
 import ast
-import dataclasses
+import contextlib
 import os
 import pathlib
+import re
 import sys
 import types
 import weakref
-from collections import deque
-from collections.abc import Iterable
 from typing import Any
 
-from nbsafe import introspect, modules, origins
+from nbsafe import introspect, origins
 from nbsafe.graph import kinds
-from nbsafe.history import effects, flaws, lambdas, statements
-from nbsafe.history.imports import Import, imports_in
-from nbsafe.history.recorder import IPYTHONS_NAME, recorder
-from nbsafe.history.statements import Statement, root_name, running_nodes
-from nbsafe.history.steps import Flaw, Step, flaw_of, history
-from nbsafe.history.survey import survey
-from nbsafe.introspect import code_names, instance_dict, is_a, is_scalar
+from nbsafe.history import chance, edits, effects, flaws, harm, lambdas, outside, statements
+from nbsafe.history.recorder import recorder
+from nbsafe.history.scopes import Reach
+from nbsafe.history.statements import Statement, last_name, root_name
+from nbsafe.history.steps import Flaw, Step, before_replacements, flaw_of, history
+from nbsafe.history.writing import add_steps, is_changeable, versions
+from nbsafe.introspect import code_names, is_a, is_scalar
 from nbsafe.origins import notebook
 
-_IMPORT_PATH = "<sys.path>"
-# What a cell sets in these is about the notebook's own process.
-_NO_SETTINGS = frozenset({"sys", "os", "warnings", "logging", "matplotlib", "IPython", "nbsafe", "multiprocessing"})
 _MOST_NAMED_FILES = 24
-_HOMES_OF_DATA = frozenset({"builtins", "collections", "numpy", "pandas"})
-
-
-def is_changeable(name: str) -> bool:
-    value = notebook.namespace.get(name)
-    return not is_scalar(value) and not kinds.is_a_value(value) and not _library_of(name)
-
-
-def _library_of(name: str) -> str:
-    """The package of the module, or of the imported function or class, that a name stands for."""
-    value = notebook.namespace.get(name)
-    if is_a(value, types.ModuleType):
-        return str(instance_dict(value).get("__name__")).partition(".")[0]
-    is_imported = introspect.is_definition(value) and not origins.is_notebook_code(value)
-    return introspect.package_name(value) if is_imported else ""
+_RUN_BY_PYTHON = ("__getitem__", "__iter__", "__call__", "forward")
+_SOUNDS_RANDOM = re.compile(r"rand(?!om_split)|jitter|augment|dropout", re.IGNORECASE)
+_LOADER = "torch.utils.data.dataloader.DataLoader"
 
 
 class Run:
@@ -56,340 +40,289 @@ class Run:
 
     def __init__(self, statement: Statement) -> None:
         self.statement, node = statement, statement.node
-        self.code = statements.compiled(node)
-        is_lazy = sys.version_info >= (3, 14) or any(entry.name == "annotations" for entry in history.futures)
-        self.uses = statements.uses_of(node, self.code, lazy_annotations=is_lazy)
-        self.parts = list(running_nodes(node))
-        targets = [
-            p for p in self.parts if isinstance(p, (ast.Attribute, ast.Subscript)) and not isinstance(p.ctx, ast.Load)
-        ]
-        self.stored = set(map(root_name, targets)) & self.uses.at_once
-        self.bare_calls = [p.value for p in self.parts if isinstance(p, ast.Expr) and isinstance(p.value, ast.Call)]
-        self.receivers = {root_name(call) for call in self.bare_calls if isinstance(call.func, ast.Attribute)}
-        self.names, self.words = set(self.uses.at_once), set(code_names(self.code).words)
-        # The code that is sure to be called, as far as names can tell.
-        self.called = [self.code]
-
-    def begin(self) -> None:
-        computes = (ast.Call, ast.Attribute, ast.Subscript, ast.BinOp, ast.For, ast.comprehension, ast.With)
-        is_decorated = any(getattr(part, "decorator_list", None) for part in self.parts)
-        if is_decorated or (any(isinstance(part, computes) for part in self.parts) and not self._only_defines()):
-            self._follow_calls()
-        else:
-            recorder.note_unseen_changes(self.statement, self.names)
-        self._known = {key for name in self.names & recorder.surveys.keys() for key in recorder.surveys[name].marks}
-        self._streams, self._settings = effects.stream_states(), self._library_settings()
-        self._path, self._environment = list(sys.path), dict(instance_dict(os.environ)["_data"])
-        self._figures, self._watch = _open_figures(), effects.watching()
-        self.effects = self._watch.__enter__()
-
-    def _only_defines(self) -> bool:
-        return self.statement.kind == "definition" and not any(isinstance(part, ast.Call) for part in self.parts)
-
-    def _follow_calls(self) -> None:
-        """Add the globals of the notebook's code that the statement may call."""
-        looked: set[str] = set()
-        classes: list[type] = []
-        # A lambda in the statement may be called at once, as a sort key is.
-        self.names |= self.uses.later & notebook.namespace.keys() if self.statement.kind != "definition" else set()
-        functions: dict[types.FunctionType, None] = {}
-        while new := self.names - looked:
-            looked |= new
-            code: list[Any] = []
-            recorder.note_unseen_changes(self.statement, new, code)
-            classes += [found for found in code if is_a(found, type)]
-            methods = {method for cls in classes for method in introspect.methods(cls)}
-            free = [found for found in code if not is_a(found, type) and found not in methods]
-            while more := [f for f in (*free, *self._methods_named(classes)) if f not in functions]:
-                for function in more:
-                    functions[function] = None
-                    names = code_names(function.__code__)
-                    self.names.update(names.global_reads if origins.is_notebook_code(function) else ())
-                    self.words |= names.words
-                    is_sure = not function.__name__.startswith("__") or "init" in function.__name__
-                    self.called += introspect.code_objects(function.__code__) if is_sure else ()
-
-    def _methods_named(self, classes: list[type]) -> list[types.FunctionType]:
-        """Those that the code names, and those that Python or a library's base class calls."""
-        return [
-            method
-            for cls in classes
-            for name, member in introspect.class_dict(cls).items()
-            if name.startswith("__") or name in self.words or _is_inherited(cls, name)
-            for method in introspect.functions_in(member)
-        ]
-
-    def _library_settings(self) -> dict[str, object]:
-        """For a statement that is nothing but a call into a library: what that call could set."""
-        node = self.statement.node
-        package = _library_of(root_name(node.value)) if isinstance(node, ast.Expr) and self.bare_calls else ""
-        if not package or package in _NO_SETTINGS or "__main__" in package:
-            return {}
-        callee = effects.resolve(notebook.namespace, ast.unparse(self.bare_calls[0].func).split("."))
-        held = [callee.__self__] if type(callee) is types.MethodType else []
-        functions = introspect.functions_in(callee)
-        for depth in range(2):
-            values = [f.__globals__.get(name) for f in functions for name in f.__code__.co_names]
-            held += [value for value in values if not introspect.is_definition(value)]
-            functions = [value for value in values if type(value) is types.FunctionType][: 16 * (1 - depth)]
-        scalars = list(filter(is_scalar, held))
-        return {package: (recorder.native_settings(), scalars, [list(survey(value).marks.values()) for value in held])}
-
-    def _calls_native_code(self) -> bool:
-        if not self._settings or not self._settings.keys().isdisjoint((*sys.stdlib_module_names, "torch", "numpy")):
-            return False
-        callee = effects.resolve(notebook.namespace, ast.unparse(self.bare_calls[0].func).split("."))
-        return (
-            callable(callee)
-            and not introspect.functions_in(callee)
-            and not is_a(callee, type)
-            and not instance_dict(callee).get("__wrapped__")
+        self._uses = statement.uses(lazy_annotations=history.has_lazy_annotations)
+        # The globals that it may read or bind, and every word of the code that it may run.
+        self._names, self._bound = set(self._uses.at_once), set(statement.names)
+        self._words = set(self._uses.words)
+        self._follow_code()
+        self._older_code = {id(code) for code in self._code_in(self._names)}
+        reach = Reach(node, notebook.namespace)
+        self._scopes = reach.follow(
+            [c for c in self._code_in(self._names) if is_a(c, type)], self._implicit_methods(reach)
         )
+        self._calls = [(call, scope) for scope in self._scopes for call in scope.calls]
+        # Names are looked up now, since the statement may bind them anew.
+        self._harm = harm.harm_in(self._scopes)
+        self._draws = any(harm.draws(*call) for call in self._calls)
+        self._unrepeatable = chance.unrepeatable_call(self._scopes)
+        self._sets = [known for scope in self._scopes for known in chance.sets_gone_through(scope)]
+        self._stores = edits.Edits(self._scopes, counts_bare_calls=False)
+        self._edits = edits.Edits(self._scopes, counts_bare_calls=True)
+        for call, scope in self._calls:
+            given = (scope.value(k.value) for k in call.keywords if "cache" in str(k.arg))
+            effects.caches_given.update(os.path.abspath(path) + os.sep for path in _paths_among(given))
+        self._outside, self._streams = outside.Surroundings(), chance.Streams()
+        self._shown_before, self._figures = id(notebook.namespace.get("_")), _open_figures()
+        self._watch = contextlib.ExitStack()
+        self._effects = self._watch.enter_context(effects.watching())
+        if (statement.bare_call and self._edits.doubted - self._stores.doubted) or outside.library_called(statement):
+            self._watch.enter_context(effects.noting_prints(self._effects))
+
+    def _code_in(self, names: set[str]) -> list[Any]:
+        return [code for seen in recorder.seen(names) for code in seen.notebook_code()]
+
+    def _follow_code(self) -> None:
+        """Look at the names that the statement reads, and add those of the notebook's code that it may call."""
+        if self.statement.kind != "definition":  # A lambda may be called at once, as a sort key is.
+            self._names |= self._uses.later & notebook.namespace.keys()
+        recorder.note_unseen_changes(self.statement, self._names)
+        followed: set[types.FunctionType] = set()
+        while self.statement.computes and (new := self._functions_reached() - followed):
+            followed |= new
+            names = [code_names(function.__code__) for function in new]
+            self._words.update(*(each.words for each in names))
+            self._bound.update(*(each.global_writes for each in names))
+            read = {name for each in names for name in each.global_reads} - self._names
+            recorder.note_unseen_changes(self.statement, read)
+            self._names |= read
+
+    def _functions_reached(self) -> set[types.FunctionType]:
+        """Return the functions in reach. Of methods, only those that code names, or that Python or a library calls."""
+        code = self._code_in(self._names)
+        found = {each for each in code if not is_a(each, type)}
+        for cls in (each for each in code if is_a(each, type)):
+            library_bases = [base for base in introspect.mro(cls) if not origins.is_notebook_code(base)]
+            for name, member in introspect.members(cls).items():
+                is_inherited = any(name in introspect.class_dict(base) for base in library_bases)
+                if name.startswith("__") or name in self._words or is_inherited:
+                    found.update(filter(origins.is_notebook_code, introspect.functions_in(member)))
+                else:
+                    found.difference_update(f for f in introspect.functions_in(member) if f.__name__ not in self._words)
+        return found
+
+    def _implicit_methods(self, reach: Reach) -> tuple[str, ...]:
+        """Return the methods that run unnamed, if the statement indexes, iterates or calls a user's object."""
+        for part in reach.scopes[0].parts:
+            match part:
+                case ast.Subscript(ast.Name(name)) | ast.For(iter=ast.Name(name)) | ast.Call(ast.Name(name)):
+                    if self._code_in({name}) and not introspect.is_definition(notebook.namespace.get(name)):
+                        return _RUN_BY_PYTHON
+        return ()
 
     def finish(self, *, has_failed: bool) -> list[Step]:
-        self._watch.__exit__(None, None, None)
-        node, namespace = self.statement.node, notebook.namespace
-        self.has_shown_a_value = id(namespace.get("_")) != recorder.bindings.get("_", id(None))
-        rebound = recorder.rebound()
-        written = set() if has_failed else set(self.statement.names) & namespace.keys()
-        binds = rebound | (written if statements.is_simple(node) else set())
-        if isinstance(node, ast.AugAssign):
-            binds = rebound
-        # A branch or a loop may have bound a name to an object at the same address, or not have run at all.
-        kept = {name for name in written - binds if not is_scalar(namespace[name]) or isinstance(node, ast.AugAssign)}
-        code: list[Any] = []
-        for name in binds:
-            recorder.surveys.pop(name, None)
-        edits, changed = recorder.look_again(self.names | binds | kept, code)
-        unsure = {name for name in self.receivers & recorder.surveys.keys() if not recorder.surveys[name].is_whole}
-        unsure |= self._edited_beyond_a_sample() - binds
-        flaw = flaws.of_text(self.statement, self.uses.at_once)
-        flaw = flaws.failed(self.statement) if has_failed else flaw or self._flaw_in_running(binds, changed)
+        """Add the statement's steps to the history, and return them."""
+        self._watch.close()
+        binds, unsure = self._names_bound(has_failed)
+        doubted_parts = self._parts_changed(self._edits if self._is_for_an_effect() else self._stores)
+        stored_parts = self._parts_changed(self._stores)
+        changed = self._survey_after(binds, unsure)
+        step = Step(self.statement, frozenset(binds), stored=frozenset(self._edits.spelled | self._edits.doubted))
+        if has_failed:
+            step.flaw = flaws.because(self.statement, "stopped half way")
+        else:
+            step.flaw = flaws.of_text(self.statement, self._uses.at_once) or self._flaw_in_running(binds)
+        if step.flaw and step.flaw.cause.endswith(flaws.TRAINS):
+            doubted_parts = stored_parts.union(*(seen.weights for seen in recorder.seen(self._names)))
+        elif self._draws or "picture" in self._effects.kinds:
+            doubted_parts = stored_parts
+        in_text = recorder.holders_of(doubted_parts) | unsure
+        in_text.update(filter(is_changeable, self.statement.stored & self._uses.at_once))
+        observed = recorder.holders_of(changed)
+        recorder.look_again(observed - recorder.just_seen)
         # Looking at a sample may fill a cache, and showing it must not spoil the dataset.
-        self.merely_read = edits - binds - self._acted_on() | unsure - edits
-        edits = edits - self.merely_read if flaw else edits | unsure
-        edits |= kept | set(filter(is_changeable, self.stored))
+        self.merely_read = set(filter(_gives_samples, observed - in_text - binds))
         # Whatever is done with a file or an iterator may move it on, which no survey shows.
-        edits |= {name for name in self.uses.at_once - binds if _is_an_iterator(namespace.get(name))}
-        step = Step(
-            self.statement, frozenset(binds), frozenset(edits), frozenset(self.stored | self.receivers), flaw=flaw
-        )
-        step.reads = self.versions(self.names | kept)
-        step.reads_input = "read" in self.effects.kinds or not self.words.isdisjoint(("environ", "getenv"))
-        step.variables = frozenset(self.words & recorder.variables_set)
-        step.lambdas = {at: weakref.ref(f) for at, f in lambdas.made_by(self.statement, code, self._known).items()}
-        self._add_state_outside_names(step)
-        added = self.add_steps(step)
-        for name in binds - namespace.keys():
-            del history.made_by[name]
+        iterators = {name for name in self._uses.at_once - binds if _is_an_iterator(notebook.namespace.get(name))}
+        step.edits = frozenset(in_text | observed | iterators)
+        step.reads = versions(self.statement, self._names | unsure, self._uses.at_once)
+        self._describe(step)
+        self._add_draws(step)
+        if step.flaw or flaw_of(step.needs):
+            step.edits -= self.merely_read
+        self._outside.add_changes(step, has_shown=self._has_shown())
+        self._note_replacement(step)
+        added = add_steps(step, self._uses)
+        for name in binds - notebook.namespace.keys():
+            history.made_by.pop(name, None)
         return added
 
-    def _edited_beyond_a_sample(self) -> set[str]:
-        """The data that is too large to survey, if the statement's text says that it may change an item."""
-        large = {n for n in self.uses.at_once & recorder.surveys.keys() if not recorder.surveys[n].is_whole}
-        data = {name for name in large if introspect.package_name(notebook.namespace.get(name)) in _HOMES_OF_DATA}
-        called = [step for call in self.bare_calls for step in history.made_by.get(root_name(call), [])[:1]]
-        nodes = [self.statement.node, *(step.statement.node for step in called if step.is_definition)]
-        return data if data and any(map(statements.stores_into_what_it_is_given, nodes)) else set()
+    def _names_bound(self, has_failed: bool) -> tuple[set[str], set[str]]:
+        """Return the names that it bound, and those that it may have bound to an object at the same address."""
+        node, namespace = self.statement.node, notebook.namespace
+        is_open_ended = "*" in self._bound or not self._names.isdisjoint(flaws.COMPUTED_NAMES)
+        binds = recorder.rebound(None if is_open_ended else self._bound)
+        written = set() if has_failed else self._bound & namespace.keys()
+        if statements.is_simple(node) and not isinstance(node, ast.AugAssign):
+            binds |= written.intersection(self.statement.names)
+        return binds, {name for name in written - binds if not is_scalar(namespace[name])}
 
-    def _acted_on(self) -> set[str]:
-        """The names that the statement does more with than index, call, measure or iterate."""
-        harmless: set[ast.AST] = set()
-        for part in self.parts:
-            match part:
-                case ast.Call(ast.Name("len" | "iter" | "print" | "list" | "enumerate" | "tqdm"), arguments):
-                    harmless.update(arguments)
-                case (
-                    ast.Subscript(seen, ctx=ast.Load())
-                    | ast.For(iter=seen)
-                    | ast.comprehension(iter=seen)
-                    | ast.Call(seen)
-                ):
-                    harmless.add(seen)
-        named = {part.id for part in self.parts if isinstance(part, ast.Name) and part not in harmless}
-        handed = {
-            key
-            for name in (named | (self.names - self.uses.at_once)) & recorder.surveys.keys()
-            for key in recorder.surveys[name].marks
+    def _has_shown(self) -> bool:
+        return id(notebook.namespace.get("_")) != self._shown_before or "output" in self._effects.kinds
+
+    def _is_for_an_effect(self) -> bool:
+        """Whether its bare calls are edits. One that shows something is a look, unless it answers as an edit does."""
+        if not self.statement.bare_call or len(self._scopes) > 1 or not self._has_shown():
+            return True
+        shown, receiver = notebook.namespace.get("_"), root_name(self.statement.bare_call)
+        is_a_count = type(shown) is int and any(seen.has_compiled_state for seen in recorder.seen([receiver]))
+        return "output" not in self._effects.kinds and (is_a_count or shown is notebook.namespace.get(receiver))
+
+    def _parts_changed(self, in_text: edits.Edits) -> set[int]:
+        """Return the parts of values that these edits may have changed unseen."""
+        # A batch is no part of its loader.
+        doubted = [name for name in in_text.doubted if _LOADER not in _lineage_of(name) and is_changeable(name)]
+        parts = in_text.objects.union(*(seen.blind | seen.unexplored for seen in recorder.seen(doubted)))
+        return parts.union(*(seen.unexplored - seen.marks.keys() for seen in recorder.seen(in_text.spelled)))
+
+    def _survey_after(self, binds: set[str], unsure: set[str]) -> set[int]:
+        """Look at the values again, and return the parts that have changed."""
+        taken_from = recorder.seen(edits.sources(self.statement.node))
+        for name in binds:
+            recorder.surveys.pop(name, None)
+        recorder.just_seen = self._names | binds | unsure
+        changed = recorder.look_again(recorder.just_seen)
+        # A new value may hold parts of an older one that neither survey reaches.
+        for name in binds & recorder.surveys.keys():
+            new = recorder.surveys[name]
+            if self._calls and _is_numbers(name):
+                continue
+            for source in taken_from:
+                new.unexplored |= source.unexplored
+                if new.weights:
+                    new.weights |= source.weights
+        return changed
+
+    def _flaw_in_running(self, binds: set[str]) -> Flaw | None:
+        seen, surveys = self._effects, recorder.seen(self._names | binds)
+        if self._calls:
+            texts = [*_paths_among(map(notebook.namespace.get, self._names)), *self._uses.words]
+            seen.add_named_files([text for text in texts if "." in text][:_MOST_NAMED_FILES])
+        called = {last_name(call) for call, _ in self._calls}
+        is_fitted = called & {"fit", "step"} or any(
+            scope.dotted(call).endswith("Trainer.train") for call, scope in self._calls
+        )
+        results = recorder.seen(binds | self._edits.spelled | self._edits.doubted)
+        causes = {
+            flaws.TRAINS: "backward" in called or (is_fitted and any(each.weights for each in surveys)),
+            "downloads": seen.has_downloaded,
+            harm.WRITES: seen.has_written,
+            harm.RUNS_A_PROGRAM: seen.has_run_a_program,
+            flaws.PLOTS: self._draws or "picture" in seen.kinds or _open_figures() - self._figures,
+            self._harm: self._harm,
+            "goes through a set of strings, whose order differs in each process": any(self._sets)
+            or (self._sets and any(each.has_text for each in results)),
         }
-        return {name for name, seen in recorder.surveys.items() if not handed.isdisjoint(seen.marks)}
+        for cause, holds in causes.items():
+            if holds:
+                return flaws.because(self.statement, cause)
+        if "temporary" in seen.kinds and called & {"mkdtemp", "TemporaryDirectory"}:
+            self._unrepeatable = "tempfile.mkdtemp"
+        if "default_rng" in called and any(each.has_unseeded_generator for each in recorder.seen(binds)):
+            self._unrepeatable = "numpy.random.default_rng"
+        if self._unrepeatable:
+            return flaws.differs_each_time(self.statement, self._unrepeatable)
+        return self._flaw_in_reading(binds)
 
-    def _flaw_in_running(self, binds: set[str], changed: set[int]) -> Flaw | None:
-        values = [notebook.namespace.get(name) for name in self.names]
-        texts = [os.fspath(v) for v in values if introspect.is_exactly(v, str, pathlib.PosixPath, pathlib.WindowsPath)]  # type: ignore[arg-type]
-        if len(self.called) > 1 or any(isinstance(part, ast.Call) for part in self.parts):
-            self.effects.add_named_files([text for text in (*texts, *self.words) if "." in text][:_MOST_NAMED_FILES])
-        surveys = [recorder.surveys[name] for name in (self.names | binds) & recorder.surveys.keys()]
-        if any(key in changed or key not in self._known for seen in surveys for key in seen.trained):
-            return flaws.trains(self.statement)
-        if _open_figures() - self._figures:
-            self.effects.kinds.add("picture")
-        if flaw := flaws.of_effects(self.statement, self.effects):
-            return flaw
-        if function := effects.calls_in(self.called)[1]:
-            return flaws.differs_each_time(self.statement, function)
-        if (
-            any(recorder.surveys[name].has_unseeded_generator for name in binds & recorder.surveys.keys())
-            and "default_rng" in self.words
-        ):
-            return flaws.differs_each_time(self.statement, "numpy.random.default_rng")
-        sources = flaws.sets_gone_through(self.statement.node)
-        sources += [argument for call in self.bare_calls if _keeps_order(call) for argument in call.args]
-        if any(self._may_be_set_of_strings(source, binds | self.receivers) for source in sources):
-            return flaws.set_order(self.statement)
+    def _flaw_in_reading(self, binds: set[str]) -> Flaw | None:
+        relative = [path for path in self._effects.inputs if not os.path.isabs(path)]
+        if relative and not os.path.samefile(os.curdir, notebook.folder):
+            fix = f"give its whole path, {os.path.abspath(relative[0])!r}"
+            return flaws.because(self.statement, f"reads {relative[0]} after a change of folder", fix)
+        for cls in (code for code in self._code_in(binds) if is_a(code, type) and self._effects.inputs):
+            name = introspect.short_name(cls)
+            if id(cls) not in self._older_code and notebook.namespace.get(name) is cls and name not in binds:
+                self._names.add(name)  # It was unpickled, which needs its class.
+                if introspect.module_name(cls) == "__main__":
+                    fix = f"put %%worker_safe above the cell that defines {name}, run it, and save the object again"
+                    return flaws.because(self.statement, f"loads a {name}, which was saved as the notebook's", fix)
         return None
 
-    def _may_be_set_of_strings(self, source: ast.expr, binds: set[str]) -> bool:
-        is_combined = isinstance(source, ast.BinOp)
-        while isinstance(source, ast.BinOp):
-            source = source.left
-        makers = ("set", "frozenset", "keys") if is_combined else ("set", "frozenset")
-        is_spelled = isinstance(source, (ast.Set, ast.SetComp)) or (
-            isinstance(source, ast.Call) and statements.last_name(source) in makers
-        )
-        live = notebook.namespace.get(getattr(source, "id", ""))
-        # A set that has no name is gone by now, so what was made from it has to tell whether it held strings.
-        samples = (
-            [notebook.namespace.get(name) for name in binds]
-            if is_spelled
-            else [live] * introspect.is_exactly(live, set, frozenset)
-        )
-        return any(map(kinds.starts_with_text, samples))
+    def _describe(self, step: Step) -> None:
+        """Fill in what the planner needs to place a step."""
+        results = recorder.seen(step.binds)
+        step.inputs = {os.path.abspath(path): stamp for path, stamp in self._effects.inputs.items() if stamp}
+        step.reads_input = "read" in self._effects.kinds or not self._words.isdisjoint(("environ", "getenv"))
+        has_loop = any(isinstance(part, (ast.For, ast.While)) for scope in self._scopes[1:] for part in scope.parts)
+        is_large = any(seen.blind or seen.unexplored for seen in results) or any(map(_gives_samples, step.binds))
+        step.makes_data = bool(self._calls) and (has_loop or is_large)
+        step.variables = frozenset(self._words & recorder.variables_set)
+        made = lambdas.made_by(self.statement, self._code_in(set(step.binds | step.edits)), self._older_code)
+        step.lambdas = {node: weakref.ref(function) for node, function in made.items()}
 
-    def _add_state_outside_names(self, step: Step) -> None:
-        """The random generators, the import path, the environment and libraries' settings."""
-        moved = {name for name, state in effects.stream_states().items() if self._streams.get(name, state) != state}
-        # numpy imports its generator only when a statement first names it.
-        moved |= {"<numpy>"} if "<numpy>" not in self._streams and effects.has_numpy_drawn() else set()
-        seeds = effects.calls_in(self.called)[0] if self.bare_calls or moved else set()
+    def _add_draws(self, step: Step) -> None:
+        """Record the shared random generators as names that the step reads, binds or changes."""
+        moved = self._streams.moved()
         if self.statement.kind == "import":
             # The names are right whatever was drawn. A later draw is not, since a sidecar makes its imports first.
             for stream in moved:
                 history.add(
                     Step(self.statement, edits=frozenset([stream]), flaw=flaws.unseeded(self.statement, stream))
                 )
-            moved = set()
-        seeded = (seeds & effects.stream_states().keys()) | set(filter(effects.is_freshly_seeded, moved))
+            return
+        seeded = chance.seeded_in(self._scopes) | set(filter(chance.is_freshly_seeded, moved))
         for stream in sorted(moved - seeded):
-            step.reads[stream] = history.made_by.get(stream, [])
-            if not step.reads[stream] or flaw_of(step.reads[stream]):
+            if (earlier := history.made_by.get(stream)) and not flaw_of(earlier):
+                step.reads[stream] = earlier
+                continue
+            if not (stream == "<torch>" and self._reads_a_loader_in_order()):
                 step.flaw = step.flaw or flaws.unseeded(self.statement, stream)
+            step.has_idle_draws = True
+            moved.remove(stream)
         step.binds |= seeded
         step.edits |= moved
-        now = instance_dict(os.environ)["_data"]
-        recorder.variables_set.update(os.fsdecode(name) for name, _ in now.items() - self._environment.items())
-        if step.flaw or flaw_of(step.needs) or moved or seeded or self.statement.kind == "import":
-            return
-        if added := {entry for entry in sys.path if entry not in self._path and type(entry) is str and entry}:
-            recorder.folders_added.update(os.path.abspath(entry) + os.sep for entry in added)
-            step.edits |= {_IMPORT_PATH}
-        packages = set(map(_library_of, self.stored)) | {
-            p for p, state in self._library_settings().items() if state != self._settings.get(p, state)
-        }
-        if not (packages or step.edits or step.reads_input or self.has_shown_a_value) and self._calls_native_code():
-            packages = set(self._settings)
-            path = ast.unparse(self.bare_calls[0].func)
-            # The methods of a list or a dict are compiled too, but a library's snapshot sees what they do.
-            if not is_a(effects.resolve(notebook.namespace, path.split(".")[:-1]), (list, dict, set, deque)):
-                recorder.hidden_settings[path] = min(packages), self.statement
-        step.edits |= {f"<settings of {package}>" for package in packages - _NO_SETTINGS - {""}}
 
-    def versions(self, names: Iterable[str]) -> dict[str, list[Step]]:
-        """The steps behind these names, and behind the settings of the libraries among them."""
-        wanted = [*names, *settings_behind(names)]
-        found = {name: history.made_by[name] for name in wanted if name in history.made_by}
-        for name in self.uses.at_once - found.keys():
-            is_new = name in self.statement.names and not IPYTHONS_NAME.fullmatch(name)
-            if origins.hides_builtin(name) and not is_new and name != "get_ipython":
-                found[name] = [Step(self.statement, flaw=flaws.no_source(name))]
-        return found
+    def _reads_a_loader_in_order(self) -> bool:
+        """Whether its only draws gave seeds to loaders in which nothing seems to use them."""
+        classes = {name for seen in recorder.seen(self._names) for name in seen.classes}
+        options = [(k.arg, scope.value(k.value)) for call, scope in self._calls for k in call.keywords]
+        is_shuffled = any(name in ("shuffle", "sampler") and value is not False for name, value in options)
+        if is_shuffled or any(map(_SOUNDS_RANDOM.search, classes | self._words)):
+            return False
+        return (_LOADER in classes or "DataLoader" in self._words) and self._streams.has_only_seeded_loaders()
 
-    def add_steps(self, step: Step) -> list[Step]:
-        node = self.statement.node
-        step.later, step.annotated = self.uses.later, self.uses.annotated
-        step.omitted = tuple(filter(statements.only_shows, statements.inner_statements(node)))
-        steps = [step]
-        if isinstance(node, (ast.Import, ast.ImportFrom)) and not step.flaw:
-            steps = list(self._imports(step))
-        elif step.flaw or flaw_of(step.needs):
-            steps += self._what_survives(step)
-        for each in steps:
-            history.add(each)
-        return steps
-
-    def _imports(self, step: Step) -> Iterable[Step]:
-        for entry in imports_in(self.statement.node):
-            if entry.module == "__future__":
-                history.futures.add(entry)
-                continue
-            starred = step.binds or {
-                n for n in notebook.namespace if Import(entry.module, n, n).value() is notebook.namespace[n]
-            }
-            for each in [Import(entry.module, name, name) for name in starred] if entry.name == "*" else [entry]:
-                earlier = [other.imported for other in history.made_by.get(each.name, [])]
-                # `import a.b` and `import a.c` are both needed.
-                adds = earlier and all(
-                    other and not other.attribute and not other.is_renamed for other in (*earlier, each)
-                )
-                yield _import_step(step, each, is_edit=bool(adds))
-
-    def _what_survives(self, step: Step) -> list[Step]:
-        """Of a statement that cannot be repeated: the modules that it imported, and what an `if` or `try` defined."""
-        node, survivors = self.statement.node, []
-        if statements.blocks(node) and self.statement.kind != "other" and step.flaw != flaws.failed(self.statement):
-            omitted = tuple(filter(statements.is_side_effect, statements.leaves(node)))
-            rest = Run(dataclasses.replace(self.statement, node=statements.without(node, omitted)))
-            lost = {name for leaf in omitted for name in statements.bound_names(leaf)}
-            if omitted and not lost & rest.uses.at_once:
-                binds = step.binds.intersection(statements.bound_names(rest.statement.node)) - lost
-                survivors.append(
-                    Step(
-                        self.statement,
-                        binds,
-                        reads=rest.versions(rest.uses.at_once),
-                        later=rest.uses.later,
-                        omitted=omitted,
-                    )
-                )
-        for name in step.binds.difference(*(other.binds for other in survivors)):
-            held = instance_dict(notebook.namespace.get(name))
-            if is_a(notebook.namespace.get(name), types.ModuleType) and held.get("__spec__"):
-                survivors.append(_import_step(step, Import(held["__name__"], "", name), is_edit=False))
-        return survivors
+    def _note_replacement(self, step: Step) -> None:
+        """Recognize `cfg.size = 4`, which does not depend on the assignments just before it."""
+        match self.statement.node:
+            case ast.Assign([ast.Attribute(owner) | ast.Subscript(owner, ast.Constant()) as target], value):
+                is_plain = id(self._scopes[0].value(owner)) in self._stores.objects and len(self._scopes) == 1
+                read = {part.id for part in ast.walk(value) if isinstance(part, ast.Name)}
+                name = root_name(target)
+                is_alone = all(each.isidentifier() for each in step.edits) and not step.binds and not self._calls
+                if is_plain and is_alone and not read & step.edits and step.edits == {name} and name in step.reads:
+                    step.replaces = ast.unparse(target)
+                    step.reads[name] = before_replacements(step.reads[name], step.replaces)
 
 
-def _keeps_order(call: ast.Call) -> bool:
-    """Whether it adds its argument's items to a list or a dict, in the order in which they come."""
-    match call.func:
-        case ast.Attribute(ast.Name(receiver), "update" | "extend"):
-            return is_a(notebook.namespace.get(receiver), (list, dict))
-    return False
+def _paths_among(values: Any) -> list[str]:
+    return [
+        os.fspath(value)
+        for value in values
+        if introspect.is_exactly(value, str, pathlib.PosixPath, pathlib.WindowsPath)
+    ]
 
 
-def _import_step(whole: Step, entry: Import, *, is_edit: bool) -> Step:
-    name = frozenset([entry.name])
-    step = Step(whole.statement, frozenset() if is_edit else name, name, imported=entry)
-    if modules.file_of(sys.modules.get(entry.module)).startswith(tuple(recorder.folders_added)):
-        step.reads[_IMPORT_PATH] = history.made_by[_IMPORT_PATH]
-    return step
+def _lineage_of(name: str) -> list[str]:
+    return kinds.lineage(type(notebook.namespace.get(name)))
+
+
+def _is_numbers(name: str) -> bool:
+    return introspect.package_name(notebook.namespace.get(name)) in (
+        "numpy",
+        "pandas",
+    ) or "torch.Tensor" in _lineage_of(name)
+
+
+def _gives_samples(name: str) -> bool:
+    """Whether a name holds a loader, or a dataset of any kind."""
+    method = introspect.class_attribute(type(notebook.namespace.get(name)), "__getitem__")
+    return origins.is_users_code(method) or any(each.endswith(("Dataset", "DataLoader")) for each in _lineage_of(name))
 
 
 def _is_an_iterator(value: object) -> bool:
-    """The user's own keep their position in attributes, which a survey does show."""
+    """Whether it keeps a position that no survey shows. The user's own iterators keep theirs in attributes."""
     method = introspect.class_attribute(type(value), "__next__")
     return method is not introspect.MISSING and not origins.is_users_code(method)
 
 
 def _open_figures() -> set[int]:
-    pyplot = sys.modules.get("matplotlib.pyplot")
-    return set(pyplot.get_fignums()) if hasattr(pyplot, "get_fignums") and pyplot else set()
-
-
-def _is_inherited(cls: type, name: str) -> bool:
-    return any(
-        name in introspect.class_dict(base) for base in introspect.mro(cls) if not origins.is_notebook_code(base)
-    )
-
-
-def settings_behind(names: Iterable[str]) -> set[str]:
-    return {f"<settings of {_library_of(name)}>" for name in names} & history.made_by.keys()
+    return set(getattr(sys.modules.get("matplotlib.pyplot"), "get_fignums", list)())

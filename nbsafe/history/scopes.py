@@ -37,6 +37,10 @@ class Scope:
         self.parts = list(self._running(node))
         self.calls = [part for part in self.parts if isinstance(part, ast.Call)]
         self.imported = imported_in(self.parts)
+        # The scopes that call this one, each with the expressions that it gives to the parameters.
+        self.callers: list[tuple[Scope, dict[str, ast.expr]]] = []
+        self.aliases: dict[str, list[ast.expr]] | None = None
+        self._bare_calls = {part.value for part in self.parts if isinstance(part, ast.Expr)}
         self.assigned: dict[str, ast.expr] = {}
         for part in self.parts:
             match part:
@@ -86,7 +90,15 @@ class Scope:
 
     def is_bare(self, call: ast.Call) -> bool:
         """Whether a call is a statement of its own."""
-        return any(isinstance(part, ast.Expr) and part.value is call for part in self.parts)
+        return call in self._bare_calls
+
+    def is_local(self, name: str) -> bool:
+        return name.partition(".")[0] in self._locals
+
+    def is_none(self, node: ast.expr) -> bool:
+        """Whether an expression is None, or a parameter to which a caller gives None."""
+        given = ((caller, found[node.id]) for caller, found in self.callers if getattr(node, "id", "") in found)  # type: ignore[attr-defined]
+        return self.value(node) is None or any(caller.value(argument) is None for caller, argument in given)
 
     def dotted(self, node: ast.expr, depth: int = 3) -> str:
         """Spell an expression by where it comes from: `io.BytesIO.write` for `buffer.write`."""
@@ -111,7 +123,8 @@ def imported_in(parts: Iterable[ast.AST]) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def _assigned_in(node: ast.AST) -> set[str]:
-    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+    stored = {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+    return stored - {name for part in ast.walk(node) if isinstance(part, ast.Global) for name in part.names}
 
 
 def _full_name(value: Any) -> str:
@@ -119,7 +132,7 @@ def _full_name(value: Any) -> str:
         return ""
     if is_a(value, types.ModuleType):
         return str(instance_dict(value).get("__name__"))
-    if type(value) is types.BuiltinFunctionType:
+    if type(value) is types.BuiltinFunctionType or "cython_function" in introspect.short_name(value):
         return f"{value.__module__}.{value.__name__}"
     if type(value) is types.MethodType:
         return _full_name(value.__func__)
@@ -134,7 +147,7 @@ class Reach:
         self.scopes = [Scope(node, namespace)]
         self._namespace = namespace
         self._classes: dict[int, type] = {}
-        self._entered: set[tuple[ast.AST, str]] = set()
+        self._entered: dict[tuple[ast.AST, str], Scope] = {}
         self._written = _definitions_in(module) if module else {}
         self._imported = imported_in(module.body) if module else {}
 
@@ -160,7 +173,8 @@ class Reach:
                 # A function that is handed on may be called, as by `map`. A constructor only keeps it.
                 is_code = isinstance(argument, (ast.Name, ast.Attribute)) and not is_a(scope.value(call.func), type)
                 if is_code and (introspect.functions_in(scope.value(argument)) or last_name(argument) in self._written):
-                    self._enter_named(argument, scope)
+                    # Its parameters may then be given anything that this call has.
+                    self._enter_named(argument, scope, ast.Call(call.func, [ast.Starred(call)], []))
         for part in scope.parts:
             for decorator in getattr(part, "decorator_list", ()):
                 self._enter_named(decorator, scope)
@@ -200,31 +214,34 @@ class Reach:
                     self._enter(node, function.__globals__, call, scope)
 
     def _enter(self, node: Function, namespace: dict[str, Any], call: ast.Call | None, caller: Scope | None) -> None:
-        arguments = _arguments(node.args, call, caller)
+        given = _expressions_given(node, call) if call else {}
+        arguments = dict.fromkeys((part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)), MISSING)
+        for name, argument in given.items():
+            is_handed_on = caller and isinstance(argument, ast.Name) and caller.is_local(argument.id)
+            if caller and (isinstance(argument, ast.Constant) or is_handed_on):
+                arguments[name] = caller.value(argument)
         key = node, repr(arguments)
         if key not in self._entered and len(self.scopes) < _MOST_SCOPES:
-            self._entered.add(key)
-            self.scopes.append(Scope(node, namespace, arguments))
+            self._entered[key] = Scope(node, namespace, arguments)
+            self.scopes.append(self._entered[key])
+        if caller and key in self._entered:
+            self._entered[key].callers.append((caller, given))
 
 
-def _arguments(parameters: ast.arguments, call: ast.Call | None, caller: Scope | None) -> dict[str, Any]:
-    """Give each parameter the literal that the call or a default gives it, or else MISSING."""
+def _expressions_given(function: Function, call: ast.Call) -> dict[str, ast.expr]:
+    """Return the expression that a call, or else a default, gives to each of a function's parameters."""
+    parameters = function.args
     positional = [parameter.arg for parameter in (*parameters.posonlyargs, *parameters.args)]
     by_keyword = [parameter.arg for parameter in parameters.kwonlyargs]
-    found = dict.fromkeys([*positional, *by_keyword], MISSING)
-    if not call or not caller or any(isinstance(a, ast.Starred) for a in call.args):
-        return found
-    given: dict[str | None, ast.expr | None] = dict(zip(by_keyword, parameters.kw_defaults, strict=True))
+    if any(isinstance(a, ast.Starred) for a in call.args) or any(k.arg is None for k in call.keywords):
+        return dict.fromkeys([*positional, *by_keyword], call)
+    given = {name: default for name, default in zip(by_keyword, parameters.kw_defaults, strict=True) if default}
     given.update(zip(reversed(positional), reversed(parameters.defaults), strict=False))
     given.update(zip([name for name in positional if name not in ("self", "cls")], call.args, strict=False))
-    given.update((keyword.arg, keyword.value) for keyword in call.keywords)
-    if None not in given:  # which stands for `**options`
-        for name in found:
-            node = given.get(name)
-            is_handed_on = isinstance(node, ast.Name) and caller.is_function and node.id not in caller.namespace
-            if node and (isinstance(node, ast.Constant) or is_handed_on):
-                found[name] = caller.value(node)
-    return found
+    given.update((str(keyword.arg), keyword.value) for keyword in call.keywords)
+    if "self" in positional and getattr(function, "name", "") not in _CONSTRUCTORS:
+        given["self"] = call.func
+    return given
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nbsafe.introspect import code_names
+from nbsafe.history import secrets
+from nbsafe.introspect import code_names, code_objects
 from nbsafe.origins import Cell
 
 Kind = Literal["definition", "import", "constant", "other"]
@@ -25,6 +26,7 @@ _TYPE_FACTORIES = frozenset(
 _LITERAL_NODES = (ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.UnaryOp, ast.BinOp)
 _LITERAL_PARTS = (*_LITERAL_NODES, ast.operator, ast.unaryop, ast.expr_context)
 _LONGEST_REPEAT = 10_000
+_RUN_METHODS = (ast.BinOp, ast.AugAssign, ast.For, ast.comprehension, ast.With)
 _SIMPLE = (*FUNCTIONS, ast.ClassDef, ast.Assign, ast.AnnAssign, ast.Import, ast.ImportFrom)
 _OF_EVERY_MODULE = frozenset({"__name__", "__annotations__", "__module__", "__qualname__", "__doc__", "__builtins__"})
 
@@ -42,14 +44,56 @@ class Statement:
     def first_line(self) -> int:
         return first_line(self.node)
 
+    @property
+    def bare_call(self) -> ast.Call | None:
+        """The call that the statement consists of, if it is nothing else."""
+        return self.node.value if isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Call) else None
+
+    @property
+    def computes(self) -> bool:
+        """Whether it may run code. A plain definition does not, and neither does `b = [a]`."""
+        kinds = ast.Call if self.kind == "definition" else (ast.Call, ast.Attribute, ast.Subscript, *_RUN_METHODS)
+        return any(
+            isinstance(part, kinds) or getattr(part, "decorator_list", None) for part in running_nodes(self.node)
+        )
+
+    @functools.cached_property
+    def stored(self) -> frozenset[str]:
+        """The names to whose attributes or items it assigns."""
+        parts = (part for part in running_nodes(self.node) if isinstance(part, (ast.Attribute, ast.Subscript)))
+        return frozenset(root_name(part) for part in parts if not isinstance(part.ctx, ast.Load))
+
+    @functools.cached_property
+    def secrets(self) -> dict[ast.expr, str]:
+        return secrets.typed_in(self.node)
+
+    def is_temporary(self, name: str) -> bool:
+        """Whether it binds a name only for its own use, as a loop does its variable."""
+        parts = list(running_nodes(self.node))
+        own = [part.target for part in parts if isinstance(part, ast.For)]
+        own += [part.optional_vars for part in parts if isinstance(part, ast.withitem) and part.optional_vars]
+        return any(name in bound_names(target) for target in own)
+
+    def uses(self, *, lazy_annotations: bool) -> Uses:
+        code = compiled(self.node)
+        at_once = set(_read_at_once(self.node, frozenset(), lazy_annotations)) - _OF_EVERY_MODULE
+        inner = list(map(code_names, _functions(code)))
+        later = {name for names in inner for name in (*names.global_reads, *names.global_writes)} - _OF_EVERY_MODULE
+        annotated = set(_read_at_once(self.node, frozenset(), False)) if lazy_annotations else set()
+        words = {word for part in code_objects(code) for word in (*part.co_names, *part.co_consts) if type(word) is str}
+        return Uses(*map(frozenset, (at_once, later, annotated - at_once - _OF_EVERY_MODULE, words)))
+
     def __str__(self) -> str:
-        """As a message quotes it."""
-        text, _, rest = ast.unparse(self.node).partition("\n")
+        """Quote the statement, as a message does."""
+        text = ast.unparse(self.node)
+        for secret in self.secrets:
+            text = text.replace(ast.unparse(secret), "...")
+        text, _, rest = text.partition("\n")
         match self.node:
             case (
                 ast.Expr(ast.Call(_, [ast.Constant(str(name)), *_]))
                 | ast.Assign(value=ast.Call(_, [ast.Constant(str(name)), *_]))
-            ) if "get_ipython()" in text:
+            ) if "get_ipython()" in text and not self.secrets:
                 text = f"!{name}" if ".system(" in text or ".getoutput(" in text else f"%{name}"
         shown = text[:57] + "..." if len(text) > 60 else text + " ..." * bool(rest)
         return f"`{shown}` (cell {self.cell.number}, line {self.first_line})"
@@ -85,7 +129,9 @@ def kind_of(node: ast.stmt) -> Kind:
     if blocks(node):
         kinds = {kind_of(leaf) for leaf in leaves(node)}
         # A constant under a condition is a value that was chosen at run time.
-        return "definition" if "definition" in kinds else "import" if "import" in kinds else "other"
+        if "definition" in kinds:
+            return "definition"
+        return "import" if "import" in kinds else "other"
     if isinstance(node, (*FUNCTIONS, ast.ClassDef)) or type(node).__name__ == "TypeAlias":
         return "definition"
     if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -160,6 +206,8 @@ class Uses:
     at_once: frozenset[str]
     later: frozenset[str]
     annotated: frozenset[str]
+    # Every name and string in it.
+    words: frozenset[str]
 
 
 def compiled(node: ast.stmt) -> types.CodeType:
@@ -169,13 +217,6 @@ def compiled(node: ast.stmt) -> types.CodeType:
             ast.Module([node], []), "<statement>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
         )
     return code
-
-
-def uses_of(node: ast.stmt, code: types.CodeType, *, lazy_annotations: bool) -> Uses:
-    at_once = set(_read_at_once(node, frozenset(), lazy_annotations)) - _OF_EVERY_MODULE
-    later = {name for function in _functions(code) for name in code_names(function).global_reads} - _OF_EVERY_MODULE
-    annotated = set(_read_at_once(node, frozenset(), False)) - at_once - _OF_EVERY_MODULE if lazy_annotations else ()
-    return Uses(frozenset(at_once), frozenset(later), frozenset(annotated))
 
 
 def is_builtin(name: str) -> bool:
@@ -232,7 +273,8 @@ def _read_at_once(node: ast.AST, local: frozenset[str], lazy_annotations: bool) 
                 yield from _read_at_once(child, seen, lazy_annotations)
                 # What a branch or a loop binds may never be bound, and the earlier value would then be read.
                 is_sure = isinstance(child, (*_SIMPLE, ast.withitem)) and getattr(child, "value", True) is not None
-                seen |= set(bound_names(child)) if is_sure else set()
+                if is_sure:
+                    seen |= set(bound_names(child))
 
 
 def _bound_for_the_body(node: ast.AST) -> set[str]:
@@ -241,35 +283,20 @@ def _bound_for_the_body(node: ast.AST) -> set[str]:
     return names | {node.name} if isinstance(node, ast.ExceptHandler) and node.name else names
 
 
-def only_shows(leaf: ast.stmt) -> bool:
-    """Whether it is a call of `print` or `display` with nothing in it that could change a value."""
-    if not (
-        isinstance(leaf, ast.Expr) and getattr(getattr(leaf.value, "func", None), "id", "") in ("print", "display")
-    ):
-        return False
-    calls = [part for part in ast.walk(leaf) if isinstance(part, (ast.Call, ast.NamedExpr)) and part is not leaf.value]
-    return all(
-        getattr(getattr(call, "func", None), "id", "") in ("len", "str", "repr", "round", "type") for call in calls
-    )
-
-
-def stores_into_what_it_is_given(node: ast.stmt) -> bool:
-    """Whether it assigns to an item or an attribute of a loop's variable, or of its own parameter."""
-    parts = list(ast.walk(node) if isinstance(node, FUNCTIONS) else running_nodes(node))
-    given = {part.arg for part in parts if isinstance(part, ast.arg)}
-    targets = [inner for part in parts if isinstance(part, ast.For) for inner in ast.walk(part.target)]
-    given.update(target.id for target in targets if isinstance(target, ast.Name))
-    stores = (p for p in parts if isinstance(p, (ast.Attribute, ast.Subscript)) and not isinstance(p.ctx, ast.Load))
-    return not given.isdisjoint(map(root_name, stores))
+def only_displays(node: ast.AST) -> bool:
+    """Whether it is a call of IPython's `display`, which a script lacks, with no call that changes a value."""
+    match node:
+        case ast.Expr(ast.Call(ast.Name("display")) as call):
+            return all(
+                part is call or last_name(part) in ("len", "head")
+                for part in ast.walk(call)
+                if isinstance(part, ast.Call)
+            )
+    return False
 
 
 def is_side_effect(leaf: ast.stmt) -> bool:
     return kind_of(leaf) == "other" and not isinstance(leaf, (ast.Pass, ast.Raise))
-
-
-def inner_statements(node: ast.stmt) -> list[ast.stmt]:
-    """Those inside a compound statement that run with it."""
-    return [part for part in running_nodes(node) if isinstance(part, ast.stmt) and part is not node]
 
 
 def without(node: ast.stmt, omitted: Collection[ast.stmt]) -> ast.stmt:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -26,14 +27,20 @@ class Flaw(NamedTuple):
     cause: str
     # It may hold `{name}`.
     fix: str
+    # The fix for the names that the statement itself assigns, where that is another.
+    own_names: tuple[str, ...] = ()
+    own_fix: str = ""
 
     def message(self, names: list[str]) -> str:
         subject = f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} not in the sidecar"
-        return f"{subject}, because {self.cause}. Fix: {self.fix.replace('{name}', names[0])}."
+        fix = self.own_fix if names[0] in self.own_names else self.fix
+        return f"{subject}, because {self.cause}. Fix: {fix.replace('{name}', names[0])}."
 
 
 @dataclass(eq=False)
 class Step:
+    """One run of one statement."""
+
     statement: Statement
     binds: frozenset[str] = frozenset()
     # The names whose values it changed in place. One in angle brackets stands for the state of a library.
@@ -48,6 +55,14 @@ class Step:
     flaw: Flaw | None = None
     # Whether it read files or the environment, which may be absent where the sidecar is imported.
     reads_input: bool = False
+    # How the files that it read stood then, by their absolute paths.
+    inputs: dict[str, tuple[int, int] | None] = field(default_factory=dict)
+    # Whether it builds a dataset, an array or the like, which an import should not wait for.
+    makes_data: bool = False
+    # Whether it drew random numbers that its results do not depend on.
+    has_idle_draws: bool = False
+    # What it assigns to, if it only replaces an attribute or an item without reading the object: `cfg.size = 4`.
+    replaces: str = ""
     # The environment variables that a cell had set, and that it names.
     variables: frozenset[str] = frozenset()
     # An import statement gives one step to each of its names.
@@ -66,15 +81,27 @@ class Step:
         return [step for steps in self.reads.values() for step in steps]
 
     @property
+    def streams(self) -> set[str]:
+        """The shared random generators that it seeds or draws from."""
+        found = {"<random>", "<numpy>", "<torch>"} & (self.binds | self.edits)
+        return found | {"<torch>"} if self.has_idle_draws else found
+
+    @property
     def is_definition(self) -> bool:
         return self.statement.kind == "definition"
 
 
 class History:
+    """The steps behind each of the notebook's names."""
+
     def __init__(self) -> None:
         # For each name, the step that last bound it and those that have changed its value since.
         self.made_by: dict[str, list[Step]] = {}
         self.futures: set[Import] = set()
+
+    @property
+    def has_lazy_annotations(self) -> bool:
+        return sys.version_info >= (3, 14) or any(entry.name == "annotations" for entry in self.futures)
 
     def clear(self) -> None:
         self.made_by.clear()
@@ -90,8 +117,29 @@ class History:
                 self.made_by[name] = [step]
         for name in step.edits - step.binds:
             earlier = self.made_by.get(name, [])
-            if not (step.imported and step.signature in (other.signature for other in earlier)):
+            if step.replaces:
+                self.made_by[name] = _with_replacement(earlier, step)
+            elif not (step.imported and step.signature in (other.signature for other in earlier)):
                 self.made_by[name] = [*earlier, step]
+
+
+def before_replacements(steps: list[Step], target: str) -> list[Step]:
+    """Leave out the last steps that only replace other parts of a value, which replacing `target` does not need."""
+    count = len(steps)
+    while count and (other := steps[count - 1].replaces) and (other == target or not target.startswith(other)):
+        count -= 1
+    return steps[:count]
+
+
+def _with_replacement(steps: list[Step], step: Step) -> list[Step]:
+    """Add a step such as `cfg.size = 4`, in place of an earlier one that it makes pointless."""
+    count = len(before_replacements(steps, step.replaces))
+    earlier = next((other for other in reversed(steps[count:]) if other.replaces.startswith(step.replaces)), None)
+    if earlier and earlier.signature == step.signature:
+        return steps
+    # The first assignment of a key sets its place in a dict.
+    is_pointless = earlier and earlier.replaces == step.replaces and (earlier is steps[-1] or "[" not in step.replaces)
+    return [*(other for other in steps if not (is_pointless and other is earlier)), step]
 
 
 def _is_the_same_each_time(step: Step) -> bool:

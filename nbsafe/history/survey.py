@@ -1,149 +1,158 @@
 """A quick look at a value, to tell after the next statement whether that statement changed it in place.
 
-A survey is taken around every statement of a notebook, so it has a small budget and holds no reference to
-what it saw. It gives each object inside the value a mark, which changes when the object does. Where the
-budget runs out, or an object keeps its state in C, the survey says so, and its reader has to be careful.
+Every notebook pays for this, so it takes well under a millisecond and holds no reference to what it saw. It never
+reads the memory of an array or a tensor, which is slow, and ends the kernel if that memory has gone. Each object
+inside the value gets a mark, which changes when the object does. The survey also says where it could not see.
 """
 
 from __future__ import annotations
 
 import collections
-import ctypes
-import itertools
 import sys
 import types
-import zlib
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe import introspect, origins
-from nbsafe.graph import edges, kinds
+from nbsafe.graph import edges, kinds, memory
 from nbsafe.introspect import SCALAR_IDS, instance_dict, is_a
 
-_MOST_EDGES, _SAMPLE, _BYTES_SAMPLED = 1200, 48, 4096
-# Arrays and lists are read whole up to this size in all, which takes some milliseconds.
-_MOST_BYTES = 16 << 20
+# The budget counts what the objects hold, and this much more for each of them.
+_BUDGET, _COST_OF_AN_OBJECT = 600, 12
+_LONGEST_SEEN_WHOLE, _SAMPLE = 64, 9
 # Their objects belong to the process, and change as it runs whatever the notebook does.
 _NOT_ENTERED = frozenset(
     {"logging", "threading", "_thread", "weakref", "multiprocessing", "asyncio", "IPython", "ipykernel", "nbsafe"}
     | {"typing", "abc", "_abc", "tqdm", "matplotlib", "traitlets"}
 )
-# numpy draws 128 bits from the system for a generator that was given no seed.
-_LARGEST_SEED = 1 << 96
 
 
 @dataclass
 class Survey:
+    """What was seen of one value. Its parts are known by their ids, and the memory of an array by its address."""
+
     marks: dict[int, int] = field(default_factory=dict)
-    # False if a change could have gone unseen.
-    is_whole: bool = True
+    # The parts in which a change could go unseen.
+    blind: set[int] = field(default_factory=set)
+    # The containers that hold objects which were not reached. They may be another value's, if this came from it.
+    unexplored: set[int] = field(default_factory=set)
+    # The parts that training changes.
+    weights: set[int] = field(default_factory=set)
+    classes: set[str] = field(default_factory=set)
+    code: list[weakref.ref[Any]] = field(default_factory=list)
+    has_text: bool = False
+    has_compiled_state: bool = False
     has_unseeded_generator: bool = False
-    # The ids of the weights that have a gradient.
-    trained: set[int] = field(default_factory=set)
-    bytes_left: int = _MOST_BYTES
 
-    def can_afford(self, size: int) -> bool:
-        if is_affordable := size <= self.bytes_left:
-            self.bytes_left -= size
-        return is_affordable
+    def holds_any(self, parts: set[int]) -> bool:
+        return not all(map(parts.isdisjoint, (self.marks, self.unexplored, self.weights)))
+
+    def notebook_code(self) -> list[Any]:
+        """Return the notebook's functions and classes that the value holds."""
+        return [found for alive in self.code if (found := alive()) is not None]
 
 
-def survey(value: object, code: list[Any] | None = None) -> Survey:
-    """`code` is given the notebook's functions and classes that the value holds."""
-    found, budget = Survey(), _MOST_EDGES
+def survey(value: object) -> Survey:
+    found, budget = Survey(), _BUDGET
     waiting = collections.deque([value])
     while waiting and budget > 0:
         obj = waiting.popleft()
-        if id(obj) in found.marks or id(type(obj)) in SCALAR_IDS or kinds.is_a_value(obj):
+        if id(obj) in found.marks:
             continue
-        if code is not None and origins.is_notebook_code(obj):
-            code.append(obj)
         held, extra = _look_into(obj, found)
-        found.marks[id(obj)] = hash((extra, *map(_brief, held)))
-        budget -= len(held) + 4
-        waiting += [inner for inner in held if id(type(inner)) not in SCALAR_IDS]
-    found.is_whole &= not waiting
+        found.marks[id(obj)] = hash((extra, *map(brief, held)))
+        if held:
+            budget -= len(held) + _COST_OF_AN_OBJECT
+            waiting += [inner for inner in held if id(type(inner)) not in SCALAR_IDS]
+    if waiting:
+        found.unexplored.add(id(value))
+        found.blind.update(found.marks)
     return found
 
 
-def _brief(value: Any) -> object:
-    """A number counts by its value, since the next one may well get the address of the last."""
+def brief(value: Any) -> object:
+    """Stand for an object by its id, but for a number by its value: the next may get the address of the last."""
     kind = type(value)
-    return (value, kind.__name__) if kind is str or kind is int or kind is float else id(value)
+    return hash((value, kind, value == -1)) if kind is str or kind is int or kind is float else id(value)
 
 
 def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
-    """What the object holds, and whatever else belongs to its mark."""
-    if type(obj) is types.FunctionType:
-        if not (origins.is_notebook_code(obj) or "<locals>" in obj.__code__.co_qualname):
-            return [], None
-        defaults = [*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()]
-        return [*defaults, *(value for _, value in introspect.closure(obj)), *vars(obj).values()], id(obj.__code__)
-    if is_a(obj, type):
-        members = list(introspect.class_dict(obj).items()) if origins.is_notebook_code(obj) else []
-        # The function behind deferred annotations holds the class's whole namespace, in which Python keeps its notes.
-        members = [(name, value) for name, value in members if not name.startswith("__annotate")]
-        held = [value for name, value in members if not name.startswith("__") or introspect.functions_in(value)]
-        return [*held, *filter(origins.is_notebook_code, introspect.mro(obj)[1:])], None
+    """Return what the object holds, and whatever else belongs to its mark."""
+    cls = type(obj)
+    if introspect.is_exactly(obj, dict, list, tuple, set, collections.OrderedDict):
+        return _items(obj, found) if obj else [], len(obj)
+    if introspect.is_definition(obj):
+        return _parts_of_code(obj, found), None
     package = introspect.package_name(obj)
-    if is_a(obj, types.ModuleType) or package in _NOT_ENTERED:
+    if is_a(obj, types.ModuleType) or package in _NOT_ENTERED or kinds.is_a_value(obj):
         return [], None
-    if (mark := _mark_of_numbers(obj, found)) is not None:
+    names = kinds.lineage(cls)
+    found.classes.update(names)
+    if (mark := _mark_of_numbers(obj, names, found)) is not None:
         return [], mark
-    items, size = edges.contents(obj, _SAMPLE)
-    own = [type(obj)] if origins.is_notebook_code(type(obj)) else []
-    attributes = [value for _, name, value in edges.attributes(obj) if not kinds.is_private_cache(obj, name)]
-    if package == "torch" and "_sampler_iter" in instance_dict(obj):  # a loader's iterator
+    if "torch.utils.data.dataloader._BaseDataLoaderIter" in names:
         return [], instance_dict(obj).get("_num_yielded")
-    if is_a(obj, getattr(sys.modules.get("torch.nn"), "Module", ())):
-        # Its dozen tables of hooks would use up the budget before the weights were reached.
-        attributes = [value for value in attributes if not (is_a(value, dict) and not dict.__len__(value))]
-        _mark_weights(obj, found)
-    is_native = not size and not attributes and introspect.type_field(type(obj), "__basicsize__") > 3 * 8
-    found.is_whole &= size <= _SAMPLE and not (is_native and package != "builtins")
-    is_long_list = type(obj) is list and size > _SAMPLE and found.can_afford(8 * size)
-    # The copy is safe from a thread that changes the list's size.
-    addresses = zlib.crc32(introspect.addresses_in(obj.copy())) if is_long_list else 0
-    return [*own, *attributes, *(item for _, _, item in items)], (size, addresses)
+    if "torch.nn.modules.module.Module" in names and any(map(instance_dict(obj).get, ("_parameters", "_modules"))):
+        found.weights.add(id(obj))
+    held = [value for _, name, value in edges.attributes(obj) if not kinds.is_private_cache(obj, name)]
+    if size := edges.contents(obj, 1)[1]:
+        held += _items(obj, found)
+    elif package not in ("builtins", "types", "collections", "pandas") and introspect.is_compiled(cls):
+        found.blind.add(id(obj))
+        found.has_compiled_state = True
+    if origins.is_notebook_code(cls):
+        held.append(cls)
+    return held, size
 
 
-def _mark_weights(model: Any, found: Survey) -> None:
-    """All of them, whatever the budget, since training must never go unseen."""
-    if id(instance_dict(model)) in found.marks:
-        return
-    layers = [model]
-    for layer in layers:
-        held = instance_dict(layer)
-        found.marks[id(held)] = id(layer)
-        layers += [inner for inner in held.get("_modules", {}).values() if id(instance_dict(inner)) not in found.marks]
-        for tensor in itertools.chain(held.get("_parameters", {}).values(), held.get("_buffers", {}).values()):
-            found.marks[id(tensor)] = hash(_mark_of_numbers(tensor, found))
+def _items(container: Any, found: Survey) -> list[Any]:
+    is_long = edges.contents(container, 1)[1] > _LONGEST_SEEN_WHOLE
+    items = [item for _, _, item in edges.contents(container, _SAMPLE if is_long else None)[0]]
+    found.has_text |= any(type(item) is str for item in items[:2])
+    if is_long:
+        found.blind.add(id(container))
+        if not all(map(edges.is_flat, items)):
+            found.unexplored.add(id(container))
+    return items
 
 
-def _mark_of_numbers(obj: Any, found: Survey) -> object:
-    """For an array, a tensor or a random generator; None for anything else."""
-    np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if is_a(obj, getattr(np, "ndarray", ())) and np is not None and not edges.is_object_array(obj):
-        array = np.ndarray.view(obj, np.ndarray)
-        # Reading a mapped file would bring it into memory.
-        is_read = array.flags.writeable and not kinds.views_a_mapping(obj) and not array.dtype.hasobject
-        if is_read and found.can_afford(array.nbytes):
-            return array.shape, array.dtype.str, zlib.crc32(array.tobytes("A"))
-        step = max(1, array.size * array.itemsize // _BYTES_SAMPLED) | 1
-        found.is_whole &= step == 1 or not array.flags.writeable
-        return array.shape, array.dtype.str, array.flat[::step].tobytes() if is_read else None
-    if is_a(obj, getattr(torch, "Tensor", ())) and torch is not None:
+def _parts_of_code(code: Any, found: Survey) -> list[Any]:
+    if origins.is_notebook_code(code):
+        found.code.append(weakref.ref(code))
+    elif "<locals>" not in introspect.qualified_name(code):
+        return []
+    if type(code) is not types.FunctionType:
+        members = introspect.members(code)
+        # The function behind deferred annotations holds the class's whole namespace, where Python keeps its notes.
+        return [*(members[name] for name in members if "__annotate" not in name), *introspect.mro(code)[1:]]
+    defaults = [*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()]
+    return [*defaults, *(value for _, value in introspect.closure(code)), *vars(code).values()]
+
+
+def _mark_of_numbers(obj: Any, names: list[str], found: Survey) -> object:
+    """Mark an array, a tensor or a random generator. It is None for anything else."""
+    if "numpy.ndarray" in names and not edges.is_object_array(obj):
+        plain = sys.modules["numpy"].ndarray
+        whole = obj
+        while is_a(base := plain.base.__get__(whole), plain):
+            whole = base
+        address = plain.__array_interface__.__get__(whole)["data"][0]
+        mark = plain.shape.__get__(obj), plain.dtype.__get__(obj).str
+    elif "torch.Tensor" in names:
+        torch = sys.modules["torch"]
         with torch._C.DisableTorchFunction():
-            if obj.is_leaf and obj.requires_grad and obj.grad is not None:
-                found.trained.add(id(obj))
-            is_plain = obj.layout == torch.strided and not obj.is_nested
-            address = obj.data_ptr() if is_plain and introspect.is_exactly(obj, torch.Tensor, torch.nn.Parameter) else 0
-            # A change through `.data` leaves the version as it was, and so shows only in the numbers.
-            is_read = address and obj.is_cpu and obj.numel() and obj.requires_grad
-            first = ctypes.string_at(address, obj.element_size()) if is_read else None
-            return 0 if obj.is_inference() else obj._version, obj.requires_grad, address, first
-    if kinds.is_generator(obj):
-        entropy = getattr(getattr(getattr(obj, "bit_generator", None), "seed_seq", None), "entropy", 0)
-        found.has_unseeded_generator |= type(entropy) is int and entropy > _LARGEST_SEED
+            has_memory = introspect.is_exactly(obj, torch.Tensor, torch.nn.Parameter) and memory.is_dense(obj)
+            address = obj.untyped_storage().data_ptr() if has_memory else 0
+            mark = 0 if obj.is_inference() else obj._version, obj.requires_grad
+            if obj.requires_grad:
+                found.weights.add(id(obj))
+    elif kinds.is_generator(obj):
+        found.has_unseeded_generator |= kinds.was_given_no_seed(obj)
         return kinds.generator_state(obj)
-    return None
+    else:
+        return None
+    # Views of one block of memory share this part, and so change together.
+    found.marks[address or id(obj)] = 0
+    found.blind.add(address or id(obj))
+    return mark, address

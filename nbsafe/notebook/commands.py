@@ -16,6 +16,7 @@ from IPython.display import display
 import nbsafe
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
+from nbsafe.sidecar import registry
 
 COMMANDS = ("check", "compare", "tune", "workers", "stop", "clean")
 _OPTIONS: dict[str, dict[str, type]] = {"compare": {"--batches": int}, "tune": {"--seconds": float}}
@@ -30,6 +31,7 @@ def install(patches: Patches, shell: Any) -> None:
             %nbsafe                               the start method, the loaders and the sidecars
             %nbsafe check [LOADER]                what would go wrong with workers, and the fix
             %nbsafe compare LOADER [--batches N]  load with and without workers, and compare
+            %nbsafe compare NAME                  import a named sidecar as a script would, and compare
             %nbsafe tune LOADER [--seconds S]     measure worker counts, and recommend one
             %nbsafe workers                       the warm workers, and why any was retired
             %nbsafe stop                          end the idle workers
@@ -92,6 +94,12 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"%nbsafe {command} does not take {found[0].strip()!r}. See %nbsafe?") from None
         text = text[: found.start()] + text[found.end() :]
+    if (
+        command == "compare"
+        and registry.named(text.strip())
+        and not _overview().is_loader(shell.user_ns.get(text.strip()))
+    ):
+        return importlib.import_module("nbsafe.tools.compare_module").compare_module(text.strip())
     if text.strip():
         try:
             targets = [shell.ev(text.strip())]

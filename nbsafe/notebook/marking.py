@@ -7,6 +7,7 @@ The magic's line is turned into the comment, so IPython runs the body as the pla
 from __future__ import annotations
 
 import itertools
+import keyword
 import re
 from typing import Any
 
@@ -62,8 +63,11 @@ def _arguments(cell: Cell) -> list[str] | None:
     return next(((marker["arguments"] or "").partition("#")[0].split() for marker in markers if marker), None)
 
 
-def begin(cell: Cell) -> MarkedCell | None:
-    """None for a cell that is not marked."""
+def begin(cell: Cell, cell_id: str | None = None) -> MarkedCell | None:
+    """Return None for a cell that is not marked.
+
+    A mistaken first line raises UsageError, and a file that may not be replaced raises SidecarError.
+    """
     if "worker_safe" not in cell.source or (arguments := _arguments(cell)) is None:
         return None
     if option := next((argument for argument in arguments if argument.startswith("-")), None):
@@ -72,7 +76,8 @@ def begin(cell: Cell) -> MarkedCell | None:
         raise UsageError(f"%%worker_safe takes one name, not {' '.join(arguments)!r}. {_USAGE}")
     if not cell.tree.body:
         raise UsageError("The %%worker_safe cell is empty. Put the classes and functions for workers below that line.")
-    try:
-        return MarkedCell(cell, arguments[0] if arguments else None)
-    except store.SidecarError as error:
-        raise UsageError(str(error)) from None
+    for name in arguments:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise UsageError(f"{name!r} cannot be a module's name. Use letters, digits and _, with no .py.")
+        store.check_name(name)
+    return MarkedCell(cell, arguments[0] if arguments else None, cell_id)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from nbsafe import reporting
-from nbsafe.history import earlier_cells, effects
+from nbsafe.history import effects, writing
 from nbsafe.history.recorder import recorder
 from nbsafe.history.running import Run
 from nbsafe.history.statements import statements_of
@@ -29,6 +30,8 @@ _TASK = "following the notebook's statements"
 
 
 class _RunningCell:
+    """A cell, from its first statement until its last has ended."""
+
     def __init__(self, cell: Cell, nodes: list[ast.stmt]) -> None:
         self.cell = cell
         by_place = {(s.node.lineno, s.node.col_offset): s for s in statements_of(cell)}
@@ -40,15 +43,21 @@ class _RunningCell:
         self.run: Run | None = None
         self._changed: set[str] = set()
 
+    def look_for_the_mark(self, cell_id: str | None = None) -> None:
+        """A file that cannot be written does not stop the cell, and is told of at its end."""
+        try:
+            self.marked = marking.begin(self.cell, cell_id)
+        except store.SidecarError as error:
+            self.write_error = str(error)
+        recorder.just_seen = set()
+
     def next_statement(self) -> None:
         self.end_statement(has_failed=False)
         if (statement := next(self._statements, None)) is not None:
             with self._never_failing():
                 if self.marked:
                     self.marked.before(statement)
-                run = Run(statement)
-                run.begin()
-                self.run = run
+                self.run = Run(statement)
 
     def end_statement(self, *, has_failed: bool) -> None:
         run, self.run = self.run, None
@@ -69,37 +78,40 @@ class _RunningCell:
 
     @contextlib.contextmanager
     def _never_failing(self) -> Iterator[None]:
-        with reporting.own_faults_skipped(_TASK):
+        with _recording, reporting.own_faults_skipped(_TASK):
             try:
                 yield
             except store.SidecarError as error:
                 self.write_error = str(error)
 
 
-# The cells that are running, the innermost last, as when `%%capture` runs its body.
-_running: list[_RunningCell] = []
+class _Thread(threading.local):
+    """ipykernel's subshells run cells side by side, each in its own thread."""
+
+    def __init__(self) -> None:
+        # The cells that are running, the innermost last, as when `%%capture` runs its body.
+        self.cells: list[_RunningCell] = []
+
+
+_thread, _recording = _Thread(), threading.RLock()
 
 
 def install(patches: Patches, shell: Any) -> None:
-    from nbsafe.state import process_settings
 
     effects.start_listening()
     recorder.reset()
-    recorder.native_settings = process_settings.switches
     with reporting.own_faults_skipped(_TASK):
-        for cell in notebook.cells:
-            earlier_cells.add(cell)
-        earlier_cells.check()
+        writing.add_earlier_cells(notebook.cells)
     run_nodes, run_code, publish = shell.run_ast_nodes, shell.run_code, shell.display_pub.publish
 
     async def run_ast_nodes(nodes: list[ast.stmt], cell_name: str, *args: Any, **options: Any) -> Any:
         cell = next((cell for cell in reversed(notebook.cells) if cell.filename == cell_name), None)
         if cell is None:
             return await run_nodes(nodes, cell_name, *args, **options)
-        running, has_failed, depth = _RunningCell(cell, nodes), True, len(_running)
+        running, has_failed, depth = _RunningCell(cell, nodes), True, len(_thread.cells)
         try:
-            running.marked = marking.begin(cell)
-            _running.append(running)
+            running.look_for_the_mark(getattr(getattr(options.get("result"), "info", None), "cell_id", None))
+            _thread.cells.append(running)
             try:
                 has_failed = await run_nodes(nodes, cell_name, *args, **options)
             finally:
@@ -113,19 +125,20 @@ def install(patches: Patches, shell: Any) -> None:
         return has_failed
 
     async def run_one(code: types.CodeType, *args: Any, **options: Any) -> Any:
-        if not (depth := len(_running)):
-            _running.extend(_rest_of_the_loading_cell(code))
-        if _running:
-            _running[-1].next_statement()
+        if not (depth := len(_thread.cells)):
+            _thread.cells.extend(_rest_of_the_loading_cell(code))
+        if _thread.cells:
+            _thread.cells[-1].next_statement()
         has_failed = await run_code(code, *args, **options)
         _end_cells_above(depth, has_failed=bool(has_failed))
         if depth:
-            _running[-1].end_statement(has_failed=bool(has_failed))
+            _thread.cells[-1].end_statement(has_failed=bool(has_failed))
         return has_failed
 
     def publish_and_note(*args: Any, **options: Any) -> Any:
-        if effects.running and any(kind.startswith("image/") for kind in options.get("data") or (args or [()])[0]):
-            effects.running[-1].kinds.add("picture")
+        for seen in effects.running[-1:]:
+            is_picture = any(kind.startswith("image/") for kind in options.get("data") or (args or [()])[0])
+            seen.kinds.add("picture" if is_picture else "output")
         return publish(*args, **options)
 
     patches.set(shell, "run_ast_nodes", run_ast_nodes)
@@ -144,10 +157,10 @@ def _rest_of_the_loading_cell(code: types.CodeType) -> list[_RunningCell]:
 
 
 def _end_cells_above(depth: int, *, has_failed: bool) -> None:
-    while len(_running) > depth:
-        (ended := _running.pop()).end(has_failed=has_failed)
-        if ended.write_error and _running and not ended.cell.filename:
-            _running[-1].write_error = ended.write_error
+    while len(_thread.cells) > depth:
+        (ended := _thread.cells.pop()).end(has_failed=has_failed)
+        if ended.write_error and _thread.cells and not ended.cell.filename:
+            _thread.cells[-1].write_error = ended.write_error
 
 
 class _TimedBodies(ast.NodeTransformer):
@@ -164,11 +177,12 @@ class _TimedBodies(ast.NodeTransformer):
             return tree
         # It is the body of a magic, which is compiled without being cached.
         notebook.add_cell(cell := Cell(notebook.cells[-1].number if notebook.cells else 0, "", source))
-        if not (_running and (outer := _running[-1].run) and _is_time_magic(outer.statement.node)):
+        if not (_thread.cells and (outer := _thread.cells[-1].run) and _is_time_magic(outer.statement.node)):
             return tree
         running = _RunningCell(cell, tree.body)
-        running.marked, running.within = marking.begin(cell), _running[-1].marked
-        _running.append(running)
+        running.look_for_the_mark()
+        running.within = _thread.cells[-1].marked
+        _thread.cells.append(running)
         running.next_statement()
         body = tree.body[:1]
         for node in tree.body[1:]:
@@ -185,7 +199,7 @@ def _is_time_magic(node: ast.stmt) -> bool:
 
 def _call_next_statement(before: ast.stmt) -> ast.stmt:
     """It finds this module by name, so that nothing is added to the user's namespace."""
-    call = ast.parse(f"__import__('sys').modules[{__name__!r}]._running[-1].next_statement()").body[0]
+    call = ast.parse(f"__import__('sys').modules[{__name__!r}]._thread.cells[-1].next_statement()").body[0]
     for node in ast.walk(call):
         vars(node).update(lineno=before.lineno, end_lineno=before.lineno, col_offset=0, end_col_offset=0)
     return call

@@ -54,19 +54,20 @@ class Likeness:
     """What the names in a plan are now, to tell later whether they are still that."""
 
     def __init__(self, plan: Plan) -> None:
-        steps = [step for step in plan.on_import.steps if step.statement.kind != "constant"]
-        later = {name for step in plan.on_import.steps for name in step.later}
+        steps = [step for step in plan.behind_code if step.statement.kind != "constant"]
+        later = {name for step in plan.behind_code for name in step.later}
         self._builtins = later - plan.held.keys()
         # These read the notebook's namespace by a computed name, or differ from one process to the next.
         is_dynamic = bool(later & {"globals", "eval", "exec", "hash"})
         is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
         is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
         is_plain = all(step.is_observed and (step.imported or is_repeatable(step.statement.node)) for step in steps)
-        self.is_repeatable = (
-            is_whole and is_plain and not is_dynamic and not any(name.startswith("<") for name in plan.held)
-        )
+        has_secrets = any(step.statement.secrets for step in plan.behind_code)
+        has_settings = any(name.startswith("<") for step in plan.on_import.steps for name in step.binds | step.edits)
+        self.is_repeatable = is_whole and is_plain and not (is_dynamic or has_secrets or has_settings)
         namespace = origins.notebook.namespace
-        values = {name: namespace[name] for name in (*plan.on_import.names, *plan.borrowed) if name in namespace}
+        needed = [name for name in plan.on_import.names if plan.held[name][0] in plan.behind_code]
+        values = {name: namespace[name] for name in (*needed, *plan.borrowed) if name in namespace}
         are_constants = [
             name
             for name in values

@@ -1,15 +1,16 @@
 """Decide what a sidecar holds, and which of it runs on import and which on first use.
 
 The file holds the steps behind the wanted names, and behind the globals that their functions read. Run in
-their order, these give the notebook's values. But importing must not build a dataset, so the steps are cut
-into groups that run when a name is first asked for. A group may run long after a later statement has, which is
-only right if two rules hold. All the steps that bind or change one name are in one group, so that nobody sees
-it half made. And a step that changes a name waits for every earlier step that read the old value.
+their order, these give the notebook's values. But importing should not build a dataset, so the steps that make
+data are cut into independent groups, each of which runs when one of its names is first asked for. That is long
+after later statements have run, which is only right if two rules hold. All the steps that bind or change one name
+stay together. And a step that changes a name waits for every earlier step that read the old value.
 """
 
 from __future__ import annotations
 
 import ast
+import os
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,9 +18,10 @@ from dataclasses import dataclass, field
 from nbsafe import origins
 from nbsafe.history import flaws, lambdas
 from nbsafe.history.imports import Import
-from nbsafe.history.running import settings_behind
-from nbsafe.history.statements import is_builtin, last_name, running_nodes
+from nbsafe.history.outside import settings_behind
+from nbsafe.history.statements import FUNCTIONS, is_builtin, running_nodes
 from nbsafe.history.steps import Flaw, Step, flaw_of, history
+from nbsafe.modules import stamp_of
 from nbsafe.origins import notebook
 
 # Gives the module from which another cell's definition can be imported, or None if it has to be copied.
@@ -28,21 +30,28 @@ Lend = Callable[[str], str | None]
 
 @dataclass(eq=False)
 class Group:
+    """Steps that run together."""
+
     steps: list[Step]
     # The names that it leaves as the notebook has them, and those that it must not leave behind.
     names: list[str] = field(default_factory=list)
     outdated: list[str] = field(default_factory=list)
-    after: list[Group] = field(default_factory=list)
     # The expression that leads to each closure, by the name that the file gives it.
     closures: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Plan:
+    """All that one sidecar holds."""
+
     wanted: list[str]
+    # A named file stands alone and is read by people. An unnamed one may borrow, and may hide what is lazy.
+    is_named: bool
     imports: set[Import] = field(default_factory=set)
     on_import: Group = field(default_factory=lambda: Group([]))
     on_first_use: list[Group] = field(default_factory=list)
+    # The steps that its functions and classes rest on.
+    behind_code: set[Step] = field(default_factory=set)
     # Definitions that come from other sidecars, with those sidecars' module names.
     borrowed: dict[str, str] = field(default_factory=dict)
     # The steps behind each name that the file has as the notebook has it.
@@ -59,16 +68,17 @@ class Plan:
 
 
 def plan(wanted: Iterable[str], lend: Lend | None = None) -> Plan:
-    """Without `lend` the file stands alone."""
-    result = Plan(list(wanted), set(history.futures))
+    """Plan a file that has these names. Without `lend` it stands alone."""
+    result = Plan(list(wanted), lend is None, set(history.futures))
     steps = _gather(result, lend)
-    waits_for = _order_constraints(steps)
-    _cut_into_groups(result, steps, waits_for)
+    _cut_into_groups(result, steps)
+    _list_names(result, steps)
     _name_functions(result)
     return result
 
 
 def _gather(result: Plan, lend: Lend | None) -> list[Step]:
+    """Return the steps that the wanted names need, in their order, and note which names cannot be had."""
     found: set[Step] = set()
     waiting: list[Step] = []
 
@@ -86,11 +96,12 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
 
     def want(name: str, *, is_needed: bool = True) -> None:
         steps = history.made_by.get(name, [])
-        if steps and not flaw_of(steps):
+        flaw = flaw_of(steps) or _changed_input(steps)
+        if steps and not flaw:
             result.held[name] = steps
             take(name, steps)
         elif is_needed and (steps or not is_builtin(name) or origins.hides_builtin(name)):
-            result.missing[name] = flaw_of(steps) or flaws.no_source(name)
+            result.missing[name] = flaw or flaws.no_source(name)
 
     for name in result.wanted:
         want(name)
@@ -111,8 +122,18 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
     return sorted(found, key=lambda step: step.index)
 
 
+def _changed_input(steps: list[Step]) -> Flaw | None:
+    """Find a file that these steps rest on, and that no longer holds what they read."""
+    for step in sorted(_closure(steps, lambda step: step.needs), key=lambda step: step.index):
+        for path, stamp in step.inputs.items():
+            if stamp_of(path) != stamp:
+                fix = "run that statement again. If the notebook saves over this file, save under another name"
+                return flaws.because(step.statement, f"read {os.path.basename(path)}, which has changed since", fix)
+    return None
+
+
 def _writers(steps: list[Step]) -> dict[str, list[Step]]:
-    """A step that changed a value through another name matters to this name only if the file binds it."""
+    """Return the steps that bind or change each name. A name that the file never binds is left out."""
     bound = {name for step in steps for name in step.binds}
     writers: dict[str, list[Step]] = {}
     for step in steps:
@@ -124,6 +145,7 @@ def _writers(steps: list[Step]) -> dict[str, list[Step]]:
 
 
 def _order_constraints(steps: list[Step]) -> dict[Step, set[Step]]:
+    """Return, for each step, those that must have run whenever it has."""
     present, writers = set(steps), _writers(steps)
     waits_for = {step: present.intersection(step.needs) for step in steps}
     for name, writing in writers.items():
@@ -136,66 +158,73 @@ def _order_constraints(steps: list[Step]) -> dict[Step, set[Step]]:
     return waits_for
 
 
-def _closure(start: Iterable[Step], waits_for: dict[Step, set[Step]]) -> set[Step]:
+def _closure(start: Iterable[Step], following: Callable[[Step], Iterable[Step]]) -> set[Step]:
     found = set(waiting := list(start))
     while waiting:
-        new = waits_for[waiting.pop()] - found
+        new = set(following(waiting.pop())) - found
         found |= new
         waiting += new
     return found
 
 
-def _reads_input(steps: Iterable[Step]) -> bool:
-    return any(step.reads_input for step in steps)
+def _is_data(step: Step) -> bool:
+    return step.reads_input or step.makes_data or bool(step.streams or step.statement.secrets)
 
 
-def _computes(step: Step) -> bool:
-    """Making a path costs no more than a literal does."""
-    calls = (part for part in running_nodes(step.statement.node) if isinstance(part, ast.Call))
-    return step.statement.kind == "other" and any(last_name(call) != "Path" for call in calls)
+def _defines(step: Step) -> bool:
+    parts = running_nodes(step.statement.node)
+    return step.is_definition or any(isinstance(part, (*FUNCTIONS, ast.ClassDef)) for part in parts)
 
 
-def _cut_into_groups(result: Plan, steps: list[Step], waits_for: dict[Step, set[Step]]) -> None:
-    writers = _writers(steps)
-    at_once = {step: set(needs) for step, needs in waits_for.items()}
+def _cut_into_groups(result: Plan, steps: list[Step]) -> None:
+    writers, waits_for = _writers(steps), _order_constraints(steps)
+    code = list(filter(_defines, steps))
     for step in steps:
         for name in (step.later | step.annotated | settings_behind(step.later)) & result.held.keys() & writers.keys():
-            # Data that a function reads is left until the function asks, so that a checkpoint opens without it.
-            if is_builtin(name) or not _reads_input(_closure(writers[name], at_once)):
+            # In an unnamed file, data that a function reads is left until it asks, so a checkpoint opens without it.
+            reads_input = any(each.reads_input for each in _closure(writers[name], waits_for.__getitem__))
+            if result.is_named or is_builtin(name) or not reads_input:
                 waits_for[step].update(writers[name])
-    reach = {step: _closure([step], waits_for) for step in steps}
-    cheap = [step for step in steps if step.is_definition or not any(map(_computes, reach[step]))]
-    # `globals()` hides a builtin only once the name is there, so such a name cannot wait.
-    hiding = [step for name in filter(is_builtin, result.read_later & writers.keys()) for step in writers[name]]
-    on_import = _closure([*(step for step in cheap if not _reads_input(reach[step])), *hiding], waits_for)
-    group_of = dict.fromkeys(on_import, result.on_import)
+                if step.lambdas or is_builtin(name):  # Its lambdas become functions at the top of the file.
+                    code += writers[name]
+    result.behind_code = _closure(code, waits_for.__getitem__)
+    cheap = [step for step in steps if not any(map(_is_data, _closure([step], waits_for.__getitem__)))]
+    on_import = result.behind_code.union(cheap)
     result.on_import.steps = [step for step in steps if step in on_import]
-    for step in (step for step in steps if step not in group_of):
-        group = Group([other for other in steps if other in reach[step] and step in reach[other]])
-        group_of |= dict.fromkeys(group.steps, group)
-        result.on_first_use.append(group)
-    for group in result.on_first_use:
-        needed = {group_of[other] for step in group.steps for other in waits_for[step]} - {group}
-        group.after = [other for other in result.on_first_use if other in needed]
-    for name, writing in writers.items():
+
+    linked = {step: waits_for[step] - on_import for step in steps if step not in on_import}
+    for step, others in linked.items():
+        for other in list(others):
+            linked[other].add(step)
+    for step in linked:
+        if not any(step in group.steps for group in result.on_first_use):
+            members = _closure([step], linked.__getitem__)
+            result.on_first_use.append(Group([each for each in steps if each in members]))
+
+
+def _list_names(result: Plan, steps: list[Step]) -> None:
+    """Give each group its names, and take the imports that can stand at the top out of the steps."""
+    group_of = {step: group for group in (result.on_import, *result.on_first_use) for step in group.steps}
+    for name, writing in _writers(steps).items():
+        group, last = group_of[writing[0]], writing[-1]
         is_current = set(history.made_by.get(name, [None])) <= set(writing) and name not in result.missing
         if is_current:
             result.held[name] = history.made_by[name]
-        if not name.startswith("<") and not (
-            writing[-1].imported and not is_current and name not in notebook.namespace
-        ):
-            (group_of[writing[0]].names if is_current else group_of[writing[0]].outdated).append(name)
-    plain = [
-        s
-        for s in result.on_import.steps
-        if s.imported and not s.reads and all(w.imported for w in writers[s.imported.name])
-    ]
-    plain = [s for s in plain if s.imported and (len(writers[s.imported.name]) == 1 or not s.imported.attribute)]
-    result.imports |= {step.imported for step in plain if step.imported}
-    result.on_import.steps = [step for step in result.on_import.steps if step not in plain]
+        if name.startswith("<"):
+            continue
+        if is_current:
+            group.names.append(name)
+        elif not last.imported or name in notebook.namespace:
+            group.outdated.append(name)
+        imports = {step.imported for step in writing if step.imported and not step.reads}
+        is_plain = all(step.imported in imports for step in writing)
+        if is_plain and (len(imports) == 1 or not any(entry.attribute for entry in imports)):
+            result.imports |= imports
+            group.steps = [step for step in group.steps if step not in writing]
 
 
 def _name_functions(result: Plan) -> None:
+    """Give a name to each lambda and closure, under which pickle will find it."""
     taken: set[str] = set()
     for step in result.steps:
         owner = min((name for name in step.binds or step.edits if name.isidentifier()), default="step")

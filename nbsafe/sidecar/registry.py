@@ -30,9 +30,12 @@ sidecars: dict[str, Sidecar] = {}
 # Told of each new stand-in, so that other libraries go on sending its code by value.
 observers: list[Callable[[types.ModuleType], None]] = []
 _owners: dict[int, tuple[Sidecar, str]] = {}
+_TAKES_BY_VALUE = re.compile(r"^nbsafe|multiprocess|cloudpickle|dill|^inspect")
 
 
 class Sidecar:
+    """One sidecar of this kernel, which may not have been written yet."""
+
     def __init__(self, name: str, plan: Plan, text: Text) -> None:
         self.name, self.plan, self.text = name, plan, text
         self.path = store.path_for(name)
@@ -41,6 +44,8 @@ class Sidecar:
         self.definitions: dict[str, Any] = {}
         self._borrowed = {what: sidecars[module] for what, module in plan.borrowed.items()}
         self._likeness = fidelity.Likeness(plan)
+        # For a named file: the names that each of its cells asked for, by the cell's id.
+        self.wanted_by_cell: dict[object, list[str]] = {}
         self._file_status: tuple[int, int] | None = None
         self._earlier = sidecars.get(name)
         self.stand_in = self._make_stand_in()
@@ -84,7 +89,8 @@ class Sidecar:
         )
         self.is_written, self._file_status = True, stamp_of(self.path)
         self.stand_in.__file__ = str(self.path)
-        notebook.sidecar_lines[str(self.path)] = self.text.origins
+        is_reformatted = store.read(self.path) != self.text.source
+        notebook.sidecar_lines[str(self.path)] = {} if is_reformatted else self.text.origins
         if earlier := self._earlier:
             self._earlier = None
             earlier.release(earlier.definitions, is_in_the_file=earlier.text.source == self.text.source)
@@ -113,20 +119,37 @@ class Sidecar:
 
     def outdated_names(self) -> list[str]:
         """The names that the file holds, or lacks, and that the notebook has since made in another way."""
+        plan = self.plan
+        offered = {
+            name for name in plan.wanted if name in plan.held and not plan.held[name][0].statement.is_temporary(name)
+        }
         changed = [
-            n
-            for n, steps in self.plan.held.items()
-            if signature_of(history.made_by.get(n, steps)) != signature_of(steps)
+            name
+            for name in offered | (plan.read_later & plan.held.keys())
+            if signature_of(history.made_by.get(name, plan.held[name])) != signature_of(plan.held[name])
         ]
-        found = [n for n in self.plan.missing if n in history.made_by and not flaw_of(history.made_by[n])]
-        return sorted(name for name in changed + found if not name.startswith("<"))
+        found = [name for name in plan.missing if name in history.made_by and not flaw_of(history.made_by[name])]
+        return sorted(changed + found)
+
+    def tell_if_outdated(self, name: str) -> None:
+        """Say once that a class which is being saved would open with an earlier value of a global."""
+        if not self.is_known_to_differ and (changed := self.plan.read_later.intersection(self.outdated_names())):
+            self.is_known_to_differ = True
+            print(
+                f"nbsafe: {', '.join(sorted(changed))} changed after the cell that marks {name} ran, so a script that "
+                f"opens a saved {name} gets the earlier value. Run that cell again, then build and save the object.",
+                file=sys.stderr,
+            )
 
     def difference(self) -> str | None:
         """Why importing the file would not give what the kernel has, or None if it would."""
         if lacks := self.plan.missing.keys() & self.plan.read_later:
             return f"it lacks {', '.join(sorted(lacks))}"
         status = stamp_of(self.path) if self.is_written else None
-        if status is None or (status != self._file_status and store.read(self.path) != self.text.source):
+        is_touched = status != self._file_status
+        if status is None or (
+            is_touched and store.meaning_of(store.read(self.path)) != store.meaning_of(self.text.source)
+        ):
             return "its file was changed or deleted"
         if changed := self.outdated_names() or self._likeness.changed_names():
             return f"{min(changed)} has changed since it was written"
@@ -179,6 +202,9 @@ class _StandIn(types.ModuleType):
             return super().__getattribute__(name)
         if (made := sidecar.definitions.get(name)) is not None and owner_of(made) is sidecar:
             sidecar.write()
+            # pickle looks a name up as it saves an object. These take the notebook's code by value instead.
+            if not _TAKES_BY_VALUE.search(str(sys._getframe(1).f_globals.get("__name__"))):
+                sidecar.tell_if_outdated(name)
             return made
         if name in notebook.namespace and (
             name in sidecar.plan.held or name in sidecar.plan.missing or made is not None

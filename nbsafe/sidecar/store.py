@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
-import keyword
+import io
 import os
 import re
 import secrets
 import sys
-import tempfile
+import tokenize
 from pathlib import Path
 
+from nbsafe.history.imports import imports_in
 from nbsafe.modules import SIDECAR_PACKAGE
-from nbsafe.origins import notebook
+from nbsafe.origins import notebook, parse
 
 # Dask sends code by value when the bytes of its pickle hold "__main__", so the name holds that too.
 _PREFIX = "from__main__"
@@ -86,22 +88,6 @@ def path_for(module: str) -> Path:
     return next((path for path in paths if "." in module and os.path.exists(path)), paths[0])
 
 
-def check_writable(name: str | None) -> None:
-    folder = check_name(name).parent if name else Path(notebook.folder)
-    try:
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-            probe.write(b"#")
-    except OSError as error:
-        if name:
-            raise SidecarError(f"{folder / name}.py cannot be written ({error.strerror}).") from None
-        try:
-            _make_folder(private_root())
-        except OSError as second:
-            raise SidecarError(
-                f"The sidecar cannot be written to {folder} ({error.strerror}) or {private_root()} ({second.strerror})."
-            ) from None
-
-
 def write_unnamed(text: str) -> Path:
     filename = content_name(text).partition(".")[2] + ".py"
     failures = []
@@ -122,16 +108,15 @@ def write_unnamed(text: str) -> Path:
 
 
 def check_name(name: str) -> Path:
-    """The file for a named sidecar, if nbsafe may write it."""
-    if not name.isidentifier() or keyword.iskeyword(name):
-        raise SidecarError(f"{name!r} cannot be a module's name. Use letters, digits and _, with no .py.")
+    """Return the file for a named sidecar. Raise SidecarError if nbsafe may not write it."""
     path = Path(notebook.folder, f"{name}.py")
     if os.path.lexists(path):
         text = read(path) or ""
         seal = _SEAL.search(text)
         if not seal:
             raise SidecarError(f"{path.name} exists and nbsafe did not write it. Choose another name.")
-        if seal[1] != digest(_SEAL.sub("", text, count=1)):
+        # Up to format 0.2.0 the seal is that of the exact text.
+        if seal[1] not in (meaning_of(text), digest(_SEAL.sub("", text, count=1))):
             raise SidecarError(f"{path.name} was edited by hand. Move or delete it, or choose another name.")
     if _shadows(name, path):
         raise SidecarError(f"{path.name} would shadow the module {name!r}. Choose another name.")
@@ -140,13 +125,32 @@ def check_name(name: str) -> Path:
 
 def sealed(header: str, body: str) -> str:
     """A named sidecar's text, with the line by which nbsafe later knows that nobody has edited it."""
-    return f"{header}# nbsafe-sha256: {digest(header + body)}\n{body}"
+    return f"{header}# nbsafe-sha256: {meaning_of(header + body)}\n{body}"
+
+
+def meaning_of(text: str | None) -> str:
+    """Return a hash of a file's code and comments that a formatter's changes, and the order of imports, leave alone."""
+    text = _SEAL.sub("", text or "", count=1)
+    if not (body := parse(text).body):
+        return ""
+    imports = sorted(repr(entry) for node in body for entry in imports_in(node))
+    code = [part for node in body if not isinstance(node, (ast.Import, ast.ImportFrom)) for part in ast.walk(node)]
+    docstrings = {part.value for part in code if isinstance(part, ast.Expr)}
+    words = []
+    for part in code:
+        words.append(type(part).__name__)
+        for field, value in ast.iter_fields(part):
+            if isinstance(value, (str, bytes, int, float)) and field != "kind":
+                words += str(value).split() if part in docstrings else [ascii(value)]
+    tokens = tokenize.generate_tokens(io.StringIO(text).readline)
+    comments = [token.string.lstrip("#").split() for token in tokens if token.type == tokenize.COMMENT]
+    return digest(ascii((imports, words, comments)))
 
 
 def write_named(name: str, text: str) -> Path:
     path = check_name(name)
     try:
-        if read(path) != text:
+        if meaning_of(read(path)) != meaning_of(text):
             _write_atomically(path, text)
             # Bytecode is checked by size and whole seconds, which a quick edit leaves the same.
             for cached in path.parent.glob(f"__pycache__/{name}.*.pyc"):
@@ -159,7 +163,7 @@ def write_named(name: str, text: str) -> Path:
 
 def read(path: Path) -> str | None:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError):
         return None
 

@@ -1,131 +1,228 @@
-"""Write a plan out as a module that a person would be glad to read. Statements keep the user's text and comments."""
+"""Write a plan out as a module that a person would be glad to read."""
 
 from __future__ import annotations
 
-import ast
-import re
 import textwrap
 from dataclasses import dataclass
 
 from nbsafe.history.imports import Import, import_lines
-from nbsafe.history.steps import Step
 from nbsafe.sidecar import store
 from nbsafe.sidecar.planning import Group, Plan
+from nbsafe.sidecar.quoting import Line, Quoter, plain
 
-# A line of the file, with the cell number and line that it came from.
-Line = tuple[str, tuple[int, int] | None]
-_BLANK: Line = "", None
+_WIDTH = 88
 
-_FIRST_USE = """
-def __getattr__(name):
-    \"""Make a name when it is first asked for.\"""
+_REFUSAL = """
     if name in _LEFT_OUT:
         raise ImportError(_LEFT_OUT[name])
-    if name not in _MAKERS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        _MAKERS[name]()
-    except BaseException:
-        for half_made in _MAKERS:
-            if not _MAKERS[half_made].cache_info().currsize:
-                globals().pop(half_made, None)
-        raise
-    return globals()[name]
 """
-_FOR_FUNCTIONS = """
-class _Builtins(dict):
-    \"""Lets the functions below ask for those names too.\"""
+_FIRST_USE = """
+    if name in _LOADERS:
+        try:
+            return _LOADERS[name]()[name]
+        except AttributeError as error:  # Python would take this for a missing name.
+            raise ImportError(f"{name} could not be made: {error}") from error
+"""
+_NO_SUCH_NAME = """
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+"""
+_NAMING = """
+def _importable(function, name):
+    \"""Let pickle find a closure by this name.\"""
+    function.__module__, function.__qualname__ = __name__, name
+    return function
+"""
+# In an unnamed file, lazy statements run in the module's own namespace, and a function's globals may be lazy too.
+_LAZY_GLOBALS = """
+import builtins as _builtins
 
+
+class _Builtins(dict):
     def __missing__(self, name):
-        if name not in _MAKERS and name not in _LEFT_OUT:
+        if name not in {names!r}:
             raise KeyError(name)
         return __getattr__(name)
 
 
 __builtins__ = _Builtins(vars(_builtins))
 """
-_NAMING = """
-def _importable(function, name):
-    \"""Let pickle find a closure by this name.\"""
-    function.__module__, function.__qualname__ = __name__, name
-    globals()[name] = function
+_RUNNING = """
+def _run(names, source):
+    try:
+        exec(source, globals())
+    except BaseException:
+        for half_made in names:
+            globals().pop(half_made, None)
+        raise
+    return globals()
+"""
+# For each generator: how to import it, and how to have it put back. torch's seed also goes to the GPUs.
+_PUTTING_BACK = {
+    "<random>": ("import random", "stack.callback(random.setstate, random.getstate())"),
+    "<numpy>": ("import numpy", "stack.callback(numpy.random.set_state, numpy.random.get_state())"),
+    "<torch>": (
+        "import torch",
+        "if torch.cuda.is_initialized():\n"
+        "    stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())\n"
+        "stack.callback(torch.cuda.manual_seed_all, torch.initial_seed())\n"
+        "stack.callback(torch.set_rng_state, torch.get_rng_state())",
+    ),
+}
+_KEEPING = """
+@contextlib.contextmanager
+def _random_state_kept():
+    \"""Put the importer's random generators back afterwards.\"""
+{imports}
+    with contextlib.ExitStack() as stack:
+{callbacks}
+        yield
 """
 
 
 @dataclass
 class Text:
+    """A sidecar's source, with the cell and line that each of its lines came from."""
+
     source: str
     origins: dict[int, tuple[int, int]]
+    # The environment variables that a script needs, each with the name of the secret that it stands for, if any.
+    variables: dict[str, str]
 
 
 def render(plan: Plan, name: str | None) -> Text:
-    imports = plan.imports | {Import(module, what, what) for what, module in plan.borrowed.items()}
-    lazy_names = {held for group in plan.on_first_use for held in group.names}
-    functions_ask = not plan.read_later.isdisjoint(lazy_names | plan.missing.keys())
-    imports |= {Import("functools", "cache", "_once")} if plan.on_first_use else set()
-    imports |= {Import("builtins", "", "_builtins")} if functions_ask else set()
-    # Each block is a few lines, with the number of blank lines that it wants around it.
-    blocks: list[tuple[list[Line], int]] = [(_plain("\n".join(import_lines(imports))), 1)]
-    if name and plan.on_first_use:
-        blocks.append(
-            (_plain(_listed("__all__ = [", [_quoted(held) for held in plan.wanted if held in plan.held], "]")), 1)
-        )
-    # A function takes its module's builtins as it is defined, so these come before any definition.
-    blocks += [(_plain(_FOR_FUNCTIONS), 2)] * functions_ask
-    groups = [plan.on_import, *plan.on_first_use]
-    blocks += [(_plain(_NAMING), 2)] * any(group.closures for group in groups)
-    for group in groups:
-        body: list[tuple[list[Line], int]] = []
+    return _Writer(plan).text(name)
+
+
+class _Writer:
+    """Collects blocks of lines, each with the number of blank lines that it wants around it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._quoter = plan, Quoter(plan)
+        self._imports = plan.imports | {Import(module, what, what) for what, module in plan.borrowed.items()}
+        self._blocks: list[tuple[list[Line], int]] = []
+        self._loaders: dict[str, str] = {}
+        self._add_helpers()
+        self._add_flat_steps()
+        for group in plan.on_first_use:
+            self._add_loader(group)
+        self._add_getattr()
+
+    def _add(self, text: str, gap: int = 2) -> None:
+        self._blocks.append((plain(text), gap))
+
+    def _add_helpers(self) -> None:
+        plan = self._plan
+        lazy = {name for group in plan.on_first_use for name in group.names}
+        if plan.is_named and lazy:
+            offered = [_quoted(name) for name in plan.wanted if name in plan.held]
+            self._add(_listed("__all__ = [", offered, "]") + "  # noqa: F822", 1)
+        if self._quoter.lacking:
+            self._imports.add(Import("sys", "", "sys"))
+            self._add("_this_module = sys.modules[__name__]", 1)
+        if not plan.is_named and (asked := plan.read_later & (lazy | plan.missing.keys())):
+            self._add(_LAZY_GLOBALS.format(names=sorted(asked)))
+        if not plan.is_named and plan.on_first_use:
+            self._add(_RUNNING)
+        if any(group.closures for group in (plan.on_import, *plan.on_first_use)):
+            self._add(_NAMING)
+        if streams := sorted({stream for step in plan.steps for stream in step.streams}):
+            self._imports.add(Import("contextlib", "", "contextlib"))
+            imports, callbacks = zip(*map(_PUTTING_BACK.__getitem__, streams), strict=True)
+            # An import at the top may already have given the module this name.
+            imports = tuple(line for line in imports if line not in import_lines(self._imports))
+            text = _KEEPING.format(imports=_indented(imports, 1), callbacks=_indented(callbacks, 2))
+            self._add(text.replace('"""\n\n', '"""\n'))
+
+    def _add_flat_steps(self) -> None:
+        group = self._plan.on_import
+        drawing = [number for number, step in enumerate(group.steps) if step.streams]
+        inside = range(drawing[0], drawing[-1] + 1) if drawing else range(0)
+        for number, step in enumerate(group.steps):
+            if number in inside[:1]:
+                self._add("with _random_state_kept():", 0)
+            for lines in self._quoter.moved_lambdas(step, is_indented=number in inside):
+                self._blocks.append((lines, 2))
+            self._blocks.append((self._quoter.as_written(step, is_indented=number in inside), 2 * step.is_definition))
+        self._add("\n".join(self._ending(group, deletes=True)), 0)
+
+    def _ending(self, group: Group, *, deletes: bool) -> list[str]:
+        lines = [f"{given} = _importable({path}, {_quoted(given)})" for given, path in group.closures.items()]
+        if deletes and group.outdated:
+            lines.append(f"del {', '.join(group.outdated)}  # The notebook has changed this since.")
+        return lines
+
+    def _add_loader(self, group: Group) -> None:
+        plan, body = self._plan, []
+        names = [name for name in dict.fromkeys([*group.names, *group.closures]) if name.isidentifier()]
+        if plan.is_named:
+            names = [name for name in names if name in plan.wanted or not _is_temporary(name, plan)]
+        wanted = [name for name in names if name in plan.wanted]
+        function = f"_load_{(wanted or names or [len(self._blocks)])[0]}" if len(plan.on_first_use) > 1 else "_load"
+        self._loaders |= dict.fromkeys(names, function)
         for step in group.steps:
-            (body if group is plan.on_import else blocks).extend((lines, 2) for lines in _moved_lambdas(step, plan))
-            body.append((_as_written(step, plan, is_inside=group is not plan.on_import), 2 * step.is_definition))
-        ending = [f"_importable({path}, {_quoted(given)})" for given, path in group.closures.items()]
-        ending += [f"del {', '.join(group.outdated)}  # The notebook has changed this since."] * bool(group.outdated)
-        body += [(_plain("\n".join(ending), indent=group is not plan.on_import), 0)]
-        blocks += (
-            body
-            if group is plan.on_import
-            else [(_maker(group, plan, [line for lines, _ in body for line in lines]), 2)]
+            self._blocks += [(lines, 2) for lines in self._quoter.moved_lambdas(step, is_indented=False)]
+            body += self._quoter.as_written(step, is_indented=plan.is_named)
+        ending = self._ending(group, deletes=not plan.is_named)
+        if plan.is_named:
+            ending.append(_listed("return {", [f"{_quoted(name)}: {name}" for name in names], "}"))
+            body += plain(_indented(ending, 1))
+        else:
+            source = [(f"        {line + chr(10)!r}", origin) for line, origin in body + plain("\n".join(ending))]
+            body = [*plain(f"    return _run(\n        {names + group.outdated!r},"), *source, *plain("    )")]
+        self._imports.add(Import("functools", "", "functools"))
+        kept = "@_random_state_kept()\n" if any(step.streams for step in group.steps) else ""
+        self._blocks.append((plain(f"@functools.cache\n{kept}def {function}():") + body, 2))
+
+    def _add_getattr(self) -> None:
+        missing, parts = self._plan.missing, []
+        if self._loaders:
+            self._add(_listed("_LOADERS = {", [f"{_quoted(n)}: {f}" for n, f in self._loaders.items()], "}"), 0)
+            parts.append(_FIRST_USE)
+        if missing:
+            reasons = [f"{_quoted(name)}: {_wrapped(missing[name].message([name]))}" for name in sorted(missing)]
+            self._add(_listed("_LEFT_OUT = {", reasons, "}"), 0)
+            parts.append(_REFUSAL)
+        if parts:
+            purpose = "Make the data when it is first asked for" if self._loaders else "Say why a name is not here"
+            body = "".join(part.rstrip() for part in (*parts, _NO_SUCH_NAME))
+            self._add(f'def __getattr__(name):\n    """{purpose}."""{body}')
+
+    def text(self, name: str | None) -> Text:
+        variables = dict.fromkeys(sorted(v for s in self._plan.steps for v in s.variables if v.isidentifier()), "")
+        if secrets := self._quoter.variables:
+            self._imports.add(Import("os", "", "os"))
+        blocks = [block for block in [(plain("\n".join(import_lines(self._imports))), 1), *self._blocks] if block[0]]
+        lines: list[Line] = []
+        gap_before = 1
+        for block, gap in blocks:
+            is_comment = block[0][0].lstrip().startswith("#")
+            is_first = not lines or lines[-1][0].endswith(":")
+            lines += [("", None)] * (not lines if is_first else max(gap, gap_before, is_comment)) + block
+            gap_before = gap
+        header, body = _header(name, variables | secrets), "".join(f"{line}\n" for line, _ in lines)
+        source = store.sealed(header, body) if name else header + body
+        offset = source.count("\n") - len(lines) + 1
+        return Text(
+            source, {offset + at: origin for at, (_, origin) in enumerate(lines) if origin}, variables | secrets
         )
-    if plan.on_first_use or plan.missing:
-        makers = [
-            f"{_quoted(held)}: {_maker_name(g, plan)}"
-            for g in plan.on_first_use
-            for held in dict.fromkeys([*g.names, *g.closures])
-        ]
-        left_out = [f"{_quoted(held)}: {_wrapped(flaw.message([held]))}" for held, flaw in sorted(plan.missing.items())]
-        blocks += [
-            (_plain(_listed("_MAKERS = {", makers, "}")), 0),
-            (_plain(_listed("_LEFT_OUT = {", left_out, "}")), 0),
-        ]
-        blocks.append((_plain(_FIRST_USE), 2))
-    lines, wanted_gap = [_BLANK], -1
-    for block, gap in (entry for entry in blocks if entry[0]):
-        lines += [_BLANK] * (max(gap, wanted_gap, block[0][0].startswith("#")) if wanted_gap >= 0 else 0) + block
-        wanted_gap = gap
-    header, text = _header(plan, name), "".join(f"{line}\n" for line, _ in lines)
-    source = store.sealed(header, text) if name else header + text
-    offset = source.count("\n") - len(lines) + 1
-    return Text(source, {offset + at: origin for at, (_, origin) in enumerate(lines) if origin})
 
 
-def variables_needed(plan: Plan) -> list[str]:
-    return sorted({variable for step in plan.steps for variable in step.variables if variable.isidentifier()})
+def _is_temporary(name: str, plan: Plan) -> bool:
+    return name in plan.held and plan.held[name][0].statement.is_temporary(name)
 
 
-def _header(plan: Plan, name: str | None) -> str:
+def _header(name: str | None, variables: dict[str, str]) -> str:
     if name:
-        notes = ["Running that cell again replaces this file, unless the file has been edited."]
+        text = f"Written by %%worker_safe {name}. Running one of its cells again replaces this file."
     else:
-        notes = ["The file is named after its text and checkpoints may refer to it: do not edit or rename it."]
-    if lazy := [held for group in plan.on_first_use for held in group.names]:
-        notes.append(f"Made on first use, so that importing stays cheap: {', '.join(lazy)}.")
-    if variables := variables_needed(plan):
-        notes.append(
-            f"The notebook had set these environment variables, and a script must too: {', '.join(variables)}."
-        )
-    wrapped = "\n".join(textwrap.fill(note, 88) for note in notes)
-    return f'"""Definitions from a notebook, written by %%worker_safe{f" {name}" if name else ""}.\n\n{wrapped}\n"""\n'
+        text = "Written by %%worker_safe. Checkpoints may name this file: do not edit or rename it."
+    if variables:
+        text += "\n\n" + textwrap.fill(f"It needs these environment variables: {', '.join(variables)}.", _WIDTH) + "\n"
+    return f'"""{text}"""\n'
+
+
+def _indented(texts: list[str] | tuple[str, ...], depth: int) -> str:
+    return textwrap.indent("\n".join(texts), "    " * depth)
 
 
 def _quoted(text: str) -> str:
@@ -133,121 +230,12 @@ def _quoted(text: str) -> str:
 
 
 def _wrapped(message: str) -> str:
-    parts = textwrap.wrap(message, 76, drop_whitespace=False, replace_whitespace=False, expand_tabs=False)
+    parts = textwrap.wrap(message, _WIDTH - 12, drop_whitespace=False, replace_whitespace=False, expand_tabs=False)
     return "(\n" + "".join(f"        {_quoted(part)}\n" for part in parts) + "    )"
 
 
 def _listed(start: str, entries: list[str], end: str) -> str:
     one_line = start + ", ".join(entries) + end
-    return (
-        one_line
-        if len(one_line) <= 88 and "\n" not in one_line
-        else "\n".join([start, *(f"    {e}," for e in entries), end])
-    )
-
-
-def _plain(text: str, *, indent: bool = False) -> list[Line]:
-    return [("    " * indent + line, None) for line in text.strip("\n").split("\n")] if text.strip() else []
-
-
-def _maker_name(group: Group, plan: Plan) -> str:
-    return f"_make_{group.names[0]}" if group.names else f"_step_{plan.on_first_use.index(group) + 1}"
-
-
-def _maker(group: Group, plan: Plan, body: list[Line]) -> list[Line]:
-    bound = [
-        name
-        for step in group.steps
-        for name in (*sorted(step.binds), *([step.imported.name] if step.imported else step.statement.names))
-    ]
-    names = ", ".join(dict.fromkeys(filter(str.isidentifier, bound)))
-    start = ["@_once", f"def {_maker_name(group, plan)}():", *[f"    global {names}"] * bool(names)]
-    return _plain("\n".join([*start, *(f"    {_maker_name(other, plan)}()" for other in group.after)])) + body
-
-
-def _as_def(node: ast.Lambda, name: str, step: Step) -> list[Line]:
-    cell = step.statement.cell
-    body = ast.get_source_segment(cell.source, node.body) or ""
-    body = ast.unparse(node.body) if "\n" in body or isinstance(node.body, (ast.NamedExpr, ast.Yield)) else body
-    return [
-        (line, (cell.number, node.lineno)) for line in (f"def {name}({ast.unparse(node.args)}):", f"    return {body}")
-    ]
-
-
-def _is_the_whole_value(node: ast.Lambda, step: Step, plan: Plan) -> bool:
-    return plan.lambda_names[node] in step.statement.names
-
-
-def _moved_lambdas(step: Step, plan: Plan) -> list[list[Line]]:
-    return [
-        _as_def(node, plan.lambda_names[node], step)
-        for node in step.lambdas
-        if not _is_the_whole_value(node, step, plan)
-    ]
-
-
-def _as_written(step: Step, plan: Plan, *, is_inside: bool) -> list[Line]:
-    """`is_inside`: for the body of a function."""
-    if step.imported:
-        return _plain(import_lines({step.imported})[0], indent=is_inside)
-    node, cell = step.statement.node, step.statement.cell
-    if whole := [_as_def(f, plan.lambda_names[f], step) for f in step.lambdas if _is_the_whole_value(f, step, plan)]:
-        return [("    " * is_inside + line, origin) for line, origin in whole[0]]
-    rows = cell.source.encode().split(b"\n")
-    starts = [0]
-    for row in rows:
-        starts.append(starts[-1] + len(row) + 1)
-
-    def span(part: ast.stmt | ast.expr) -> tuple[int, int]:
-        return starts[part.lineno - 1] + part.col_offset, starts[(part.end_lineno or 1) - 1] + (
-            part.end_col_offset or 0
-        )
-
-    omitted = [span(leaf) for leaf in step.omitted]
-    changes = [(*where, "pass") for where in omitted]
-    changes += [
-        (*span(f), plan.lambda_names[f]) for f in step.lambdas if not any(a <= span(f)[0] < b for a, b in omitted)
-    ]
-    if is_inside:  # A name that is declared global cannot be annotated.
-        annotated = [part for part in _outside_definitions(node) if isinstance(part, ast.AnnAssign) and part.simple]
-        changes += [(span(part.target)[1], span(part.annotation)[1], "") for part in annotated]
-    start, end = span(node)
-    first = step.statement.first_line
-    if not node.col_offset:
-        code_above = max([0, *(other.end_lineno or 0 for other in cell.tree.body if other.lineno < node.lineno)])
-        while (
-            first - 1 > code_above
-            and rows[first - 2].startswith(b"#")
-            and not re.match(rb"#\s*(nbsafe:|@|%%)", rows[first - 2])
-        ):
-            first -= 1
-        start = starts[first - 1]
-    rest_of_line = rows[(node.end_lineno or 1) - 1][node.end_col_offset :]
-    text = cell.source.encode()[: end + len(rest_of_line) * rest_of_line.strip().startswith(b"#")]
-    for low, high, replacement in sorted(changes, reverse=True):
-        text = text[:low] + replacement.encode() + text[high:]
-    source = text[start:].decode()
-    # Indenting a line inside a string would change the string.
-    strings = (
-        [part for part in ast.walk(ast.parse(source)) if isinstance(part, (ast.Constant, ast.JoinedStr))]
-        if is_inside
-        else []
-    )
-    if any(part.lineno != part.end_lineno for part in strings):
-        source = _with_one_line_strings(source)
-    last = node.end_lineno or first
-    return [
-        ("    " * (is_inside and bool(line)) + line, (cell.number, min(first + at, last)))
-        for at, line in enumerate(source.split("\n"))
-    ]
-
-
-def _with_one_line_strings(source: str) -> str:
-    """`unparse` writes every string on one line but a docstring, whose indentation does not matter."""
-    return ast.unparse(ast.parse(source))
-
-
-def _outside_definitions(node: ast.AST) -> list[ast.AST]:
-    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-        return []
-    return [node, *(inner for child in ast.iter_child_nodes(node) for inner in _outside_definitions(child))]
+    if len(one_line) <= _WIDTH and "\n" not in one_line:
+        return one_line
+    return "\n".join([start, *(f"    {entry}," for entry in entries), end])

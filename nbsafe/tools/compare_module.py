@@ -58,8 +58,7 @@ class ModuleComparison:
 
 def compare_module(name: str) -> ModuleComparison:
     """Import the named sidecar in a new interpreter, and say which of its names differ from the notebook's."""
-    if (sidecar := registry.named(name)) is None:
-        raise ValueError(f"No `%%worker_safe {name}` cell has written {name}.py in this kernel.")
+    sidecar = registry.sidecars[name]
     plan, namespace = sidecar.plan, origins.notebook.namespace
     names = [each for each in dict.fromkeys([*plan.wanted, *sorted(plan.read_later)]) if each in namespace]
     names = [each for each in names if each in plan.held or each in plan.missing]

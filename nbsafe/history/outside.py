@@ -1,0 +1,82 @@
+"""What a statement sets outside the notebook's names: the import path, the environment, and libraries' settings.
+
+The import path and each library's settings are recorded as if they were names, in angle brackets.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable
+
+from nbsafe import introspect, libraries, origins
+from nbsafe.history.recorder import recorder
+from nbsafe.history.scopes import Scope
+from nbsafe.history.statements import Statement, last_name, root_name
+from nbsafe.history.steps import Step, flaw_of, history
+from nbsafe.introspect import instance_dict, is_a
+from nbsafe.origins import notebook
+
+IMPORT_PATH = "<sys.path>"
+# What a cell sets in these is about the notebook's own process.
+_NO_SETTINGS = frozenset({"sys", "os", "warnings", "logging", "matplotlib", "IPython", "nbsafe", "multiprocessing", ""})
+# Most bare calls into the standard library, torch and numpy set nothing, such as `gc.collect()`.
+_SETTER = re.compile(r"set|use_|register|limit|enable|disable")
+
+
+def library_of(name: str) -> str:
+    """Return the package of the module, or of the imported function or class, that a name stands for."""
+    value = notebook.namespace.get(name)
+    if is_a(value, types.ModuleType):
+        return str(instance_dict(value).get("__name__")).partition(".")[0]
+    is_imported = introspect.is_definition(value) and not origins.is_notebook_code(value)
+    return introspect.package_name(value) if is_imported else ""
+
+
+def library_called(statement: Statement) -> str:
+    """Return the library whose settings a statement may change by being nothing but a call into it."""
+    if statement.bare_call is None or (package := library_of(root_name(statement.bare_call))) in _NO_SETTINGS:
+        return ""
+    return package if package not in libraries.FOUNDATIONS or _SETTER.search(last_name(statement.bare_call)) else ""
+
+
+def settings_behind(names: Iterable[str]) -> set[str]:
+    """Return the recorded settings of the libraries among these names."""
+    return {f"<settings of {library_of(name)}>" for name in names} & history.made_by.keys()
+
+
+class Surroundings:
+    """The import path and the environment, as they stood before a statement."""
+
+    def __init__(self) -> None:
+        self._path, self._environment = list(sys.path), dict(instance_dict(os.environ)["_data"])
+
+    def add_changes(self, step: Step, *, has_shown: bool) -> None:
+        if (now := instance_dict(os.environ)["_data"]) != self._environment:
+            recorder.variables_set.update(os.fsdecode(name) for name, _ in now.items() - self._environment.items())
+        is_random = any(name.startswith("<") for name in step.binds | step.edits)
+        if step.flaw or flaw_of(step.needs) or is_random or step.statement.kind == "import":
+            return
+        packages = set(map(library_of, step.statement.stored)) - _NO_SETTINGS
+        if (called := library_called(step.statement)) and not (step.edits or step.reads_input or has_shown):
+            packages.add(called)
+            _note_if_compiled(step.statement, called)
+        step.edits |= {f"<settings of {package}>" for package in packages}
+        if added := {entry for entry in sys.path if entry not in self._path and type(entry) is str and entry}:
+            recorder.folders_added.update(os.path.abspath(entry) + os.sep for entry in added)
+            step.edits |= {IMPORT_PATH}
+
+
+def _note_if_compiled(statement: Statement, package: str) -> None:
+    """Remember a call into compiled code, since what it set is kept where no snapshot of the library sees it."""
+    assert statement.bare_call is not None
+    function = statement.bare_call.func
+    callee = Scope(function, notebook.namespace).value(function)
+    is_python = introspect.functions_in(callee) or is_a(callee, type) or "__wrapped__" in instance_dict(callee)
+    is_of_a_container = type(callee) is types.MethodDescriptorType and callee.__objclass__ in (list, dict, set, deque)
+    if callable(callee) and not is_python and not is_of_a_container and package not in libraries.FOUNDATIONS:
+        recorder.hidden_settings[ast.unparse(function)] = package, statement
