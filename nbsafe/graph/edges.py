@@ -69,9 +69,11 @@ def attributes(obj: Any) -> Iterator[Edge]:
     for function in introspect.functions_in(obj):
         if function is not obj:
             yield "part", None, function
-    if is_a(obj, (functools.partial, collections.defaultdict)) or introspect.package_name(obj) == "pandas":
+    is_pandas = introspect.package_name(obj) == "pandas"
+    if is_pandas or is_a(obj, (functools.partial, collections.defaultdict)):
         for name in _FIELDS_IN_C:
-            if introspect.is_exactly(field := class_attribute(type(obj), name), *_FIELD_TYPES):
+            field = getattr(type(obj), name, None) if is_pandas else class_attribute(type(obj), name)
+            if introspect.is_exactly(field, *_FIELD_TYPES):
                 yield "attribute", name, field.__get__(obj)
 
 

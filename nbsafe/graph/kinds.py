@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import pickle
 import re
 import sys
 import types
+import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -15,19 +15,17 @@ from nbsafe.introspect import is_a
 
 _Entry = TypeVar("_Entry")
 _MOST_BITS_OF_A_SEED = 96
+# By id, since hashing a class runs its metaclass's code.
+_lineages: dict[int, list[str]] = {}
 # `multiprocess` is the copy of multiprocessing that Hugging Face's datasets uses.
 _MULTIPROCESSING = re.compile(
     r"multiprocess(ing)?\.(.*\.)?((synchronize|queues|connection|sharedctypes|heap|managers)\.|AuthenticationString)"
 )
 # Their objects stand for a value that their `repr` spells out.
 _VALUE_PACKAGES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})
-# Each with the code that seeds one in place, so that all who hold it see that.
-GENERATORS = {
-    "numpy.random._generator.Generator": "{it}.bit_generator.state = type({it}.bit_generator)({seed}).state",
-    "numpy.random.mtrand.RandomState": "{it}.seed({seed} % 2**32)",
-    "random.Random": "{it}.seed({seed})",
-    "torch._C.Generator": "{it}.manual_seed({seed})",
-}
+_GENERATORS = frozenset(
+    {"numpy.random._generator.Generator", "numpy.random.mtrand.RandomState", "random.Random", "torch._C.Generator"}
+)
 # Copying one of these would cut it off from the process that it belongs to. A copy of the generator
 # behind `from random import random`, for one, is not seeded for each worker.
 _OF_THE_PROCESS = (
@@ -51,7 +49,11 @@ def of_the_process(cls: type = object) -> dict[int, tuple[str, str]]:
 
 def lineage(cls: type) -> list[str]:
     """Return the full names of a class and of its bases, such as "numpy.ndarray"."""
-    return [f"{introspect.module_name(base)}.{introspect.short_name(base)}" for base in introspect.mro(cls)]
+    if (names := _lineages.get(key := id(cls))) is None:
+        names = [f"{introspect.module_name(base)}.{introspect.short_name(base)}" for base in introspect.mro(cls)]
+        _lineages[key] = names
+        weakref.finalize(cls, _lineages.pop, key, None).atexit = False
+    return names
 
 
 def is_from(cls: type, *prefixes: str) -> bool:
@@ -104,13 +106,10 @@ def views_a_mapping(array: Any) -> bool:
     return memory.mapping_under(array)[0] is not None
 
 
-def seeding_code(obj: object) -> str | None:
-    """Return the code that seeds a random generator. It is None for anything else, and for one without a state."""
-    return look_up(type(obj), GENERATORS) if "random.SystemRandom" not in lineage(type(obj)) else None
-
-
 def is_generator(obj: object) -> bool:
-    return seeding_code(obj) is not None
+    """Whether it is a random generator that has a state."""
+    names = lineage(type(obj))
+    return not _GENERATORS.isdisjoint(names) and "random.SystemRandom" not in names
 
 
 def generator_state(generator: Any) -> int:
@@ -120,7 +119,9 @@ def generator_state(generator: Any) -> int:
     if "torch._C.Generator" in names:
         return hash(generator.get_state().numpy().tobytes())
     is_legacy = "numpy.random.mtrand.RandomState" in names
-    return hash(pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state))
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    numbers = [*state.pop("state").values(), *state.values()]
+    return hash(tuple(each.tobytes() if hasattr(each, "tobytes") else each for each in numbers))
 
 
 def was_given_no_seed(generator: Any) -> bool:

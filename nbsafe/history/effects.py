@@ -143,7 +143,9 @@ def _note(effects: Effects, event: str, details: tuple[Any, ...]) -> None:
     is_write = event in _WRITES or flags & (os.O_WRONLY | os.O_RDWR)
     if len(effects._before) > _MOST_FILES or (len(effects.inputs) > _MOST_FILES and not is_write):
         return
-    if path.startswith(_caches()) or (caches_given and os.path.abspath(path).startswith(tuple(caches_given))):
+    if path.startswith(_caches()) or (
+        caches_given and (os.path.abspath(path) + os.sep).startswith(tuple(caches_given))
+    ):
         effects.kinds.update(("cache", "read"))
     elif (
         path.startswith(("/proc/", "/sys/", "/dev/"))

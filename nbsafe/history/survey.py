@@ -19,8 +19,9 @@ from nbsafe.graph import edges, kinds, memory
 from nbsafe.introspect import SCALAR_IDS, instance_dict, is_a
 
 # The budget counts what the objects hold, and this much more for each of them.
-_BUDGET, _COST_OF_AN_OBJECT = 600, 12
-_LONGEST_SEEN_WHOLE, _SAMPLE = 64, 9
+_BUDGET, _COST_OF_AN_OBJECT = 400, 12
+_LONGEST_SEEN_WHOLE, _SAMPLE = 64, 6
+_CONTAINERS = frozenset(map(id, (dict, list, tuple, set, collections.OrderedDict)))
 # Their objects belong to the process, and change as it runs whatever the notebook does.
 _NOT_ENTERED = frozenset(
     {"logging", "threading", "_thread", "weakref", "multiprocessing", "asyncio", "IPython", "ipykernel", "nbsafe"}
@@ -60,7 +61,7 @@ def survey(value: object) -> Survey:
         obj = waiting.popleft()
         if id(obj) in found.marks:
             continue
-        held, extra = _look_into(obj, found)
+        held, extra = _look_into(obj, found) if id(type(obj)) not in _CONTAINERS or obj else ([], None)
         found.marks[id(obj)] = hash((extra, *map(brief, held)))
         if held:
             budget -= len(held) + _COST_OF_AN_OBJECT
@@ -80,8 +81,8 @@ def brief(value: Any) -> object:
 def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
     """Return what the object holds, and whatever else belongs to its mark."""
     cls = type(obj)
-    if introspect.is_exactly(obj, dict, list, tuple, set, collections.OrderedDict):
-        return _items(obj, found) if obj else [], len(obj)
+    if id(cls) in _CONTAINERS:
+        return _items(obj, found), len(obj)
     if introspect.is_definition(obj):
         return _parts_of_code(obj, found), None
     package = introspect.package_name(obj)
@@ -91,6 +92,8 @@ def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
     found.classes.update(names)
     if (mark := _mark_of_numbers(obj, names, found)) is not None:
         return [], mark
+    if "pandas.core.indexes.base.Index" in names or "pandas.Index" in names:  # It never changes.
+        return [], None
     if "torch.utils.data.dataloader._BaseDataLoaderIter" in names:
         return [], instance_dict(obj).get("_num_yielded")
     if "torch.nn.modules.module.Module" in names and any(map(instance_dict(obj).get, ("_parameters", "_modules"))):

@@ -59,7 +59,7 @@ class _Batch:
     def _all_lengths(self) -> list[int]:
         if self._are_dicts:
             return list(map(dict.__len__, self._live))
-        return [len(gc.get_referents(*self._live))]
+        return list(map(len, map(gc.get_referents, self._live)))
 
     def is_unchanged(self) -> bool:
         try:

@@ -9,6 +9,7 @@ modules are different: they are imported again for each job, so what they do to 
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import os
 import sys
@@ -98,7 +99,8 @@ class Witness:
                     snapshot.accept(effects)
                     if is_for_effect:
                         self._note_effects(name, effects)
-                self.note_new_modules(were_seen=self._is_wanted())
+                with _collector_paused():
+                    self.note_new_modules(were_seen=self._is_wanted())
         for callback in list(self.after_import):
             callback()
 
@@ -152,6 +154,18 @@ class Witness:
                 # A large package of the user's may draw or read something as it is imported, as a library would not.
                 if package in names and modules.is_editable(package):
                     self.unseen.add(package)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A snapshot makes many objects and no garbage, and the collections that they set off would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_being_imported(name: str) -> bool:
