@@ -14,17 +14,33 @@ if TYPE_CHECKING:
     from nbsafe.tools.check import check
     from nbsafe.tools.compare import compare
     from nbsafe.tools.per_worker import per_worker
+    from nbsafe.tools.profile import profile
+    from nbsafe.tools.scan import scan
     from nbsafe.tools.tune import tune
     from nbsafe.tools.update import update
 
-__version__ = "0.2.0"
-__all__ = ["Finding", "NbSafeError", "Report", "check", "compare", "per_worker", "register_reopener", "tune", "update"]
+__version__ = "0.3.0"
+__all__ = [
+    "Finding",
+    "NbSafeError",
+    "Report",
+    "check",
+    "compare",
+    "per_worker",
+    "profile",
+    "register_reopener",
+    "scan",
+    "tune",
+    "update",
+]
 
 # Imported on first use: workers import this package and must not import IPython, and the checker not torch.
 _HOMES = {
     "check": "nbsafe.tools.check",
     "compare": "nbsafe.tools.compare",
     "per_worker": "nbsafe.tools.per_worker",
+    "profile": "nbsafe.tools.profile",
+    "scan": "nbsafe.tools.scan",
     "tune": "nbsafe.tools.tune",
     "update": "nbsafe.tools.update",
     "register_reopener": "nbsafe.handles",

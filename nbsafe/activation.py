@@ -20,7 +20,7 @@ from nbsafe.transport import shared_values
 def install(patches: Patches) -> None:
     witness.install(patches, _may_spawn)
     for package in ("multiprocessing", "multiprocess"):
-        patches.when_imported(package, functools.partial(process_patches.install, patches, install))
+        patches.when_imported(package, functools.partial(process_patches.install, patches))
     patches.when_imported("multiprocessing.shared_memory", functools.partial(shared_values.install, patches))
     patches.when_imported("torch", functools.partial(_patch_torch, patches))
     other_picklers.install(patches)

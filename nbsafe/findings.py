@@ -50,7 +50,7 @@ class Report(list[Finding]):
         if warnings:
             return f"{self.name} has {plural(warnings, 'warning')}"
         if self:
-            return f"{self.name} needs {plural(len(self), 'repair')} to use workers"
+            return f"{self.name} is ready for workers, with {plural(len(self), 'thing')} that nbsafe takes care of"
         if not self._has_workers:
             return f"{self.name} has no workers, so nothing can go wrong with them. Check its dataset instead."
         return f"{self.name} is ready for workers"
@@ -64,10 +64,16 @@ class Report(list[Finding]):
         return f"nbsafe: {self.headline}{self.body}"
 
 
+class BadArgument(ValueError, TypeError):
+    """A tool was given something that it cannot take. A magic shows it as one line."""
+
+
 class NbSafeError(RuntimeError):
     """Workers could not start or go on. `findings` holds the causes, where they are known as findings."""
 
     __module__ = "nbsafe"
+    # If a worker died: how, in a few words.
+    death = ""
 
     def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
         super().__init__(message)

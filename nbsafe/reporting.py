@@ -1,24 +1,31 @@
-"""Show each finding once, and the progress of a long call."""
+"""Show each finding as often as it is worth reading, and the progress of a long call."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 
 from nbsafe.findings import Finding, Report
 from nbsafe.origins import notebook
+from nbsafe.pages import Page
 from nbsafe.settings import settings
+
+_MOST_NAMED = 3
+# Their warnings are about speed or other machines, and are said once. The others are said under each cell.
+_DATA_IS_RIGHT = frozenset(
+    {"lambda", "open-handle", "refused-handle", "notebook-definition", "gpu-tensor", "lost-cache"}
+)
 
 
 def is_ignored(finding: Finding) -> bool:
     return finding.rule in settings.ignore or f"{finding.rule}:{finding.path}" in settings.ignore
 
 
-def _print(report: Report) -> None:
+def _print(report: Report | Page) -> None:
     print(repr(report), file=sys.stderr)
 
 
@@ -58,43 +65,38 @@ def own_faults_skipped(what: str) -> Iterator[None]:
 class _Reporter:
     def __init__(self) -> None:
         # A notebook replaces these two by forms for its front end.
-        self.show: Callable[[Report], None] = _print
+        self.show: Callable[[Report | Page], None] = _print
         self.progress = _progress_line
         self._told: set[tuple[object, ...]] = set()
-        # By a loader's id: the number of cells run when it was first seen or last updated.
-        self._first_seen: dict[int, int] = {}
 
-    def tell(self, report: Report, loader: object) -> None:
-        news = [finding for finding in report if not is_ignored(finding) and self.is_news(finding, loader)]
-        if news:
-            self._told.update(self._key(finding, loader) for finding in news)
-            self.show(Report(report.name, news))
-
-    def is_news(self, finding: Finding, loader: object) -> bool:
+    def tell(self, report: Report) -> None:
+        """Show what is new in a report. What nbsafe has mended takes one line."""
+        news = [each for each in report if not is_ignored(each) and self.is_first_time(_key(each, report.name))]
+        if problems := [each for each in news if each.severity != "repair"]:
+            self.show(Report(report.name, problems))
         # A child process has only the kernel's repairs to tell again.
-        is_for_here = notebook.is_kernel or finding.severity != "repair"
-        return is_for_here and self._key(finding, loader) not in self._told
+        mended = [f"{each.rule} {each.subject}" for each in news if each.severity == "repair" and notebook.is_kernel]
+        if mended:
+            more = f" and {len(mended) - _MOST_NAMED} more" if len(mended) > _MOST_NAMED else ""
+            self.show(Page(f"taken care of in {report.name}: {', '.join(mended[:_MOST_NAMED])}{more}"))
 
     def is_first_time(self, key: tuple[object, ...]) -> bool:
         is_new = key not in self._told
         self._told.add(key)
         return is_new
 
-    def start_over(self, loader: object) -> None:
-        self._first_seen[id(loader)] = len(notebook.cells)
-
     def forget(self) -> None:
         self._told.clear()
 
-    def _key(self, finding: Finding, loader: object) -> tuple[object, ...]:
-        """A loop that builds a loader each epoch has one cause. A loader from another cell may have its own."""
-        if finding.severity == "repair":
-            return finding.rule, finding.path, finding.what, finding.place
-        if id(loader) not in self._first_seen:
-            self.start_over(loader)
-            if loader is not None:
-                weakref.finalize(loader, self._first_seen.pop, id(loader), None).atexit = False
-        return finding.rule, finding.path, finding.place, self._first_seen[id(loader)]
+
+def _key(finding: Finding, loader: str) -> tuple[object, ...]:
+    """Return what a finding shares with those that would only repeat it."""
+    if finding.severity == "warning" and finding.rule not in _DATA_IS_RIGHT:
+        return finding.rule, finding.path, loader, len(notebook.cells)
+    # A cell that is run again has a new number, and the same text.
+    numbers = set(map(int, re.findall(r"^cell (\d+)", finding.place)))
+    text = next((cell.source for cell in reversed(notebook.cells) if cell.number in numbers), finding.place)
+    return finding.rule, finding.path, finding.what, text
 
 
 reporter = _Reporter()

@@ -13,6 +13,7 @@ class Settings:
     max_output_lines: int = 1000
     stall_seconds: float = 30.0
     fork_warm_workers: bool = True
+    seed_batches: bool = False
     ignore: tuple[str, ...] = ()
 
 

@@ -71,6 +71,9 @@ def per_worker(node: Node) -> str:
         line = copy.deepcopy(made.node)
         if _wrap_maker(line, node):
             return f"{needs_import}Make it once in each process, by changing {_change(made.cell, line)}"
+    holder = node.parent
+    if holder and node.step == "attribute" and holder.step != "root" and not origins.is_users_code(type(holder.obj)):
+        return per_worker(holder)  # A library made it, inside what the user made.
     return (
         f"{needs_import}Make it once in each process: where you call {name}(...), call "
         f"nbsafe.per_worker({name}, ...) instead."

@@ -4,11 +4,14 @@ to another object.
 
 from __future__ import annotations
 
+import ast
 import sys
 import weakref
 from typing import Any
 
 from nbsafe import introspect
+from nbsafe.history.statements import bound_names
+from nbsafe.history.steps import history
 from nbsafe.introspect import instance_dict, is_a
 from nbsafe.origins import notebook
 
@@ -23,7 +26,7 @@ def watch(loader: object) -> None:
     held = {id(value): path for path, value in lists_of(loader).items()}
     held[id(instance_dict(loader).get("dataset"))] = ".dataset"
     names = {name: held[id(value)] for name, value in list(notebook.namespace.items()) if id(value) in held}
-    names = {name: path for name, path in names.items() if not name.startswith("_")}
+    names = {name: path for name, path in names.items() if not name.startswith("_") and not _is_a_loops(name)}
     if id(loader) not in _names:
         weakref.finalize(loader, _names.pop, id(loader), None).atexit = False
     for key, others in list(_names.items()):
@@ -63,3 +66,10 @@ def lists_of(loader: object) -> dict[str, Any]:
         elif path.count(".") < 3 and not introspect.is_definition(value) and len(instance_dict(value)) < 50:
             waiting += [(f"{path}.{name}", inner) for name, inner in instance_dict(value).items()]
     return found
+
+
+def _is_a_loops(name: str) -> bool:
+    """Whether a name is a loop's variable. The loop that is running has no step yet, and is known by its text."""
+    loops = (node for cell in notebook.cells[-1:] if name in cell.source for node in ast.walk(cell.tree))
+    is_running = any(isinstance(node, ast.For) and name in bound_names(node.target) for node in loops)
+    return is_running or any(step.statement.is_temporary(name) for step in history.made_by.get(name, [])[:1])

@@ -11,7 +11,7 @@ from typing import Any
 from nbsafe import compat, introspect, origins
 from nbsafe.checks import fixes
 from nbsafe.checks.refusals import is_opened_on_first_use, place_of, recognisable, refused
-from nbsafe.findings import Finding
+from nbsafe.findings import BadArgument, Finding
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import instance_dict, is_a
 from nbsafe.reductions import Refusal
@@ -21,7 +21,7 @@ from nbsafe.transport.reach import reach_of
 
 # Samplers stay in the kernel.
 CROSSING = ("dataset", "collate_fn", "worker_init_fn")
-# Set on the loaders that `compare` and `tune` make for themselves.
+# Set on the loaders that the tools make for themselves.
 TRIAL = "_nbsafe_is_trial"
 ELSEWHERE = "on Windows, macOS and Python 3.14"
 
@@ -36,8 +36,6 @@ class Subject:
     num_workers: int
     # The ids of objects that pickling really met, though they lie behind a `__getstate__`.
     met: set[int] = field(default_factory=set)
-    # False in the pre-run hook, which has no time to go through a dataset's memory.
-    may_read_data: bool = True
     # True for `nbsafe.check`, whose user also wants to hear what would go wrong on other platforms.
     is_asked_for: bool = False
 
@@ -59,6 +57,14 @@ class Subject:
     @property
     def loader_in_code(self) -> str:
         return self.name if self.name.isidentifier() else "loader"
+
+    @property
+    def dataset_in_code(self) -> str:
+        return origins.name_of(self.dataset, f"{self.loader_in_code}.dataset")
+
+    @property
+    def is_stream(self) -> bool:
+        return is_a(self.dataset, sys.modules["torch.utils.data"].IterableDataset)
 
     def update_command(self, *changes: str) -> str:
         return f"`{fixes.imports_for('nbsafe')}nbsafe.update({', '.join([self.loader_in_code, *changes])})`"
@@ -117,7 +123,7 @@ def is_trial(loader: object) -> bool:
 
 def loader_in(target: object, caller: str) -> Any:
     if not is_loader(target):
-        raise TypeError(f"nbsafe.{caller} needs a DataLoader, not {type(target).__name__}")
+        raise BadArgument(f"nbsafe.{caller} needs a DataLoader, not {type(target).__name__}")
     return _unwrapped(target)
 
 

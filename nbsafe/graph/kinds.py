@@ -6,6 +6,7 @@ import re
 import sys
 import types
 import weakref
+import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -113,15 +114,17 @@ def is_generator(obj: object) -> bool:
 
 
 def generator_state(generator: Any) -> int:
-    """Return a number that changes with every draw."""
+    """Return a number that changes with every draw, and is the same in every process."""
     if "random.Random" in (names := lineage(type(generator))):
-        return hash(sys.modules["random"].Random.getstate(generator))
+        return hash(sys.modules["random"].Random.getstate(generator)[1])
     if "torch._C.Generator" in names:
-        return hash(generator.get_state().numpy().tobytes())
+        return zlib.crc32(generator.get_state().numpy())
     is_legacy = "numpy.random.mtrand.RandomState" in names
     state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
     numbers = [*state.pop("state").values(), *state.values()]
-    return hash(tuple(each.tobytes() if hasattr(each, "tobytes") else each for each in numbers))
+    return hash(
+        tuple(zlib.crc32(each) if hasattr(each, "tobytes") else each for each in numbers if type(each) is not str)
+    )
 
 
 def was_given_no_seed(generator: Any) -> bool:

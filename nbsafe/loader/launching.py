@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 import traceback
 import weakref
@@ -19,9 +18,17 @@ from typing import Any
 
 from nbsafe import compat, interrupts, origins, reporting
 from nbsafe.checks import examination
-from nbsafe.checks.rules import copied_generator, lossy_pickle, lost_cache, repeated_stream, uncarried_state
-from nbsafe.checks.subject import Subject, is_trial
+from nbsafe.checks.rules import (
+    copied_generator,
+    lossy_pickle,
+    lost_cache,
+    lost_writes,
+    repeated_stream,
+    uncarried_state,
+)
+from nbsafe.checks.subject import TRIAL, Subject, is_trial
 from nbsafe.findings import NbSafeError
+from nbsafe.graph import generators
 from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job
 from nbsafe.loader.worker.observing import Observer
@@ -100,10 +107,16 @@ class WorkerHandle:
 
 
 def _observer_for(subject: Subject) -> Observer:
+    observer = Observer(vars(subject.loader).get(TRIAL) or subject.dataset_in_code)
     with reporting.own_faults_skipped("the rules that watch workers"):
+        # Looking for generators takes a worker some time, which most datasets can be spared.
+        if "cv2" in sys.modules or generators.in_reach(subject.reach):
+            observer.left_alone = copied_generator.paths_left_alone()
         if not is_trial(subject.loader):
-            return Observer(lost_cache.to_watch(subject), copied_generator.to_watch(subject))
-    return Observer([], [])
+            observer.collectors = lost_writes.to_watch(subject)
+            collected = {id(held) for held, _ in observer.collectors}
+            observer.caches = [entry for entry in lost_cache.to_watch(subject) if id(entry[0]) not in collected]
+    return observer
 
 
 def _is_being_put_aside() -> bool:
@@ -145,7 +158,7 @@ class WarmLaunch:
             payload.keep_for(weakref.ref(subject.loader))
         self.definitions += payload.definitions
         self._on_loss = lossy_pickle.findings_for(payload.measured, subject)
-        self._uses_hash = "hash" in subject.reach.live_globals and not os.environ.get("PYTHONHASHSEED", "").isdigit()
+        self._hash = hash(job.HASHED) if "hash" in subject.reach.live_globals else None
         try:
             pool.need_modules(own_modules.with_their_imports(payload.modules))
             if not is_trial(subject.loader):
@@ -181,7 +194,7 @@ class WarmLaunch:
 
     def _make_job(self, loop: job.Loop, payload: Payload) -> job.Job:
         parcel = payload.for_child(reduction)
-        return job.Job(loop, parcel, self._is_boxed, self._uses_hash, self._on_loss)
+        return job.Job(loop, parcel, self._is_boxed, self._hash, self._on_loss, compat.default_start_method())
 
     def close(self) -> None:
         for _, lease, loop in self._jobs:
@@ -198,7 +211,7 @@ def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
     if any(node.is_guarded and id(node.obj) in met for node in subject.reach.nodes):
         subject.met = met
         findings += examination.examine(subject)
-    reporter.tell(examination.report_of(subject.name, findings), subject.loader)
+    reporter.tell(examination.report_of(subject.name, findings))
 
 
 class ForkedLaunch:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import sys
 import time
-import weakref
 from typing import Any
 
 from nbsafe.checks import examination
-from nbsafe.checks.rules import lost_cache
+from nbsafe.checks.rules import copied_generator, lost_cache
 from nbsafe.checks.subject import Subject, is_trial
-from nbsafe.findings import Finding
+from nbsafe.findings import Finding, NbSafeError
 from nbsafe.loader import stalls
 from nbsafe.loader.launching import WorkerHandle
+from nbsafe.loader.worker.prompts import Answer
 from nbsafe.reporting import reporter
 from nbsafe.settings import Settings, settings
 from nbsafe.workers import crashes, pokes
@@ -25,15 +25,19 @@ _SECONDS_FOR_A_STACK = 0.3
 
 
 class News:
+    """Reads the journals of one iterator's workers, and acts on what is in them."""
+
     def __init__(self, subject: Subject, members: list[WorkerHandle]) -> None:
         """`members` is the supervisor's own list."""
-        self._members, self._loader = members, weakref.ref(subject.loader)
+        self._members, self._repeats = members, copied_generator.Repeats(subject)
         self._name, self._is_trial, self._dataset_id = subject.name, is_trial(subject.loader), id(subject.dataset)
         self._relay = Relay(settings.max_output_lines)
         self._lost_caches: set[Finding] = set()
         self._has_told_of_a_stall = self._is_forked = self._are_arrays_read_only = False
         # Pickled errors that came outside any batch.
         self.failures: list[bytes] = []
+        # By worker: the question that it waits at, or None if it waits for its turn to ask.
+        self._prompts: dict[int, str | None] = {}
         # For the batch that is being awaited.
         self.stall: StallWatch | None = None
 
@@ -58,10 +62,26 @@ class News:
         text = crashes.explain_worker(number, self._members[number].pid or 0, exit_code, last_words)
         return f"{text}\nA likely cause: {crashes.READ_ONLY_ADVICE}" if self._are_arrays_read_only else text
 
+    def answer_a_prompt(self, iterator: Any) -> bool:
+        """If the worker whose batch is awaited stands at a prompt, ask the user. Return whether it did."""
+        number = next(iter(_owing(iterator) or self._prompts), 0)
+        if number not in self._prompts:
+            return False
+        prompt = self._prompts.pop(number)
+        try:
+            line = "" if prompt is None else input(prompt)
+        except (EOFError, NotImplementedError):
+            raise NbSafeError(
+                f"Worker {number} of {self._name} stopped at a breakpoint or at input(), and nobody can answer here.\n"
+                "Fix: take that call out, or run the notebook where you can type."
+            ) from None
+        iterator._index_queues[number].put(Answer(line))
+        self.stall = None
+        return True
+
     def watch_for_a_stall(self, iterator: Any) -> None:
         self.stall = self.stall or StallWatch(settings.stall_seconds)
-        owed = [task[0] for _, task in sorted(getattr(iterator, "_task_info", {}).items()) if len(task) == 1]
-        number = next((number for number in owed if iterator._workers_status[number]), 0)
+        number = next(iter(_owing(iterator)), 0)
         member = self._members[number]
         if self._has_told_of_a_stall or not (pid := member.pid) or not self.stall.is_stalled(pid):
             return
@@ -79,7 +99,7 @@ class News:
         """One epoch wastes nothing. A cache is lost, and a worker missed, only when the next one comes."""
         lost, self._lost_caches = self._lost_caches, set()
         again = [each for each in lost if not reporter.is_first_time((each.rule, each.path, self._dataset_id))]
-        reporter.tell(examination.report_of(self._name, again), self._loader())
+        reporter.tell(examination.report_of(self._name, again))
         has_run = self._members and not self._is_forked and not was_aborted and self._members[0].pid
         if has_run and (reason := pool.note_epoch([member.retirement for member in self._members])):
             print(
@@ -94,7 +114,18 @@ class News:
                 self.failures.append(content)
             elif kind == "read-only":
                 self._are_arrays_read_only = True
+            elif kind == "prompt":
+                self._prompts[number] = content
+            elif kind == "drawn":
+                if not self._is_trial:
+                    reporter.tell(examination.report_of(self._name, self._repeats.note(*content)))
             elif content.rule == lost_cache.NAME:
                 self._lost_caches.add(content)
             elif not self._is_trial:
-                reporter.tell(examination.report_of(self._name, [content]), self._loader())
+                reporter.tell(examination.report_of(self._name, [content]))
+
+
+def _owing(iterator: Any) -> list[int]:
+    """Return the workers that owe a batch, in the order in which their batches are due."""
+    owed = [task[0] for _, task in sorted(getattr(iterator, "_task_info", {}).items()) if len(task) == 1]
+    return [number for number in owed if iterator._workers_status[number]]

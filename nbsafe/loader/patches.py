@@ -8,24 +8,26 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from nbsafe import compat, interrupts, introspect, reporting
 from nbsafe.checks import examination, given_names
-from nbsafe.checks.rules import rebound_dataset, rebound_sampler, stale_workers
+from nbsafe.checks.rules import stale_workers
 from nbsafe.checks.subject import Subject, is_trial, workers_of
 from nbsafe.findings import NbSafeError
-from nbsafe.loader import warming
+from nbsafe.loader import seeding, waiting, warming
 from nbsafe.loader.supervisor import Supervisor
+from nbsafe.loader.worker.failures import FRAMES
 from nbsafe.patching import Patches, unseen_by_warnings
 from nbsafe.processes import patches as process_patches
 from nbsafe.reporting import reporter
 from nbsafe.settings import settings
 from nbsafe.workers.pool import pool
 
-_SUPERVISOR = "_nbsafe_supervisor"
+_SUPERVISOR, _STOPWATCH = "_nbsafe_supervisor", "_nbsafe_stopwatch"
 Method = Callable[..., Any]
 # Those that have something left to do at the end of the cell.
 _unsettled: weakref.WeakSet[Supervisor] = weakref.WeakSet()
@@ -63,6 +65,12 @@ def install(patches: Patches, dataloader: Any) -> None:
         if workers_of(loader) and hasattr(iterator, "_shutdown_workers"):
             supervise(type(iterator))
             _begin(iterator, loader)
+        if seeding.begin(iterator, loader):
+            wrap(base, "_next_index", seeding.next_index)
+            if not workers_of(loader):
+                wrap(type(iterator), "state_dict", seeding.save_seed)
+                wrap(type(iterator), "load_state_dict", seeding.load_seed)
+        vars(iterator)[_STOPWATCH] = waiting.Stopwatch(loader)
         stock(iterator, loader, *args, **options)
 
     base, with_workers = dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
@@ -110,7 +118,7 @@ def _begin(iterator: Any, loader: Any) -> None:
         # Pickling finds the causes that looking cannot, so that one error lists them all.
         raise NbSafeError.of(examination.with_hidden_causes(subject, errors))
     if not is_trial(loader):
-        reporter.tell(report, loader)
+        reporter.tell(report)
     if loader.persistent_workers and stale_workers.NAME not in settings.ignore:
         with reporting.own_faults_skipped(f"the rule {stale_workers.NAME}"):
             stale_workers.remember(iterator, subject)
@@ -159,15 +167,21 @@ def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) 
             _unsettled.add(supervisor)
         else:
             check()
-    stock(iterator, loader, first_iter)
+    vars(iterator)[_STOPWATCH] = waiting.Stopwatch(loader)
+    seeding.reset(stock, iterator, loader, first_iter)
 
 
 def _check_again(alive: weakref.ref[Any]) -> None:
-    """Check a loader with persistent workers, by the rules that can have something to say after its first epoch."""
+    """Check a loader with persistent workers again, in a later epoch."""
     if (loader := alive()) is not None:
         with reporting.own_faults_skipped("checking persistent workers"):
-            rules = stale_workers.NAME, rebound_sampler.NAME, rebound_dataset.NAME
-            reporter.tell(examination.examine(Subject.of(loader), rules), loader)
+            reporter.tell(examination.examine(Subject.of(loader)))
+
+
+def abandon(iterator: Any) -> None:
+    """End an epoch at once, without waiting for the batches that its workers have begun."""
+    if (supervisor := vars(iterator).get(_SUPERVISOR)) and not iterator._shutdown:
+        supervisor.abort(iterator, "its trial was over")
 
 
 def end_cell() -> None:
@@ -217,25 +231,29 @@ def _next_of(stock: Method) -> Method:
     @unseen_by_warnings
     def next_batch(self: Any) -> Any:
         __tracebackhide__ = True
-        supervisor = self.__dict__.get(_SUPERVISOR)
-        if supervisor is None:
-            return stock(self)
+        supervisor, start = self.__dict__.get(_SUPERVISOR), time.perf_counter()
+        stopwatch = self.__dict__.get(_STOPWATCH)
         try:
-            supervisor.before_batch()
+            if supervisor:
+                supervisor.before_batch()
             return stock(self)
         except StopIteration:
-            supervisor.end_epoch()
+            if supervisor:
+                supervisor.end_epoch()
             raise
         except KeyboardInterrupt:
-            supervisor.abort(self, "it was interrupted")
+            if supervisor:
+                supervisor.abort(self, "it was interrupted")
             raise
         except Exception as error:
-            if not vars(error).pop("_nbsafe_from_worker", False):
-                raise
-            supervisor.has_failed = True
-            _unsettled.add(supervisor)
-            # The notebook keeps its last traceback. Through these frames that would keep the workers busy.
-            self = supervisor = None
-            raise error.with_traceback(None) from error.__cause__
+            if supervisor and FRAMES in vars(error):
+                supervisor.has_failed = True
+                _unsettled.add(supervisor)
+                # The notebook keeps its last traceback, which through torch's frames would keep the workers busy.
+                error.__traceback__ = vars(error).pop(FRAMES)
+            raise
+        finally:
+            if stopwatch:
+                stopwatch.add(start, time.perf_counter())
 
     return next_batch

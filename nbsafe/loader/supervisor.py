@@ -23,6 +23,7 @@ from nbsafe.introspect import is_a
 from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
 from nbsafe.loader.news import News
 from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, expect_readers_end, free_lock
+from nbsafe.loader.worker.failures import FRAMES
 from nbsafe.origins import notebook
 from nbsafe.workers import crashes, pokes
 
@@ -140,10 +141,20 @@ class Supervisor:
                 self._news.read()
             if self._news.failures:
                 self._raise_cause(iterator, were_working, None)
-            if not outcome[0]:
+            if not outcome[0] and self._has_answered_a_prompt(iterator):
+                deadline += time.monotonic() - now + SLICE_SECONDS
+            elif not outcome[0]:
                 self._news.watch_for_a_stall(iterator)
             if outcome[0] or (timeout := deadline - now) <= 0:
                 return outcome
+
+    def _has_answered_a_prompt(self, iterator: Any) -> bool:
+        try:
+            return self._news.answer_a_prompt(iterator)
+        except NbSafeError as error:
+            self.abort(iterator, "nobody could answer a worker's prompt")
+            vars(error)[FRAMES] = None
+            raise
 
     def before_batch(self) -> None:
         """Get ready for `__next__`, or raise if the epoch has been given up."""
@@ -278,5 +289,7 @@ class Supervisor:
         self._news.failures.clear()
         self.abort(iterator, "a worker failed")
         failure = cause()
-        vars(failure)["_nbsafe_from_worker"] = True
-        raise failure from failure.__cause__
+        vars(failure).setdefault(FRAMES, None)
+        if ended and type(failure) is NbSafeError:
+            failure.death = crashes.in_short(ended[0][1])
+        raise failure from failure.__cause__ or failure.__context__

@@ -14,12 +14,20 @@ from IPython.core.error import TryNext, UsageError
 from IPython.display import display
 
 import nbsafe
+from nbsafe.findings import BadArgument
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 from nbsafe.sidecar import registry
 
-COMMANDS = ("check", "compare", "tune", "workers", "stop", "clean")
-_OPTIONS: dict[str, dict[str, type]] = {"compare": {"--batches": int}, "tune": {"--seconds": float}}
+# The commands that take a loader, each with its options and what reads their values.
+_TOOLS: dict[str, dict[str, Callable[[str], object]]] = {
+    "check": {},
+    "scan": {},
+    "compare": {"--batches": int},
+    "profile": {"--seconds": float},
+    "tune": {"--seconds": float, "--workers": lambda text: [int(count) for count in text.split(",")]},
+}
+COMMANDS = (*_TOOLS, "workers", "stop", "clean")
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -32,7 +40,10 @@ def install(patches: Patches, shell: Any) -> None:
             %nbsafe check [LOADER]                what would go wrong with workers, and the fix
             %nbsafe compare LOADER [--batches N]  load with and without workers, and compare
             %nbsafe compare NAME                  import a named sidecar as a script would, and compare
-            %nbsafe tune LOADER [--seconds S]     measure worker counts, and recommend one
+            %nbsafe scan LOADER                   load every sample once, and list the bad ones
+            %nbsafe profile LOADER [--seconds S]  split a sample's time among its steps
+            %nbsafe tune LOADER [--seconds S] [--workers 0,2,4]
+                                                  measure worker counts, and recommend one
             %nbsafe workers                       the warm workers, and why any was retired
             %nbsafe stop                          end the idle workers
             %nbsafe clean [--yes]                 list unused sidecars; with --yes, delete them
@@ -75,7 +86,7 @@ def _overview() -> Any:
 def _run(shell: Any, line: str) -> Any:
     command, _, rest = line.strip().partition(" ")
     rest = rest.strip()
-    if command in ("check", "compare", "tune"):
+    if command in _TOOLS:
         return _run_on_loader(shell, command, rest)
     if command and command not in COMMANDS:
         raise UsageError(f"%nbsafe has no command {command!r}. Its commands are: {', '.join(COMMANDS)}.")
@@ -90,7 +101,7 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
     options = {}
     while found := re.search(r"(?:^|\s)(--[\w-]+)(?:[= ]+(\S+))?", text):
         try:
-            options[found[1][2:]] = _OPTIONS.get(command, {})[found[1]](found[2])
+            options[found[1][2:]] = _TOOLS[command][found[1]](found[2])
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"%nbsafe {command} does not take {found[0].strip()!r}. See %nbsafe?") from None
         text = text[: found.start()] + text[found.end() :]
@@ -103,7 +114,7 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
     if text.strip():
         try:
             targets = [shell.ev(text.strip())]
-        except (NameError, SyntaxError) as error:
+        except Exception as error:
             raise UsageError(f"%nbsafe {command}: {error}") from None
         if command == "check":
             targets = _overview().loaders_in(targets[0]) or targets
@@ -112,7 +123,10 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
         targets = [target for target in targets if target.num_workers or command != "check"] or targets
         if not targets or (len(targets) > 1 and command != "check"):
             raise UsageError(f"Name a loader, as in: %nbsafe {command} train_loader")
-    results = [getattr(nbsafe, command)(target, **options) for target in targets]
+    try:
+        results = [getattr(nbsafe, command)(target, **options) for target in targets]
+    except BadArgument as error:
+        raise UsageError(f"%nbsafe {command}: {error}") from None
     if len(results) > 1:
         display(*results)
         return None
@@ -123,6 +137,6 @@ def _complete(shell: Any, event: Any) -> list[str]:
     words = event.text_until_cursor.split()[1 : -1 if event.symbol else None]
     if not words:
         return list(COMMANDS)
-    if words[0] not in ("check", "compare", "tune"):
+    if words[0] not in _TOOLS:
         raise TryNext
     return list(filter(str.isidentifier, _overview().named_loaders()))

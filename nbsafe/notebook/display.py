@@ -7,15 +7,16 @@ inline, since JupyterLab strips style sheets from notebooks that are not trusted
 from __future__ import annotations
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from html import escape
 from typing import Any
 
 from IPython.display import display
 
 from nbsafe.findings import Finding, Report
+from nbsafe.pages import Bar, Shown
 from nbsafe.patching import Patches
 from nbsafe.reporting import reporter
 
@@ -25,39 +26,9 @@ _CODE = "font-family:var(--jp-code-font-family,monospace);overflow-wrap:anywhere
 _REDRAW_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class Table:
-    heads: list[str]
-    rows: list[list[str]]
-
-
-@dataclass(frozen=True, repr=False)
-class Page:
-    headline: str
-    tables: Sequence[Table] = ()
-    notes: Sequence[str] = ()
-
-    def __repr__(self) -> str:
-        lines = [f"nbsafe: {self.headline}"]
-        for table in (table for table in self.tables if table.rows):
-            widths = [max(map(len, column)) for column in zip(table.heads, *table.rows, strict=True)]
-            lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (table.heads, *table.rows)]
-        return "\n  ".join([*lines, *self.notes])
-
-    def _repr_html_(self) -> str:
-        tables = [
-            _table(table.heads, [list(map(_code, row)) for row in table.rows]) for table in self.tables if table.rows
-        ]
-        return _box("repair", self.headline, "".join(tables), self.notes)
-
-
 def install(patches: Patches, shell: Any) -> None:
     formatter = shell.display_formatter.formatters["text/html"]
-    for module, name, render in (
-        ("nbsafe.findings", "Report", _report),
-        ("nbsafe.tools.compare", "Comparison", _comparison),
-        ("nbsafe.tools.tune", "Tuning", _tuning),
-    ):
+    for module, name, render in (("nbsafe.findings", "Report", _report), ("nbsafe.pages", "Shown", _page)):
         formatter.for_type_by_name(module, name, render)
         patches.on_undo(formatter.pop, f"{module}.{name}", None)
     if getattr(shell, "kernel", None) is not None:
@@ -68,7 +39,7 @@ def install(patches: Patches, shell: Any) -> None:
 
 def _box(severity: str, headline: str, body: str, notes: Sequence[str] = ()) -> str:
     colour = _COLOURS[severity]
-    paragraphs = "".join(f'<div style="margin-top:4px">{escape(note)}</div>' for note in notes if note)
+    paragraphs = "".join(f'<div style="margin-top:4px">{_with_code(note)}</div>' for note in notes if note)
     # MathJax would take the text between two dollar signs for a formula.
     return (
         f'<div class="nbsafe tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};'
@@ -100,28 +71,33 @@ def _finding(finding: Finding) -> list[str]:
     return [
         f'<span style="{style}">{escape(finding.rule)}</span>',
         f'<b>{_code(finding.path)}</b> <span style="opacity:.75">{escape(details)}</span><br>'
-        f"{escape(finding.outcome)}<br><b>Fix:</b> {escape(finding.fix)}",
+        f"{escape(finding.outcome)}<br><b>Fix:</b> {_with_code(finding.fix)}",
     ]
 
 
-def _comparison(comparison: Any) -> str:
-    return _box("good" if comparison.same else "error", comparison.headline, "", comparison.notes)
+def _with_code(text: str) -> str:
+    """Show what stands between backticks as code, which one click selects."""
+    style = f"{_CODE};user-select:all;white-space:pre-wrap;background:#80808026;padding:1px 4px"
+    return re.sub(r"`([^`]+)`", lambda code: f'<code style="{style}">{code[1]}</code>', escape(text))
+
+
+def _page(shown: Shown) -> str:
+    page = shown.page()
+    tables = [_table(table.heads, [list(map(_cell, row)) for row in table.rows]) for table in page.tables if table.rows]
+    return _box(page.tone, page.headline, "".join(tables), page.notes)
+
+
+def _cell(content: str | Bar) -> str:
+    if isinstance(content, str):
+        return _code(content)
+    return _bar(content.share, _COLOURS["good"] if content.stands_out else "#808080a0")
 
 
 def _bar(share: float, colour: str) -> str:
     return (
-        '<div style="width:220px;background:#80808030;border-radius:3px">'
+        '<div style="width:min(220px,18vw);background:#80808030;border-radius:3px">'
         f'<div style="width:{share:.0%};min-width:2px;height:1.2em;background:{colour};border-radius:3px"></div></div>'
     )
-
-
-def _tuning(tuning: Any) -> str:
-    rows = [
-        [str(m.workers), _bar(share, _COLOURS["good"] if m.workers == tuning.recommended else "#808080a0"), *figures]
-        for m, share, figures in tuning.rows()
-    ]
-    table = _table(["workers", "", "samples/s", "first batch", "memory"], rows)
-    return _box("good", tuning.headline, table, tuning.notes)
 
 
 @contextlib.contextmanager
@@ -133,8 +109,8 @@ def _progress() -> Iterator[Callable[[str, float], None]]:
         nonlocal drawn_at
         if time.monotonic() - drawn_at > _REDRAW_SECONDS:
             drawn_at = time.monotonic()
-            html = _box("repair", f"measuring, {label}", _bar(share, _COLOURS["repair"]))
-            handle.update({"text/plain": f"nbsafe: measuring, {label} ({share:.0%})", "text/html": html}, raw=True)
+            html = _box("repair", label, _bar(share, _COLOURS["repair"]))
+            handle.update({"text/plain": f"nbsafe: {label} ({share:.0%})", "text/html": html}, raw=True)
 
     try:
         yield show

@@ -17,7 +17,10 @@ from nbsafe.introspect import is_a, is_scalar
 from nbsafe.notebook.head_start import HeadStart
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
+from nbsafe.sidecar import other_picklers
 
+# What gives wrong data is said under the cell that iterates the loader, when that happens.
+_TOLD_AHEAD = "lambda", "open-handle", "refused-handle", "notebook-definition"
 _NAME = re.compile(r"[^\W\d]\w*")
 # The hook runs before every cell, so it looks only so far. The start of an epoch checks whatever it misses.
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 120, 24, 3
@@ -42,8 +45,15 @@ def _unregister(shell: Any, event: str, callback: object) -> None:
 def before_cell(info: Any) -> None:
     # Whatever the namespace holds, the cell must run.
     with contextlib.suppress(Exception):
-        for loader in loaders_reached_from(dict.fromkeys(_NAME.findall(info.raw_cell))):
+        for loader in loaders_reached_from(_names_used(info.raw_cell)):
             _tell_about(loader)
+
+
+def _names_used(cell: str) -> list[str]:
+    """Return the names in a cell, but not in comments or in calls of nbsafe's tools, nor those that it assigns anew."""
+    code = re.sub(r"(?m)^.*\bnbsafe[ .](?!worker_safe).*|#.*", "", cell)
+    assigned = _NAME.findall(" ".join(re.findall(r"(?m)^([\w, ]+)=(?!=)", code)))
+    return [name for name in dict.fromkeys(_NAME.findall(code)) if name not in assigned]
 
 
 def _tell_about(loader: object) -> None:
@@ -53,11 +63,11 @@ def _tell_about(loader: object) -> None:
 
     if workers_of(loader):
         subject = Subject.of(loader)
-        subject.may_read_data = False
-        reporter.tell(examination.examine(subject), loader)
+        reporter.tell(examination.examine(subject, _TOLD_AHEAD))
 
 
 def _after_cell() -> None:
+    other_picklers.sent_by_dill.clear()
     with contextlib.suppress(Exception):
         origins.editable_module_texts()
     if (loaders := sys.modules.get("nbsafe.loader.patches")) is not None:

@@ -37,6 +37,10 @@ class NbSafe(Configurable):
         Settings.fork_warm_workers,
         help="On Linux, fork warm workers from one clean process. If off, each is spawned, as on Windows and macOS.",
     ).tag(config=True)
+    seed_batches = traitlets.Bool(
+        Settings.seed_batches,
+        help="Seed each batch by its position, so that a run is the same with any number of workers.",
+    ).tag(config=True)
     ignore = traitlets.Union(
         [traitlets.List(traitlets.Unicode()), traitlets.Unicode()],
         default_value=[],

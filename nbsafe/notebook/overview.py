@@ -6,12 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nbsafe.checks.subject import is_loader, start_method, workers_of
+from nbsafe.checks.subject import is_loader, loader_in, start_method, workers_of
 from nbsafe.findings import plural
 from nbsafe.history.steps import history
 from nbsafe.introspect import is_a
-from nbsafe.notebook.display import Page, Table
+from nbsafe.loader import waiting
 from nbsafe.origins import notebook
+from nbsafe.pages import Page, Table
 from nbsafe.settings import settings
 from nbsafe.sidecar import registry, store
 from nbsafe.tools.check import check
@@ -42,7 +43,12 @@ def loaders_in(group: Any) -> list[Any]:
 
 def status() -> Page:
     loaders = [
-        [name, str(workers_of(loader)), ", ".join(dict.fromkeys(f.rule for f in check(loader))) or "none"]
+        [
+            name,
+            str(workers_of(loader)),
+            _waited(loader),
+            ", ".join(dict.fromkeys(f.rule for f in check(loader))) or "none",
+        ]
         for name, loader in named_loaders().items()
     ]
     sidecars = [
@@ -54,12 +60,20 @@ def status() -> Page:
         for sidecar in registry.sidecars.values()
         if _is_current(sidecar)
     ]
-    tables = Table(["loader", "workers", "findings"], loaders), Table(["sidecar", "holds", "state"], sidecars)
+    tables = (
+        Table(["loader", "workers", "last epoch", "findings"], loaders),
+        Table(["sidecar", "holds", "state"], sidecars),
+    )
     counts = (
         f"{plural(len(loaders), 'loader')}, {plural(len(sidecars), 'sidecar')}, {plural(len(pool.idle), 'idle worker')}"
     )
     notes = [] if settings.repair else ["NbSafe.repair is off, so workers get only what sidecars hold."]
     return Page(f"the start method is {start_method()}; {counts}", tables, notes)
+
+
+def _waited(loader: Any) -> str:
+    share = waiting.share_of(loader_in(loader, "status"))
+    return "none yet" if share is None else f"{share:.0%} waiting for data"
 
 
 def workers() -> Page:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import operator
 import os
 import sys
 import types
@@ -13,29 +14,38 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafe import compat, introspect, origins
+from nbsafe.findings import NbSafeError
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
+from nbsafe.reductions import Call
 from nbsafe.settings import settings
+from nbsafe.sidecar import other_picklers
 
 Start = Callable[[Any], None]
+is_a_loaders_worker = False
 # The children that messages may go to, with whether each was forked.
 _children: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-def install(patches: Patches, in_child: Callable[[Patches], None], package: types.ModuleType) -> None:
-    """Patch `multiprocessing` or `multiprocess`.
-
-    Each spawned child calls `in_child`, so that it can have workers and children of its own.
-    """
+def install(patches: Patches, package: types.ModuleType) -> None:
+    """Patch `multiprocessing` or `multiprocess`."""
     process, spawn, reduction = (
         importlib.import_module(f"{package.__name__}.{name}") for name in ("process", "spawn", "reduction")
     )
-    patches.set(process.BaseProcess, "start", _starter(package, in_child, process.BaseProcess.start))
+    patches.set(process.BaseProcess, "start", _starter(package, process.BaseProcess.start))
     patches.set(spawn, "get_preparation_data", _without_main(spawn.get_preparation_data))
     patches.when_imported(f"{package.__name__}.pool", functools.partial(_patch_pools, patches))
     earlier = getattr(reduction.ForkingPickler, "reducer_override", None)
 
     def reducer_override(pickler: Any, obj: object) -> Any:
+        if (
+            other_picklers.sent_by_dill
+            and callable(obj)
+            and settings.repair
+            and not hasattr(pickler, "_nbsafe_has_told")
+        ):
+            pickler._nbsafe_has_told = True
+            return _after_globals_for_dill(package, obj)
         reduced = _reduce_notebook_code(package, obj) if callable(obj) and settings.repair else NotImplemented
         if reduced is NotImplemented and settings.repair and origins.is_notebook_code(type(obj)):
             from nbsafe.transport import messages
@@ -70,7 +80,7 @@ def start_loader_worker(stock: Start, process: Any, method: str) -> None:
     stock(process)
 
 
-def _starter(package: Any, in_child: Callable[[Patches], None], stock: Start) -> Start:
+def _starter(package: Any, stock: Start) -> Start:
     """Return the one wrapper of `BaseProcess.start`."""
 
     @functools.wraps(stock)
@@ -89,7 +99,7 @@ def _starter(package: Any, in_child: Callable[[Patches], None], stock: Start) ->
                 return stock(process)
             from nbsafe.processes import spawning
 
-            return spawning.start(package, process, stock, in_child, is_a_pools=_works_for_a_pool(process))
+            return spawning.start(package, process, stock, is_a_pools=_works_for_a_pool(process))
 
     return start
 
@@ -101,7 +111,7 @@ def _children_allowed(package: Any) -> Iterator[None]:
     It stays a daemon for the rest of the time, since joblib and others then know to start none unasked.
     """
     config = package.current_process()._config
-    is_lifted = config.get("daemon") and getattr(sys.modules.get("torch.utils.data"), "get_worker_info", bool)()
+    is_lifted = config.get("daemon") and is_a_loaders_worker
     if is_lifted:
         config["daemon"] = False
     try:
@@ -128,6 +138,16 @@ def _without_main(stock: Callable[[str], dict[str, Any]]) -> Callable[[str], dic
         return data
 
     return get_preparation_data
+
+
+def _after_globals_for_dill(package: Any, obj: object) -> Any:
+    """Send the functions that dill has just pickled along with a message, since dill sends none of their globals."""
+    reductions = []
+    for function in list(other_picklers.sent_by_dill):
+        with contextlib.suppress(NbSafeError):  # It may have been pickled for a file.
+            reductions.append(_reduce_notebook_code(package, function))
+    functions = [Call(reduced[0], *reduced[1]) for reduced in reductions if reduced is not NotImplemented]
+    return (operator.getitem, ((*functions, obj), -1)) if functions else _reduce_notebook_code(package, obj)
 
 
 def _reduce_notebook_code(package: Any, obj: object) -> Any:

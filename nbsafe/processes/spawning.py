@@ -17,11 +17,11 @@ from nbsafe.checks import examination
 from nbsafe.checks.refusals import refused
 from nbsafe.findings import NbSafeError
 from nbsafe.origins import notebook
-from nbsafe.patching import Patches
 from nbsafe.processes.child import pool_worker
 from nbsafe.processes.child.boot import Boot
 from nbsafe.reductions import Call
 from nbsafe.settings import settings
+from nbsafe.sidecar import other_picklers
 from nbsafe.transport import definitions, messages, segments, shared_values
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
@@ -38,7 +38,6 @@ def start(
     package: Any,
     process: Any,
     stock_start: Callable[[Any], None],
-    in_child: Callable[[Patches], None],
     *,
     is_a_pools: bool,
 ) -> None:
@@ -52,10 +51,12 @@ def start(
             shared = shared_values.for_a_pools_worker() if is_a_pools else {}
         assignments = [Call(definitions.set_global, name, value, None) for name, value in shared.items()]
         try:
-            payload = Payload({"process": process, "globals": assignments}, for_tasks=True)
+            payload = Payload(
+                {"process": process, "globals": assignments + list(other_picklers.sent_by_dill)}, for_tasks=True
+            )
         except Blocked as blocked:
             raise _error(f"{process.name} cannot start", blocked) from None
-        return _Child(package, process, payload, in_child).launch(launch)
+        return _Child(package, process, payload).launch(launch)
 
     process._Popen = launch_with_payload
     try:
@@ -107,8 +108,7 @@ def _error(headline: str, blocked: Blocked) -> NbSafeError:
 class _Child:
     """Goes to multiprocessing in place of the process object, and then relays what the child prints."""
 
-    def __init__(self, package: Any, process: Any, payload: Payload, in_child: Callable[[Patches], None]) -> None:
-        self._in_child = in_child
+    def __init__(self, package: Any, process: Any, payload: Payload) -> None:
         self._name = self.name = process.name
         self._reduction = importlib.import_module(f"{package.__name__}.reduction")
         self._payload, self._segments = payload, payload.segments
@@ -127,7 +127,7 @@ class _Child:
         else:
             journal = self._reduction.DupFd(self._journal.descriptor)
         parcel: Call = self._payload.for_child(self._reduction)
-        return Boot, (parcel, journal, vars(settings), self._pool_queues, self._in_child, notebook.is_kernel)
+        return Boot, (parcel, journal, vars(settings), self._pool_queues, notebook.is_kernel)
 
     def launch(self, launch: Callable[[Any], Any]) -> Any:
         try:

@@ -10,14 +10,17 @@ import contextlib
 import functools
 import sys
 import types
+import weakref
 from typing import Any
 
 from nbsafe import introspect
-from nbsafe.origins import notebook
+from nbsafe.origins import is_notebook_code, notebook
 from nbsafe.patching import Patches
 from nbsafe.sidecar import registry
 
 _CLOUDPICKLES = ("cloudpickle", "joblib.externals.cloudpickle", "ray.cloudpickle", "pyspark.cloudpickle")
+# The notebook's functions that dill has pickled during this cell. It names `__main__` for their globals.
+sent_by_dill: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
 
 
 def install(patches: Patches) -> None:
@@ -52,6 +55,14 @@ def _tell_dill(patches: Patches, dill: Any) -> None:
         return
 
     def locate_unless_marked(obj: object, *args: Any, **options: Any) -> Any:
+        # With `recurse`, dill sends the globals itself.
+        if (
+            type(obj) is types.FunctionType
+            and is_notebook_code(obj)
+            and args
+            and not getattr(args[0], "_recurse", True)
+        ):
+            sent_by_dill.add(obj)
         return str(introspect.module_name(obj)) not in notebook.sidecar_modules and locate(obj, *args, **options)
 
     def import_main_if_marked(name: str, safe: bool = False) -> Any:

@@ -16,20 +16,22 @@ from nbsafe import introspect
 _DEEPEST = 12
 
 
-def fields_of(value: Any, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its path. Arrays are copied, since a dataset may fill one buffer again and again."""
+def fields_of(value: Any, path: str = "batch", depth: int = 0, *, copies: bool = True) -> Iterator[tuple[str, Any]]:
+    """Yield each leaf with its path. Arrays are copied by default, since a dataset may reuse one buffer."""
     parts: Any = None
     if isinstance(value, torch.Tensor) and value.is_nested:
         parts = [(f"[{position}]", item) for position, item in enumerate(value.unbind())]
     elif isinstance(value, torch.Tensor):
         # A subclass may keep its meaning beside its numbers, as torchvision's boxes do.
-        for name, item in vars(value).items() if depth < _DEEPEST else ():
-            yield from () if name.startswith("_") else fields_of(item, f"{path}.{name}", depth + 1)
-        value = value if value.is_meta else value.detach().cpu().clone()
+        for name, item in vars(value).items():
+            if depth < _DEEPEST and not name.startswith("_"):
+                yield from fields_of(item, f"{path}.{name}", depth + 1, copies=copies)
+        if copies and not value.is_meta:
+            value = value.detach().cpu().clone()
     elif isinstance(value, np.ndarray):
         if isinstance(value, np.ma.MaskedArray):
             yield f"{path}.mask", np.ma.getmaskarray(value).copy()
-        value = value.copy()
+        value = value.copy() if copies else value
     elif introspect.module_name(value).startswith("scipy.sparse") and hasattr(value, "tocoo"):
         entries = value.tocoo()
         parts = [(f".{name}", getattr(entries, name)) for name in ("shape", "row", "col", "data")]
@@ -46,7 +48,7 @@ def fields_of(value: Any, path: str = "batch", depth: int = 0) -> Iterator[tuple
         parts = [(f".{name}", item) for name, item in held if not name.startswith("__")]
     if parts and depth < _DEEPEST:
         for step, item in parts:
-            yield from fields_of(item, path + step, depth + 1)
+            yield from fields_of(item, path + step, depth + 1, copies=copies)
     else:
         yield path, value
 

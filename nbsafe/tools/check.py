@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbsafe import origins
 from nbsafe.checks.examination import examine, with_hidden_causes
 from nbsafe.checks.subject import Subject, is_loader, workers_of
-from nbsafe.findings import Report
+from nbsafe.findings import BadArgument, Report
 from nbsafe.settings import settings
 
 
@@ -14,7 +14,7 @@ def check(target: object) -> Report:
     if not is_loader(target):
         if isinstance(target, type) or not any(hasattr(type(target), name) for name in ("__getitem__", "__iter__")):
             given = f"the class {target.__name__} itself" if isinstance(target, type) else type(target).__name__
-            raise TypeError(f"nbsafe.check needs a DataLoader or a dataset, not {given}")
+            raise BadArgument(f"nbsafe.check needs a DataLoader or a dataset, not {given}")
     elif not workers_of(target):
         return Report(origins.name_of(target, "the DataLoader"), has_workers=False)
     subject = Subject.of(target, exhaustive=True)

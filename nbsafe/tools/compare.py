@@ -7,25 +7,29 @@ comes out equal. Randomness that no seed reaches shows as a difference between t
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from nbsafe import origins
-from nbsafe.checks.subject import loader_in
-from nbsafe.findings import plural
-from nbsafe.tools import batch_fields, trial_runs
+from nbsafe.findings import BadArgument, plural
+from nbsafe.graph import generators
+from nbsafe.loader.errands import FetcherInKernel, Seeded
+from nbsafe.pages import Page, Shown
+from nbsafe.tools import batch_fields, keeping, trial_runs
 
 Batch = dict[str, Any]
 _SEED, _OTHER_SEED = 1, 2
-_MOST_NAMED = 5
+_MOST_NAMED, _MOST_OF_A_STREAM = 5, 64
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Shown):
     """True if workers gave the same batches. Otherwise `field` and `batch` say where they first did not."""
 
     name: str
@@ -34,6 +38,8 @@ class Comparison:
     field: str | None = None
     batch: int | None = None
     detail: str = ""
+    # What the user should know about how it was found.
+    remarks: tuple[str, ...] = ()
 
     @property
     def same(self) -> bool:
@@ -42,28 +48,18 @@ class Comparison:
     def __bool__(self) -> bool:
         return self.same
 
-    @property
-    def headline(self) -> str:
-        if self.same:
-            return (
-                f"{self.name} gives the same data with and without workers ({plural(self.batches, 'batch')} compared)"
-            )
-        return f"{self.name} gives other data with workers"
-
-    @property
-    def notes(self) -> list[str]:
-        notes = (
-            []
-            if self.same
-            else [f"In batch {self.batch}, {'the data' if self.field == 'batch' else self.field} {self.detail}."]
-        )
+    def page(self) -> Page:
+        notes = list(self.remarks)
         if self.random_fields:
             named = ", ".join(self.random_fields[:_MOST_NAMED]) + ", ..." * (len(self.random_fields) > _MOST_NAMED)
             notes.append(f"Drawn at random, which is no difference in itself: {named}.")
-        return notes
-
-    def __repr__(self) -> str:
-        return "\n  ".join([f"nbsafe: {self.headline}", *self.notes])
+        if self.same:
+            headline = (
+                f"{self.name} gives the same data with and without workers ({plural(self.batches, 'batch')} compared)"
+            )
+            return Page(headline, (), notes, "good")
+        where = f"In batch {self.batch}, {'the data' if self.field == 'batch' else self.field} {self.detail}."
+        return Page(f"{self.name} gives other data with workers", (), [where, *notes], "error")
 
 
 def compare(loader: Any, batches: int = 4) -> Comparison:
@@ -71,29 +67,85 @@ def compare(loader: Any, batches: int = 4) -> Comparison:
 
     The loader, its dataset and the random state are left as they were. A loader without workers is tried with two.
     """
-    name, loader = origins.name_of(loader, "the DataLoader"), loader_in(loader, "compare")
     if type(batches) is not int or batches < 1:
-        raise ValueError(f"batches must be a whole number of at least 1, not {batches!r}")
-    trial_runs.tell_findings(loader)
-    workers = loader.num_workers or 2
-    is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
-    with trial_runs.random_state_kept(loader):
-        indices = trial_runs.first_indices(loader, batches)
-        load = functools.partial(_load, loader, indices, batches)
+        raise BadArgument(f"batches must be a whole number of at least 1, not {batches!r}")
+    with trial_runs.trying(loader, "compare") as (name, loader):
+        sides = _Sides(loader, batches)
+        workers, is_stream = loader.num_workers or 2, trial_runs.is_stream(loader)
         # Several workers interleave a stream in an order of their own, so its values are compared with one.
-        first, again, reseeded = (load(1 if is_stream else workers, seed) for seed in (_SEED, _SEED, _OTHER_SEED))
-        interleaved = load(workers, _SEED) if is_stream and workers > 1 else []
-        alone = load(0, _SEED)
-    unseeded = _differing(first, again)
-    result = functools.partial(Comparison, name, len(alone), tuple(unseeded | _differing(first, reseeded)))
-    for number, (expected, found) in enumerate(itertools.zip_longest(alone, first, fillvalue=dict[str, Any]())):
-        for path in expected | found:
-            if detail := _describe(path, expected, found, is_unseeded=path in unseeded):
-                return result(path, number, detail)
+        first, again, reseeded = (sides.load(1 if is_stream else workers, seed) for seed in (_SEED, _SEED, _OTHER_SEED))
+        interleaved = sides.load(workers, _SEED) if is_stream and workers > 1 else []
+        alone = sides.load(0, _SEED)
+        unseeded = _differing(first, again)
+        result = Comparison(name, len(alone), tuple(unseeded | _differing(first, reseeded)), remarks=sides.remarks)
+        for number, (expected, found) in enumerate(itertools.zip_longest(alone, first, fillvalue=dict[str, Any]())):
+            for path in expected | found:
+                if not (detail := _describe(path, expected, found, is_unseeded=path in unseeded)):
+                    continue
+                if is_stream and _Sides(loader, _MOST_OF_A_STREAM).agree_in_any_order(workers, set(unseeded)):
+                    return replace(result, remarks=(*result.remarks, "Workers give the samples in another order."))
+                return replace(result, field=path, batch=number, detail=detail)
     is_varied = bool(_differing(alone[:1], alone[1:2])) and not _differing(first, reseeded)
     if len(interleaved) > 1 and is_varied and not _differing(interleaved[:1], interleaved[1:2]):
-        return result("batch", 1, "is the same as in batch 0, because every worker goes through the whole stream")
-    return result()
+        detail = "is the same as in batch 0, because every worker goes through the whole stream"
+        return replace(result, field="batch", batch=1, detail=detail)
+    return result
+
+
+class _Sides:
+    """Loads a loader's first batches, with any number of workers and any seed."""
+
+    def __init__(self, loader: Any, count: int) -> None:
+        self._loader, self._indices = loader, list(trial_runs.indices_of(loader, count))
+        self._roots = {".dataset": loader.dataset, ".collate_fn": loader.collate_fn}
+        obstacle = keeping.obstacle_in(self._roots)
+        remark = f"The dataset {obstacle}, so both sides ran on copies, and what failed to reach those would not show."
+        self.remarks = (remark,) if obstacle else ()
+
+    def load(self, workers: int, seed: int) -> list[Batch]:
+        # A stream's own generators may be meant to agree from one worker to the next.
+        left_alone = None if trial_runs.is_stream(self._loader) else set[str]()
+        errands = [Seeded(indices, seed + (at << 8), left_alone) for at, indices in enumerate(self._indices)]
+        init = functools.partial(_seed_after, self._loader.worker_init_fn, seed)
+        if workers:
+            return _fields(trial_runs.trial_of(self._loader, workers, errands, worker_init_fn=init))
+        if self.remarks:
+            return _fields(trial_runs.as_without_workers(self._loader, errands))
+        with keeping.kept(self._roots):
+            _seed_after(None, seed, 0)
+            iterator = iter(trial_runs.trial_of(self._loader, 0, errands, generator=torch.Generator()))
+            iterator._dataset_fetcher = FetcherInKernel(iterator._dataset_fetcher)
+            return _fields(iterator)
+
+    def agree_in_any_order(self, workers: int, unseeded: set[str]) -> bool:
+        """Whether a stream gives the same values in each field. Of one that goes on, half of those seen must agree."""
+        loaded = [self.load(count, _SEED) for count in (0, workers)]
+        here, there = (_count_values(batches, unseeded) for batches in loaded)
+        if all(len(batches) + workers < len(self._indices) for batches in loaded):
+            return here == there
+        shared = {path: (values & there.get(path, Counter())).total() for path, values in here.items()}
+        return all(2 * count >= here[path].total() for path, count in shared.items())
+
+
+def _seed_after(init: Any, seed: int, worker: int) -> None:
+    """Run a worker_init_fn, and then seed for a stream that draws as soon as it is asked for an iterator."""
+    if init is not None:
+        init(worker)
+    generators.seed(generators.shared(), seed)
+
+
+def _fields(batches: Iterable[Any]) -> list[Batch]:
+    return [dict(batch_fields.fields_of(batch)) for batch in batches]
+
+
+def _count_values(batches: list[Batch], left_out: set[str]) -> dict[str, Counter[bytes]]:
+    """Count each field's values, whatever their place in a batch."""
+    counts: dict[str, Counter[bytes]] = {}
+    for path, value in (pair for batch in batches for pair in batch.items() if pair[0] not in left_out):
+        rows = value.tolist() if getattr(value, "ndim", 0) else [value]
+        digests = (hashlib.sha256(ascii(row).encode()).digest() for row in rows)
+        counts.setdefault(re.sub(r"\[\d+\]$", "", path) if isinstance(value, str) else path, Counter()).update(digests)
+    return counts
 
 
 def _describe(path: str, expected: Batch, found: Batch, *, is_unseeded: bool) -> str:
@@ -114,39 +166,3 @@ def _differing(one: list[Batch], other: list[Batch]) -> dict[str, None]:
         for path in left | right
         if path not in left or path not in right or batch_fields.difference(left[path], right[path])
     }
-
-
-def _load(loader: Any, indices: list[Any] | None, count: int, workers: int, seed: int) -> list[Batch]:
-    parts = loader.dataset, loader.collate_fn
-    options = {
-        "collate_fn": functools.partial(_collate_and_seed, parts, seed),
-        "worker_init_fn": functools.partial(_init_and_seed, loader.worker_init_fn, parts, seed),
-        "in_order": True,
-        "pin_memory": False,
-    }
-    if indices is not None:
-        options["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
-    if workers:
-        trial = trial_runs.trial_of(loader, workers, **options)
-    else:
-        use = functools.partial(_seeded_batches, parts, seed, count)
-        trial = trial_runs.without_workers(loader, indices, use, collate_fn=options["collate_fn"])
-    return [dict(batch_fields.fields_of(batch)) for batch in itertools.islice(trial, count)]
-
-
-def _seeded_batches(parts: tuple[Any, Any], seed: int, count: int, loader: Any) -> Iterator[Any]:
-    iterator = iter(loader)
-    trial_runs.seed(trial_runs.generators_in(*parts), seed)
-    return itertools.islice(iterator, count)
-
-
-def _init_and_seed(init: Any, parts: tuple[Any, Any], seed: int, worker: int) -> None:
-    if init is not None:
-        init(worker)
-    trial_runs.seed(trial_runs.generators_in(*parts), seed)
-
-
-def _collate_and_seed(parts: tuple[Any, Any], seed: int, samples: Any) -> Any:
-    batch = parts[1](samples)
-    trial_runs.seed(trial_runs.generators_in(*parts), seed)
-    return batch

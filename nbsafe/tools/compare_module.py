@@ -21,6 +21,7 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.graph import edges, kinds
+from nbsafe.pages import Page, Shown
 from nbsafe.sidecar import registry
 
 # The sidecar is imported before nbsafe is, so that it has to stand alone.
@@ -43,8 +44,10 @@ _DEEPEST_PATH, _MOST_PARTS = 3, 1000
 _SPELLED_OUT = {*dis.hasname, *dis.hasconst, *dis.hascompare, dis.opmap["BINARY_OP"]}
 
 
-@dataclass
-class ModuleComparison:
+@dataclass(repr=False)
+class ModuleComparison(Shown):
+    """True if a script gets what the notebook has."""
+
     same: bool
     headline: str
     notes: list[str] = field(default_factory=list)
@@ -52,8 +55,8 @@ class ModuleComparison:
     def __bool__(self) -> bool:
         return self.same
 
-    def __repr__(self) -> str:
-        return "\n".join([f"nbsafe: {self.headline}", *(f"  {note}" for note in self.notes)])
+    def page(self) -> Page:
+        return Page(self.headline, (), self.notes, "good" if self.same else "error")
 
 
 def compare_module(name: str) -> ModuleComparison:

@@ -1,7 +1,7 @@
 """Run a loader on trial, and leave it, its dataset and every random generator as they were.
 
-`__getitem__` may change its dataset: it scales a row in place, opens a handle or fills a cache. With workers that
-harms only their copies. So the trial without workers runs in a worker too, as a plain loader on that worker's copy.
+A trial is a stock loader with the same parts, whose sampler gives errands in place of indices. `__getitem__` may
+change its dataset: it scales a row in place, opens a handle or fills a cache. In a worker that harms only a copy.
 """
 
 from __future__ import annotations
@@ -9,119 +9,82 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from nbsafe import compat
+from nbsafe import compat, origins
 from nbsafe.checks import examination
-from nbsafe.checks.subject import TRIAL, Subject
-from nbsafe.findings import NbSafeError
-from nbsafe.graph import kinds
+from nbsafe.checks.subject import TRIAL, Subject, loader_in
+from nbsafe.findings import BadArgument, NbSafeError
+from nbsafe.graph import generators
+from nbsafe.loader.errands import Errand
 from nbsafe.reporting import reporter
 from nbsafe.transport.reach import reach_of
 
 
-def tell_findings(loader: Any) -> None:
-    """Trials tell nothing, since their paths are not the user's. So tell, or raise, beforehand."""
-    subject = Subject.of(loader)
+@contextlib.contextmanager
+def trying(target: Any, tool: str) -> Iterator[tuple[str, Any]]:
+    """Yield a loader's name and the loader, for a block of trials, and put every generator back afterwards."""
+    name, loader = origins.name_of(target, "the DataLoader"), loader_in(target, tool)
+    # Trials tell nothing, since their paths are not the user's. So tell, or raise, beforehand.
+    subject = Subject.of(target)
     subject.num_workers = subject.num_workers or 2
     report = examination.examine(subject)
     if errors := [finding for finding in report if finding.severity == "error"]:
         raise NbSafeError.of(examination.with_hidden_causes(subject, errors))
-    reporter.tell(report, loader)
+    reporter.tell(report)
+    parts = {part: getattr(loader, part) for part in ("dataset", "collate_fn", "sampler", "batch_sampler", "generator")}
+    put_back = generators.keep((generators.shared() | generators.in_reach(reach_of(parts))).values())
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    try:
+        yield name, loader
+    finally:
+        put_back()
+        torch.cuda.set_rng_state_all(on_gpus)
 
 
-def trial_of(loader: Any, workers: int, **options: Any) -> Any:
-    """A stock loader with the same parts. It has samplers of its own, since some count their epochs."""
+def trial_of(loader: Any, workers: int, errands: Iterable[Errand] | None = None, **options: Any) -> Any:
+    """Return a stock loader with the same parts. With errands, it gives their results in order."""
     trial: Any = torch.utils.data.DataLoader.__new__(torch.utils.data.DataLoader)
     parts = vars(trial)
     parts.update(vars(loader))
-    with contextlib.suppress(Exception):  # one that cannot be copied is used as it is
-        kept = {id(loader.dataset): loader.dataset}
-        parts["sampler"], parts["batch_sampler"] = copy.deepcopy((loader.sampler, loader.batch_sampler), kept)
-    parts.update({TRIAL: True, "num_workers": workers, "persistent_workers": False, "_iterator": None})
+    if errands is None:
+        # It gets samplers of its own, since some count their epochs. One that cannot be copied is used as it is.
+        with contextlib.suppress(Exception):
+            kept = {id(loader.dataset): loader.dataset}
+            parts["sampler"], parts["batch_sampler"] = copy.deepcopy((loader.sampler, loader.batch_sampler), kept)
+    else:
+        parts["sampler" if loader.batch_sampler is None else "batch_sampler"] = errands
+        parts.update(in_order=True, pin_memory=False, _IterableDataset_len_called=None)
+    parts[TRIAL] = origins.name_of(loader.dataset, f"{origins.name_of(loader, 'loader')}.dataset")
     parts.update(
-        prefetch_factor=(loader.prefetch_factor or 2) if workers else None, timeout=loader.timeout * bool(workers)
+        num_workers=workers, persistent_workers=False, _iterator=None, timeout=loader.timeout if workers else 0
     )
+    parts["prefetch_factor"] = (loader.prefetch_factor or 2) if workers else None
     parts.update(options, check_worker_number_rationality=lambda: None)
     return trial
 
 
-class _Alone(torch.utils.data.IterableDataset[Any]):
-    """In a worker it runs a loader that has no workers, and yields what `use` makes of it."""
-
-    def __init__(self, dataset: Any, options: dict[str, Any], use: Callable[[Any], Iterable[Any]]) -> None:
-        self.dataset, self.options, self.use = dataset, options, use
-
-    def __iter__(self) -> Iterator[Any]:
-        # The dataset must take this for the main process.
-        compat.private("torch.utils.data._utils:worker")._worker_info = None
-        yield from self.use(torch.utils.data.DataLoader(self.dataset, **self.options))
+def as_without_workers(loader: Any, errands: Iterable[Errand], **options: Any) -> Any:
+    """Return a trial with one worker, which the dataset takes for the main process."""
+    return trial_of(loader, 1, errands, worker_init_fn=_forget_being_a_worker, **options)
 
 
-def without_workers(loader: Any, indices: list[Any] | None, use: Callable[[Any], Iterable[Any]], **changes: Any) -> Any:
-    """A loader that gives what `use` yields for one without workers.
-
-    `indices` are those of its batches, or None for a stream.
-    """
-    options: dict[str, Any] = {"collate_fn": changes.pop("collate_fn", loader.collate_fn)}
-    if indices is None:
-        options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-    else:
-        options |= (
-            {"batch_size": None, "sampler": indices} if loader.batch_sampler is None else {"batch_sampler": indices}
-        )
-    carrier = torch.utils.data.DataLoader(_Alone(loader.dataset, options, use), None, collate_fn=_as_it_is)
-    vars(carrier)["_DataLoader__multiprocessing_context"] = loader.multiprocessing_context
-    return trial_of(carrier, 1, **changes)
+def _forget_being_a_worker(number: int) -> None:
+    compat.private("torch.utils.data._utils:worker")._worker_info = None
 
 
-def _as_it_is(result: Any) -> Any:
-    return result
+def indices_of(loader: Any, count: int | None = None) -> Iterator[Any]:
+    """Return the indices of a loader's batches, or of its first ones, without moving its own sampler on."""
+    return itertools.islice(trial_of(loader, 0)._index_sampler, count)
 
 
-def first_indices(loader: Any, count: int) -> list[Any] | None:
-    is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
-    return None if is_stream else list(itertools.islice(trial_of(loader, 0)._index_sampler, count))
+def is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
 
-def generators_in(*roots: object) -> list[Any]:
-    """Those of the process, and those that these objects hold."""
-    reach = reach_of({str(number): root for number, root in enumerate(roots)})
-    own = [node.obj for node in reach.nodes if kinds.is_generator(node.obj)]
-    return [random, np.random, torch.default_generator, *own]
-
-
-def seed(generators: list[Any], number: int) -> None:
-    for generator in generators:
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(number).state
-        else:
-            (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(number)
-
-
-@contextlib.contextmanager
-def random_state_kept(loader: Any) -> Iterator[None]:
-    parts = loader.dataset, loader.collate_fn, loader.sampler, loader.batch_sampler, loader.generator
-    restorers = [_restorer(generator) for generator in generators_in(*parts)]
-    on_gpus = torch.cuda.get_rng_state_all() if sys.modules["torch"].cuda.is_initialized() else []
-    try:
-        yield
-    finally:
-        for restore in restorers:
-            restore()
-        torch.cuda.set_rng_state_all(on_gpus)
-
-
-def _restorer(generator: Any) -> Callable[[], object]:
-    if isinstance(generator, np.random.Generator):
-        state = generator.bit_generator.state
-        return lambda: setattr(generator.bit_generator, "state", state)
-    getter, setter = ("getstate", "setstate") if hasattr(generator, "getstate") else ("get_state", "set_state")
-    saved = getattr(generator, getter)()
-    return lambda: getattr(generator, setter)(saved)
+def check_seconds(seconds: object) -> None:
+    if not isinstance(seconds, (int, float)) or not seconds > 0:
+        raise BadArgument(f"seconds must be a number above 0, not {seconds!r}")

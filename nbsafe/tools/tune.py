@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import statistics
 import time
@@ -10,9 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import origins
-from nbsafe.checks.subject import loader_in
+from nbsafe.findings import BadArgument
 from nbsafe.loader import warming
+from nbsafe.loader.errands import Errand, Fetch
+from nbsafe.loader.patches import abandon
+from nbsafe.pages import Bar, Page, Shown, Table
 from nbsafe.reporting import reporter
 from nbsafe.tools import batch_fields, trial_runs
 from nbsafe.workers import memory
@@ -20,12 +23,14 @@ from nbsafe.workers.pool import pool
 
 # More workers must save this share of an epoch to be worth their memory.
 _WORTHWHILE = 0.1
-_BAR_WIDTH = 24
-_MOST_BATCHES_ALONE, _SECONDS_TO_START = 2000, 30
+# The two measurements that say whether workers help may overrun the time by this much.
+_SECONDS_OF_GRACE = 30
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """The figures for one number of workers."""
+
     workers: int
     startup_seconds: float
     samples_per_second: float
@@ -33,7 +38,7 @@ class Measurement:
 
 
 @dataclass(frozen=True, repr=False)
-class Tuning:
+class Tuning(Shown):
     """`recommended` is the fewest workers that come close to the best rate; None if nothing could be measured."""
 
     name: str
@@ -72,39 +77,28 @@ class Tuning:
     @property
     def headline(self) -> str:
         rates = {m.workers: m.samples_per_second for m in self.measurements}
-        if not (count := self.recommended):
-            is_shown = count == 0 and len(rates) > 1
-            return (
-                f"use num_workers=0 for {self.name}: workers do not help it" if is_shown else "too little was measured"
-            )
-        gain = f": {rates[count] / rates[0]:.1f} times as fast as none" if rates.get(0) else ""
-        return f"use num_workers={count} for {self.name}{gain}"
+        if count := self.recommended:
+            gain = f": {rates[count] / rates[0]:.1f} times as fast as none" if rates.get(0) else ""
+            return f"use num_workers={count} for {self.name}{gain}"
+        if len(rates) < 2 or self.cut_short:
+            return "too little was measured"
+        return f"use num_workers=0 for {self.name}: workers do not help it"
 
-    def rows(self) -> list[tuple[Measurement, float, list[str]]]:
-        """Each measurement with its share of the best rate, and its figures as text."""
+    def page(self) -> Page:
         best = max((m.samples_per_second for m in self.measurements), default=0) or 1
-        return [
-            (
-                m,
-                m.samples_per_second / best,
-                [
-                    f"{m.samples_per_second:,.0f}",
-                    f"{m.startup_seconds * 1000:,.0f} ms",
-                    f"{m.memory_bytes / 1e6:,.0f} MB",
-                ],
-            )
+        rows: list[list[str | Bar]] = [
+            [
+                str(m.workers),
+                Bar(m.samples_per_second / best, m.workers == self.recommended),
+                f"{m.samples_per_second:,.0f}",
+                f"{m.startup_seconds * 1000:,.0f} ms",
+                f"{m.memory_bytes / 1e6:,.0f} MB",
+            ]
             for m in self.measurements
         ]
-
-    def __repr__(self) -> str:
-        lines = [
-            f"nbsafe: {self.headline}",
-            f"workers {'':{_BAR_WIDTH}} {'samples/s':>11} {'first batch':>12} {'memory':>10}",
-        ]
-        for measurement, share, (rate, startup, used) in self.rows():
-            bar = "#" * max(1, round(share * _BAR_WIDTH))
-            lines.append(f"{measurement.workers:7} {bar:{_BAR_WIDTH}} {rate:>11} {startup:>12} {used:>10}")
-        return "\n  ".join([*lines, *self.notes])
+        return Page(
+            self.headline, [Table(["workers", "", "samples/s", "first batch", "memory"], rows)], self.notes, "good"
+        )
 
 
 def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None) -> Tuning:
@@ -113,38 +107,40 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
     `workers` defaults to 0, 1, 2, 4 and so on, up to the number of cores. An interrupt returns what has been
     measured. The loader, its dataset and the random state are left as they were.
     """
-    name, loader = origins.name_of(loader, "the DataLoader"), loader_in(loader, "tune")
     counts = _default_counts() if workers is None else sorted(set(workers))
     if not counts or any(type(count) is not int or count < 0 for count in counts):
-        raise ValueError(f"workers must be whole numbers from 0 up, such as [0, 2, 4], not {counts!r}")
-    if not isinstance(seconds, (int, float)) or not seconds > 0:
-        raise ValueError(f"seconds must be a number above 0, not {seconds!r}")
-    if _length(loader) == 0:
-        raise ValueError(f"{name} gives no batch, so there is nothing to measure")
-    trial_runs.tell_findings(loader)
+        raise BadArgument(f"workers must be whole numbers from 0 up, such as [0, 2, 4], not {counts!r}")
+    trial_runs.check_seconds(seconds)
+    # The fewest and the most come first, since they say whether workers help at all.
+    order = list(dict.fromkeys([counts[0], counts[-1], *counts]))
     start, measurements, cut_short = time.monotonic(), list[Measurement](), ""
     end, persistent = start + seconds, None
-    with reporter.progress() as show, trial_runs.random_state_kept(loader):
+    with trial_runs.trying(loader, "tune") as (name, loader), reporter.progress() as show:
+        if _length(loader) == 0:
+            raise BadArgument(f"{name} gives no batch, so there is nothing to measure")
 
         def advance(label: str) -> None:
-            show(label, min(1.0, (time.monotonic() - start) / seconds))
+            show(f"measuring, {label}", min(1.0, (time.monotonic() - start) / seconds))
 
         try:
             # Workers that are still importing would slow whatever is measured beside them.
             _warm_up(trial_runs.trial_of(loader, counts[-1] or 1), (time.monotonic() + end) / 2, advance)
-            for position, count in enumerate(counts):
+            for position, count in enumerate(order):
                 share = (end - time.monotonic()) / (len(counts) + bool(counts[-1]) - position)
+                limit = end + _SECONDS_OF_GRACE if position < 2 else end
                 measure = functools.partial(_measure, count=count) if count else _measure_alone
-                if share <= 0 or not (measured := measure(loader, share, end, advance)):
-                    cut_short = f"The time ran out at num_workers={count}. Give more: seconds={seconds * 3:g}."
+                if time.monotonic() > limit or not (measured := measure(loader, share, limit, advance)):
+                    left = ",".join(map(str, sorted(order[position:])))
+                    command = f"%nbsafe tune {name if name.isidentifier() else 'loader'} --seconds {seconds * 3:g}"
+                    cut_short = f"The time ran out before num_workers={left}. Give more, with `{command}`."
                     break
                 measurements.append(measured)
-            if not cut_short and counts[-1] and (left := end - time.monotonic()) > 0:
+            if not cut_short and counts[-1] and (seconds_left := end - time.monotonic()) > 0:
                 best = max((m for m in measurements if m.workers), key=lambda m: m.samples_per_second)
-                persistent = _measure(loader, left * 0.9, end, advance, count=best.workers, is_persistent=True)
+                persistent = _measure(loader, seconds_left * 0.9, end, advance, count=best.workers, is_persistent=True)
         except KeyboardInterrupt:
             cut_short = "Interrupted before all worker counts were measured."
-    return Tuning(name, tuple(measurements), cut_short, persistent)
+    return Tuning(name, tuple(sorted(measurements, key=lambda m: m.workers)), cut_short, persistent)
 
 
 def _default_counts() -> list[int]:
@@ -161,78 +157,78 @@ def _warm_up(trial: Any, deadline: float, advance: Callable[[str], None]) -> Non
         time.sleep(0.05)
 
 
+@dataclass
+class _Timed(Errand):
+    """Load a batch, and give only its seconds and its number of samples, since sending it is a cost of workers."""
+
+    indices: Any
+
+    def run(self, fetcher: Any, fetch: Fetch) -> tuple[float, int]:
+        start = time.perf_counter()
+        fetch(self.indices)
+        return time.perf_counter() - start, len(self.indices) if fetcher.auto_collation else 1
+
+
+def _until_timeout(batches: Iterable[Any]) -> Iterator[Any]:
+    try:
+        yield from batches
+    except RuntimeError as error:
+        if "DataLoader timed out" not in str(error):
+            raise
+
+
 def _measure_alone(loader: Any, seconds: float, end: float, advance: Callable[[str], None]) -> Measurement | None:
-    """Each epoch gets a new copy of the dataset, as it does with workers, so that a cache favours neither."""
-    stop, epochs = time.monotonic() + seconds, list[tuple[float, float, int]]()
-    indices = trial_runs.first_indices(loader, _MOST_BATCHES_ALONE)
-    while not epochs or time.monotonic() < stop:
-        advance("num_workers=0")
-        use = functools.partial(
-            _time_an_epoch, stop - time.monotonic(), loader.batch_size or (loader.batch_sampler is None)
+    """Measure without workers. Each epoch gets a new copy of the dataset, so that a cache favours neither side."""
+    stop, startups, spent, samples = time.monotonic() + seconds, list[float](), 0.0, 0
+    while not startups or time.monotonic() < stop:
+        errands = map(_Timed, trial_runs.indices_of(loader))
+        # A batch that is loaded ahead would have to be waited for at the end.
+        trial = trial_runs.as_without_workers(
+            loader, errands, timeout=max(end - time.monotonic(), 0.01), prefetch_factor=1
         )
-        try:
-            # The first epoch may have to wait for a worker to start.
-            found = list(
-                trial_runs.without_workers(
-                    loader, indices, use, timeout=max(end - time.monotonic(), 0) + _SECONDS_TO_START
-                )
-            )
-        except RuntimeError as error:
-            if "DataLoader timed out" not in str(error):
-                raise
-            found = []
-        if not found:
+        iterator, before = iter(trial), samples
+        for duration, size in _until_timeout(iterator):
+            if samples == before:
+                startups.append(duration)
+            spent, samples = spent + duration, samples + size
+            advance("num_workers=0")
+            if time.monotonic() > stop:
+                break
+        abandon(iterator)
+        if samples == before:
             break
-        epochs += found
-    if not epochs:
-        return None
-    startups, durations, samples = zip(*epochs, strict=True)
-    return Measurement(0, statistics.median(startups), sum(samples) / sum(durations), 0)
-
-
-def _time_an_epoch(seconds: float, batch_size: int, loader: Any) -> Iterator[tuple[float, float, int]]:
-    start, startup, samples = time.perf_counter(), 0.0, 0
-    for batch in loader:
-        startup = startup or time.perf_counter() - start
-        samples += batch_size or _size_of(batch, loader)
-        if time.perf_counter() > start + seconds:
-            break
-    yield from [(startup, time.perf_counter() - start, samples)] if samples else []
+    return Measurement(0, statistics.median(startups), samples / spent, 0) if startups else None
 
 
 def _measure(
     loader: Any, seconds: float, end: float, advance: Callable[[str], None], *, count: int, is_persistent: bool = False
 ) -> Measurement | None:
-    """Whole epochs count their start-up, as they would in training. One that is cut off counts it in proportion."""
+    """Measure with workers. A whole epoch counts its start-up, as in training, and a cut one a share of it."""
     start = time.monotonic()
     trial = trial_runs.trial_of(loader, count, timeout=max(end - start, 0.01), persistent_workers=is_persistent)
-    startups, samples, used, excused = list[float](), 0, 0, 0.0
-    while time.monotonic() < start + seconds:
-        began, batches = time.monotonic(), 0
-        try:
-            for batch in (iterator := iter(trial)):
-                now, batches, samples = time.monotonic(), batches + 1, samples + _size_of(batch, trial)
-                if batches == 1:
-                    startups.append(now - began)
-                if not used and (batches > 2 * count or now > start + seconds or batches == _length(trial)):
-                    used = sum(memory.used_by(worker.pid) for worker in iterator._workers)
-                    excused += time.monotonic() - now
-                advance(f"num_workers={count}")
-                if now > start + seconds:
-                    excused += (startups[-1] - (now - began) / batches) * max(0, 1 - batches / (_length(trial) or 1e18))
-                    break
-            elapsed = time.monotonic() - start
-        except RuntimeError as error:
-            if "DataLoader timed out" not in str(error):
-                raise
-            elapsed = time.monotonic() - start
-        iterator = None
-        if not batches:
+    startups, samples, used, spent = list[float](), 0, 0, 0.0
+    while not startups or time.monotonic() < start + seconds:
+        began, batches, is_cut = time.monotonic(), 0, False
+        for batch in _until_timeout(iterator := iter(trial)):
+            now, batches, samples = time.monotonic(), batches + 1, samples + _size_of(batch, trial)
+            if batches == 1:
+                startups.append(now - began)
+            # Workers deliver in rounds, and half a round would count their time without their batches.
+            is_cut = now > start + seconds and batches % count == 0
+            if not used and (batches > 2 * count or is_cut or batches == _length(trial)):
+                used = sum(memory.used_by(worker.pid) for worker in iterator._workers)
+                spent -= time.monotonic() - now
+            advance(f"num_workers={count}")
+            if is_cut:
+                startup = max(0, startups[-1] - (now - began) * count / batches)
+                spent -= startup * max(0, 1 - batches / (_length(trial) or math.inf))
+                break
+        spent += time.monotonic() - began
+        if is_cut or not batches:
+            abandon(iterator)
             break
     trial._iterator = None
-    if not startups:
-        return None
-    return Measurement(count, sorted(startups)[len(startups) // 2], samples / (elapsed - excused), used)
+    return Measurement(count, statistics.median(startups), samples / spent, used) if startups else None
 
 
 def _length(loader: Any) -> int | None:

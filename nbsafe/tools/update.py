@@ -8,7 +8,6 @@ from typing import Any
 from nbsafe import compat, introspect
 from nbsafe.checks import given_names
 from nbsafe.checks.subject import loader_in
-from nbsafe.reporting import reporter
 
 _SAMPLING = ("sampler", "shuffle", "batch_size", "drop_last")
 _WITHOUT_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None}
@@ -34,7 +33,6 @@ def update(loader: Any, **changes: Any) -> None:
     target._iterator = None
     given_names.forget(target)
     given_names.watch(target)
-    reporter.start_over(loader)
 
 
 def _present_arguments(loader: Any, names: list[str], changes: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import copyreg
 import functools
 import io
 import marshal
+import pkgutil
 import struct
 import sys
 import threading
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import lazy_object_proxy
 
 from nbsafe import introspect, origins, receiver
 from nbsafe.graph import kinds
@@ -22,7 +24,11 @@ from nbsafe.introspect import class_attribute, instance_dict
 from nbsafe.reductions import Call, Reduction, set_attributes
 from nbsafe.transport import definitions, references, type_hints
 
-IN_PLACE_OF_IPYTHON = {"display": print, "get_ipython": type(None)}
+_IN_PLACE_OF_IPYTHON = {
+    "display": "nbsafe.displaying:display",
+    "get_ipython": "types:NoneType",
+    "set_trace": "builtins:breakpoint",
+}
 # With one of these, a class has a say in what its pickle holds.
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 
@@ -235,17 +241,14 @@ class Absent:
 
 
 def in_place_of_ipython(obj: Any) -> Reduction | None:
-    """Stand in for a definition or module of IPython's, which a worker never imports. `display` prints there."""
+    """Stand in for a definition or module of IPython's, which a worker imports only if its code uses that."""
     if origins.is_ipythons_open(obj):
         return references.original, ("builtins", "open")
     is_module = introspect.is_a(obj, types.ModuleType)
     home = str(instance_dict(obj).get("__name__")) if is_module else introspect.module_name(obj)
     if home.partition(".")[0] not in ("IPython", "ipykernel"):
         return None
-    if type(obj) is types.FunctionType and obj.__name__ in IN_PLACE_OF_IPYTHON:
-        return _worker_side, (obj.__name__,)
-    return Absent, (home if is_module else f"IPython's {introspect.short_name(obj)}",)
-
-
-def _worker_side(name: str) -> object:
-    return IN_PLACE_OF_IPYTHON[name]
+    if type(obj) is types.FunctionType and obj.__name__ in _IN_PLACE_OF_IPYTHON:
+        return pkgutil.resolve_name, (_IN_PLACE_OF_IPYTHON[obj.__name__],)
+    name = home if is_module else f"{home}:{introspect.qualified_name(obj)}"
+    return lazy_object_proxy.Proxy, (functools.partial(pkgutil.resolve_name, name),)

@@ -26,6 +26,5 @@ def _is_opaque(cls: type) -> bool:
         or kinds.belongs_to_multiprocessing(cls)
         or obstacles.known_obstacle(cls) is not None
         or "torch.jit._script.ScriptModule" in kinds.lineage(cls)
-        or introspect.package_name(cls) in ("logging", "IPython", "ipykernel", "numba")
-        or (introspect.package_name(cls) == "nbsafe" and introspect.module_name(cls) != "nbsafe.tools.trial_runs")
+        or introspect.package_name(cls) in ("logging", "IPython", "ipykernel", "numba", "nbsafe")
     )

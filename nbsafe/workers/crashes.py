@@ -21,8 +21,8 @@ _WINDOWS_FAULTS = {
 }
 _FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 _NATIVE_FIX = (
-    "The last call crashed in compiled code. Look for a damaged file or a bad argument there; "
-    "with num_workers=0 it would end the kernel itself."
+    "The last call crashed in compiled code. Look for a damaged file or a bad argument there. "
+    "%nbsafe scan finds the samples that do this."
 )
 READ_ONLY_ADVICE = (
     "The dataset's arrays are read-only in workers, since the system would not promise each worker room for a copy.\n"
@@ -38,8 +38,6 @@ DESCRIPTOR_ADVICE = (
 def advice_for(error: BaseException) -> str:
     """For an error that comes from the machine's limits and not from the user's code."""
     text = " ".join(str(argument) for argument in error.args if type(argument) is str)
-    if "No space left" in text and ("torch_" in text or "shared memory" in text):
-        return shared_memory_advice()
     if "read-only" in text and receiver.current.is_read_only:
         return READ_ONLY_ADVICE
     return DESCRIPTOR_ADVICE if "Too many open files" in text else ""
@@ -63,6 +61,12 @@ def explain_worker(worker: int, pid: int, exit_code: int, last_words: Iterable[s
     if exit_code < 0:
         stock = f"DataLoader worker (pid {pid}) is killed by signal: {signal.strsignal(-exit_code)}. "
     return f"{explain(f'DataLoader worker {worker}', exit_code, last_words)}\n[{stock}]"
+
+
+def in_short(exit_code: int) -> str:
+    return (
+        str(signal.strsignal(-exit_code)) if exit_code < 0 else _WINDOWS_FAULTS.get(exit_code, f"exit code {exit_code}")
+    )
 
 
 def explain(who: str, exit_code: int, last_words: Iterable[str] = ()) -> str:

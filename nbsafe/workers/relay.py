@@ -38,7 +38,8 @@ class Relay:
             elif kind == "text":
                 self._text(*details)
             elif kind == "display":
-                _display(*details)
+                if self._has_room(sys.stdout):
+                    _display(*details)
             elif kind == "warning":
                 self._warning(*details)
             elif kind == "record":

@@ -11,6 +11,7 @@ from nbsafe.checks.rules import (
     lambdas,
     lossy_pickle,
     lost_cache,
+    lost_writes,
     mixed_dtypes,
     notebook_definition,
     open_handle,
@@ -42,5 +43,6 @@ RULES: dict[str, ModuleType] = {
         uncarried_state,
         lossy_pickle,
         lost_cache,
+        lost_writes,
     )
 }

@@ -33,7 +33,7 @@ from nbsafe.findings import Finding
 from nbsafe.sidecar import registry
 
 NAME = "lambda"
-FIX = "To run without nbsafe, give it a name in a %%worker_safe cell."
+FIX = "To run without nbsafe, write it as a def in a .py file, and import it. `%%worker_safe name` writes such a file."
 
 
 def check(subject: Subject) -> Iterator[Finding]:

@@ -51,7 +51,7 @@ def remember(iterator: object, subject: Subject) -> None:
 
 def check(subject: Subject) -> Iterator[Finding]:
     then = instance_dict(instance_dict(subject.loader).get("_iterator")).get(_SNAPSHOT)
-    if then is None or not subject.may_read_data:
+    if then is None:
         return
     now = fingerprint.by_path(subject.reach)
     changed = [path for path, mark in now.items() if then.get(path, mark) != mark]

@@ -1,15 +1,13 @@
-"""In a worker: send batches to the kernel.
-
-A queue pickles in its feeder thread, which on a failure prints and drops the batch, and torch then waits for
-it for ever. Here a batch is pickled before it is queued, so that an error can go in its place.
-"""
+"""In a worker: pickle a batch for the kernel, through shared memory where that pays and there is room."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import io
+import os
 import pickle
+import shutil
 import sys
 from collections.abc import Callable
 from multiprocessing import reduction
@@ -20,23 +18,21 @@ from torch.multiprocessing import reductions
 
 from nbsafe import introspect, origins, receiver
 from nbsafe.findings import NbSafeError
-from nbsafe.loader.worker import current_samples
-from nbsafe.loader.worker.failures import WorkerFailure
-from nbsafe.reductions import Call
 from nbsafe.transport import messages, obstacles, tokens
 from nbsafe.transport.reach import reach_of
 from nbsafe.workers import crashes
-from nbsafe.workers.child.output import Output
 
 _OF_EVERY_TENSOR = frozenset(
     map(id, (*vars(reductions).values(), torch.Tensor, torch.UntypedStorage, torch.TypedStorage))
 )
-_SMALL_MESSAGE = 2048
+_MARGIN = 8
 # Up to this size, copying a tensor through the pipe costs less than making shared memory and passing its handle.
 LARGEST_COPIED = 128 << 10
 
 
-class _BatchPickler(reduction.ForkingPickler):
+class BatchPickler(reduction.ForkingPickler):
+    """Pickles what a worker sends to the kernel."""
+
     is_forked = False
     latest: object = None
 
@@ -46,7 +42,7 @@ class _BatchPickler(reduction.ForkingPickler):
             return self._reduce_tensor(obj)
         if type(obj) is torch.UntypedStorage:
             return _reduce_storage(obj)
-        if id(obj) in _OF_EVERY_TENSOR or obj is _storage_with:
+        if id(obj) in _OF_EVERY_TENSOR or obj is _storage_with or obj is _received:
             return NotImplemented
         if not callable(obj) or not messages.needs_help(obj):
             return messages.reduce_instance(self, obj) if origins.is_notebook_code(type(obj)) else NotImplemented
@@ -73,9 +69,38 @@ class _BatchPickler(reduction.ForkingPickler):
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
-    if storage.nbytes() > LARGEST_COPIED or storage.device.type != "cpu" or storage.is_shared():
+    """Send a large storage through shared memory, and by value if that or the descriptors for it run short."""
+    if storage.device.type != "cpu":
         return NotImplemented
-    return _storage_with, (ctypes.string_at(storage.data_ptr(), storage.nbytes()),)
+    if storage.is_shared() or (storage.nbytes() > LARGEST_COPIED and can_share(storage.nbytes())):
+        with contextlib.suppress(RuntimeError, OSError):
+            return _received, reductions.reduce_storage(storage)
+    return _storage_with, (bytes((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())),)
+
+
+def can_share(size: int) -> bool:
+    """Whether shared memory has room for a block, with some to spare for the other workers."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and shutil.disk_usage("/dev/shm").free < _MARGIN * size:
+            return False
+    return not _are_descriptors_short()
+
+
+def _are_descriptors_short() -> bool:
+    """Whether half of those that this process may open are in use. A new one gets the lowest free number."""
+    if sys.platform == "win32":
+        return False
+    try:
+        os.close(lowest := os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        return True
+    return 0 < os.sysconf("SC_OPEN_MAX") < 2 * lowest
+
+
+def _received(rebuild: Callable[..., torch.UntypedStorage], args: tuple[Any, ...]) -> torch.UntypedStorage:
+    """In the kernel. Each shared storage that the user keeps holds a descriptor, and a copy holds none."""
+    storage = rebuild(*args)
+    return storage.clone() if _are_descriptors_short() else storage
 
 
 def _storage_with(content: bytes) -> torch.UntypedStorage:
@@ -93,7 +118,7 @@ def _is_found_by_name(definition: Any) -> bool:
 
 def dumps(message: object, *, is_forked: bool) -> bytes:
     output = io.BytesIO()
-    pickler = _BatchPickler(output)
+    pickler = BatchPickler(output)
     pickler.is_forked = is_forked
     try:
         pickler.dump(message)
@@ -118,56 +143,3 @@ def _cannot_return(message: Any, culprit: object, error: Exception) -> NbSafeErr
             "Return plain data from __getitem__ and collate_fn: list(...) of a generator, what a file holds, and so on."
         )
     return NbSafeError(f"{what} cannot be sent from a worker to the notebook: {error}\nFix: {fix}")
-
-
-class Returns:
-    """Takes the place of the result queue in torch's loop."""
-
-    def __init__(
-        self, results: Any, done: Any, output: Output, before_sending: Callable[[], None], *, is_forked: bool
-    ) -> None:
-        self._before_sending = before_sending
-        self._results, self._done, self._output, self._is_forked = results, done, output, is_forked
-        results._ignore_epipe = True
-        results._reader.close()
-
-    def put(self, message: tuple[Any, Any]) -> None:
-        # What was printed for a batch is there to be shown by the time that the batch arrives.
-        self._before_sending()
-        self._output.flush()
-        if self._done.is_set():
-            return
-        try:
-            pickled = dumps(message, is_forked=self._is_forked)
-        except NbSafeError as error:
-            failure = WorkerFailure.plain(
-                f"{error}\nThe batch held {current_samples.in_hand()}." if current_samples.in_hand() else error
-            )
-            if type(message[0]) is not int:
-                self._output.event("failure", pickle.dumps(failure))
-                return
-            pickled = pickle.dumps((message[0], failure))
-        results = self._results
-        if sys.platform == "win32" or len(pickled) > _SMALL_MESSAGE or results._thread is not None:
-            results.put(Call(pickle.loads, pickled))
-            return
-        # The pipe has room for it, so it needs no feeder thread.
-        results._sem.acquire()
-        with contextlib.suppress(BrokenPipeError), results._wlock:
-            results._writer.send_bytes(pickled)
-
-    def cancel_join_thread(self) -> None:
-        self._results.cancel_join_thread()
-
-    def close(self) -> None:
-        self._results.close()
-
-    def finish(self, seconds: float) -> bool:
-        """Whether the feeder thread has ended."""
-        self._results.close()
-        if (feeder := self._results._thread) is not None:
-            feeder.join(seconds)
-            if feeder.is_alive():
-                return False
-        self._results._writer.close()
-        return True

@@ -7,6 +7,7 @@ first sample. That is right only when all samples agree, so only then is it left
 from __future__ import annotations
 
 import collections.abc
+import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Sequence
@@ -36,8 +37,11 @@ def install(patches: Patches, tell: Callable[[Finding], None]) -> None:
             return torch.stack(batch)  # type: ignore[arg-type]
         shape, dtype = first.shape, first.dtype
         if all(item.dtype is dtype and item.shape == shape and not item.requires_grad for item in batch):
-            is_shared = first.nbytes * len(batch) > batch_sending.LARGEST_COPIED
-            return stock(batch, **options) if is_shared else torch.stack(batch)  # type: ignore[arg-type]
+            size = first.nbytes * len(batch)
+            if size > batch_sending.LARGEST_COPIED and batch_sending.can_share(size):
+                with contextlib.suppress(RuntimeError):  # Another worker has just taken the room.
+                    return stock(batch, **options)
+            return torch.stack(batch)  # type: ignore[arg-type]
         if any(item.shape != shape for item in batch):
             raise RuntimeError(
                 f"sample{_field(module)} has different shapes in one batch, so they cannot be stacked: "

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from nbsafe import compat, introspect
+from nbsafe.loader.worker import sample_names
 from nbsafe.patching import Patches
 
 _MOST_NAMED = 8
@@ -26,12 +28,16 @@ class _Indices(list[Any]):
 class _Fetch:
     indices: Any = None
     is_batch: bool = False
+    dataset: Any = None
+    dataset_in_code: str = ""
 
 
 _now = _Fetch()
 
 
-def track(patches: Patches) -> None:
+def track(patches: Patches, dataset_in_code: str) -> None:
+    """Note each fetch from now on. Messages are to use this expression for the dataset."""
+    _now.dataset_in_code = dataset_in_code
     fetcher_class = compat.private("torch.utils.data._utils.fetch:_MapDatasetFetcher")
     stock = fetcher_class.fetch
 
@@ -41,7 +47,7 @@ def track(patches: Patches) -> None:
             # Somebody else's `__getitems__` gets the plain list that it expects.
             is_torchs = many_at_once is introspect.MISSING or introspect.package_name(many_at_once) == "torch"
             indices = _Indices(indices) if is_torchs else indices
-        _now.indices, _now.is_batch = indices, fetcher.auto_collation
+        _now.indices, _now.is_batch, _now.dataset = indices, fetcher.auto_collation, fetcher.dataset
         return stock(fetcher, indices)
 
     patches.set(fetcher_class, "fetch", fetch)
@@ -49,17 +55,59 @@ def track(patches: Patches) -> None:
 
 
 def in_hand() -> str:
-    """Such as "sample 5" or "samples 4, 5, 6"; empty where the dataset has no indices."""
+    """Return such as "sample 5" or "samples 4, 5, 6". It is empty where the dataset has no indices."""
+    return "" if _now.indices is None else _listed(_all_indices(), "sample")
+
+
+def _all_indices() -> list[Any]:
+    if not _now.is_batch:
+        return [_now.indices]
+    return list.copy(_now.indices) if isinstance(_now.indices, list) else list(_now.indices)
+
+
+def blamed(frames: list[types.FrameType]) -> str:
+    """Say which sample an error with these frames came from, with its file and the expression that loads it."""
     if _now.indices is None:
         return ""
-    if not _now.is_batch:
-        return f"sample {_shown(_now.indices)}"
+    indices = _all_indices()
+    samples = next(
+        (
+            frame.f_locals.get("data")
+            for frame in frames
+            if frame.f_code.co_name == "fetch" and "data" in frame.f_locals
+        ),
+        None,
+    )
+    if _now.is_batch and type(samples) is list:  # All were loaded, and collating them failed.
+        found = [index for index, sample in zip(indices, samples, strict=False) if sample is None][:1]
+    else:
+        found = indices if len(indices) == 1 else _being_loaded(indices, frames)
+    if not found:
+        return f", on {in_hand()}"
+    dataset, index = sample_names.innermost(_now.dataset, found[0])
+    details = [] if dataset is _now.dataset else [f"index {_shown(index)} of its {introspect.short_name(dataset)}"]
+    details += filter(None, [sample_names.file_of(_now.dataset, found[0], frames)])
+    about = f" ({', '.join(details)})" if details else ""
+    if _now.is_batch and type(samples) is list:
+        about += ", which is None"
+    return f", on sample {_shown(found[0])}{about}.\nTo load it: {_now.dataset_in_code}[{_shown(found[0])}]"
+
+
+def _being_loaded(indices: list[Any], frames: list[types.FrameType]) -> list[Any]:
+    """Return the index whose `__getitem__` failed, in a list that is empty if that cannot be told."""
     if type(_now.indices) is _Indices and _now.indices.iterator is not None:
         # An iterator that has not run to its end gives its position as a third item.
         _, _, *position = _now.indices.iterator.__reduce__()
         if position and position[0]:
-            return f"sample {_shown(_now.indices[position[0] - 1])}"
-    return _listed(list.copy(_now.indices) if isinstance(_now.indices, list) else list(_now.indices), "sample")
+            return [indices[position[0] - 1]]
+    # A subset of a subset has gone through all of its indices by then, but the frame has its arguments.
+    calls = [
+        [f.f_locals.get(name) for name in f.f_code.co_varnames[:2]] for f in frames if f.f_code.co_name == "__getitem__"
+    ]
+    inner = [(index, *sample_names.innermost(_now.dataset, index)) for index in indices]
+    return [
+        index for index, dataset, at in inner for call in calls if call[0] is dataset and _shown(call[-1]) == _shown(at)
+    ][:1]
 
 
 def at(positions: list[int], batch_length: int) -> str:

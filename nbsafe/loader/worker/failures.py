@@ -1,9 +1,8 @@
-"""An exception on its way from a worker to the cell: of its own type, with its source, cell, line and sample."""
+"""An exception on its way from a worker to the cell: of its own type, with its frames, its causes and its sample."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import sys
 import traceback
@@ -11,30 +10,36 @@ from typing import Any
 
 from torch._utils import ExceptionWrapper, KeyErrorMessage
 
-from nbsafe import introspect, origins
+from nbsafe import introspect
 from nbsafe.findings import NbSafeError
 from nbsafe.graph.edges import is_plain
 from nbsafe.loader.worker import current_samples
+from nbsafe.loader.worker.frames import Frames
 from nbsafe.workers import crashes
 
-_PLUMBING = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    *(os.path.join("torch", "utils", "data", "_utils", name) for name in ("worker.py", "fetch.py", "collate.py")),
-)
-
-
-class WorkerTraceback(Exception):
-    """The cause of an exception whose own message has no room for the worker's traceback."""
+# On an error that is about to be raised in the cell: the traceback that it is to have there.
+FRAMES = "_nbsafe_frames"
+_MOST_CAUSES = 3
 
 
 class WorkerFailure(ExceptionWrapper):
-    def __init__(self, exc_info: Any = None, where: str = "in a DataLoader worker") -> None:
+    """Takes the place of torch's wrapper, which keeps only the text of the traceback."""
+
+    def __init__(self, exc_info: Any = None, where: str = "in a DataLoader worker", causes: int = _MOST_CAUSES) -> None:
         error: Any = (exc_info or sys.exc_info())[1]
-        self.exc_type = type(error)
-        self.where = f"{where}, on {in_hand}" if (in_hand := current_samples.in_hand()) else where
-        summary = traceback.TracebackException.from_exception(error)
-        summary.stack[:] = [frame for frame in summary.stack if not any(part in frame.filename for part in _PLUMBING)]
-        self.exc_msg = "".join(summary.format()) + crashes.advice_for(error)
+        self.exc_type, self.exc_msg, self.where = type(error), "", ""
+        with contextlib.suppress(Exception):
+            self.exc_msg = str(error)
+        self._frames = Frames(error.__traceback__)
+        if where:
+            sample = ""
+            with contextlib.suppress(Exception):
+                sample = current_samples.blamed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+            self.where = "\n".join(filter(None, [f"Raised {where}{sample}", crashes.advice_for(error)]))
+        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        self._cause = WorkerFailure((None, cause, None), "", causes - 1) if cause and causes else None
+        self._link = "__cause__" if error.__cause__ else "__context__"
+        self._notes = [str(note) for note in getattr(error, "__notes__", ())]
         self._attributes = {name: value for name, value in vars(error).items() if is_plain(value)}
         self._attributes.pop("__notes__", None)
         if isinstance(error, OSError):
@@ -46,16 +51,19 @@ class WorkerFailure(ExceptionWrapper):
 
     @classmethod
     def plain(cls, message: object) -> WorkerFailure:
-        """For a cause that nbsafe states itself, to which a traceback would add nothing."""
-        failure = cls((None, NbSafeError(str(message)), None))
-        failure.where, failure.exc_msg, failure._attributes = "", str(message), {"findings": []}
-        return failure
+        """Make one for a cause that nbsafe states itself, to which a traceback would add nothing."""
+        return cls((None, NbSafeError(str(message)), None), "")
 
     def exception(self) -> BaseException:
-        heading = f"Caught {self.exc_type.__name__} {self.where}.\n" if self.where else ""
-        message = origins.with_cell_places(heading + self.exc_msg.rstrip("\n"))
-        error = self._with_message(message) or self._with_cause(message) or self._of_a_subclass(message)
-        vars(error)["_nbsafe_from_worker"] = True
+        """In the kernel: make the error again."""
+        message = "\n".join(filter(None, [self.exc_msg, self.where]))
+        error = self._with_message(message) or self._with_a_note() or self._of_a_subclass(message)
+        for note in self._notes:
+            error.add_note(note)
+        if self._cause:
+            cause = self._cause.exception()
+            setattr(error, self._link, cause.with_traceback(vars(cause).pop(FRAMES)))
+        vars(error)[FRAMES] = self._frames.traceback()
         return error
 
     def reraise(self) -> None:
@@ -75,7 +83,8 @@ class WorkerFailure(ExceptionWrapper):
                 return error
         return None
 
-    def _with_cause(self, message: str) -> BaseException | None:
+    def _with_a_note(self) -> BaseException | None:
+        """For a class with its own `__str__`, which has no room for the sample."""
         with contextlib.suppress(Exception):
             arguments = pickle.loads(self._original or b"")
             try:
@@ -83,7 +92,8 @@ class WorkerFailure(ExceptionWrapper):
             except Exception:
                 error = self.exc_type.__new__(self.exc_type, *arguments)
             str(error := self._restored(error))
-            error.__cause__ = WorkerTraceback(message)
+            if self.where:
+                error.add_note(self.where)
             return error
         return None
 

@@ -6,6 +6,7 @@ import builtins
 import dataclasses
 import faulthandler
 import functools
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable
@@ -18,12 +19,16 @@ import torch
 from nbsafe import compat, origins, receiver
 from nbsafe.checks.rules import uncarried_state
 from nbsafe.findings import Finding
+from nbsafe.loader import errands
 from nbsafe.loader.worker import collation, current_samples
-from nbsafe.loader.worker.batch_sending import Returns, dumps
+from nbsafe.loader.worker.batch_sending import dumps
 from nbsafe.loader.worker.failures import WorkerFailure
 from nbsafe.loader.worker.observing import Observer
+from nbsafe.loader.worker.prompts import Prompts
+from nbsafe.loader.worker.returns import Returns
 from nbsafe.loader.worker.unwinding import Unwinding
 from nbsafe.patching import Patches
+from nbsafe.processes import patches as process_patches
 from nbsafe.reductions import nothing
 from nbsafe.transport.payload import Parcel
 from nbsafe.workers import file_offsets, pokes
@@ -31,10 +36,13 @@ from nbsafe.workers.child import lifeline
 from nbsafe.workers.child.output import Output
 
 _SECONDS_TO_STOP = 2.0
+HASHED = "any string"
 
 
 @dataclass
 class Loop:
+    """torch's or torchdata's worker loop, with its arguments."""
+
     function: Callable[..., None]
     arguments: list[Any]
 
@@ -46,26 +54,36 @@ class Loop:
 
         def init_worker(number: int) -> None:
             with unwinding.setting_up():
-                init(number)
-            observer.after_init()
+                observer.set_up(
+                    arguments[compat.COLLATE_FN], nothing if init is None else functools.partial(init, number)
+                )
 
-        before_sending = functools.partial(observer.after_batch, tell)
+        before_sending = functools.partial(observer.after_batch, output.event)
         returns = Returns(
             arguments[compat.DATA_QUEUE], arguments[compat.DONE_EVENT], output, before_sending, is_forked=is_forked
         )
-        arguments[compat.DATA_QUEUE], arguments[compat.INIT_FN] = returns, None if init is None else init_worker
+        arguments[compat.DATA_QUEUE], arguments[compat.INIT_FN] = returns, init_worker
         # torch's handlers would replace faulthandler's, and print less.
         patches.set(compat.private("torch.utils.data._utils:signal_handling"), "_set_worker_signal_handlers", nothing)
         patches.set(sys.modules[self.function.__module__], "ExceptionWrapper", WorkerFailure)
         patches.on_undo(setattr, compat.private("torch.utils.data._utils:worker"), "_worker_info", None)
-        current_samples.track(patches)
+        patches.set(process_patches, "is_a_loaders_worker", True)
+        current_samples.track(patches, observer.dataset_in_code)
+        fetchers = compat.private("torch.utils.data._utils:fetch")
+        for cls in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
+            patches.set(cls, "fetch", functools.partialmethod(_fetch, unwinding, cls.fetch))
+        Prompts(patches, output, arguments[compat.INDEX_QUEUE], arguments[compat.DONE_EVENT])
         collation.install(patches, tell)
         output.note_handlers()
         observer.begin()
         self.function(*arguments)
-        observer.end(tell)
+        observer.end(output.event)
         arguments.clear()
         return returns
+
+
+def _fetch(fetcher: Any, unwinding: Unwinding, stock: Callable[[Any, Any], Any], indices: Any) -> Any:
+    return unwinding.interruptibly(errands.fetch_or_run, stock, fetcher, indices)
 
 
 @dataclass
@@ -76,9 +94,12 @@ class Job:
     parcel: Parcel | Any
     # torch 2.14 passes the dataset in a list of one, which its loop empties.
     is_boxed: bool
-    uses_hash: bool
+    # What HASHED hashes to in the kernel, if the dataset calls `hash`.
+    kernels_hash: int | None
     # For each object that the payload measured, what to say if it arrives with another length.
     on_loss: list[Finding]
+    # For the processes that the dataset starts.
+    start_method: str
 
     def __call__(self, journal: int) -> str:
         patches = Patches()
@@ -87,6 +108,8 @@ class Job:
         try:
             if (observer := self._load(output, unwinding)) is None:
                 return "its job could not be loaded"
+            multiprocessing.set_start_method(self.start_method, force=True)
+            process_patches.install(patches, multiprocessing)
             returns = self.loop.run(output, patches, unwinding, observer, is_forked=False)
             if not returns.finish(_SECONDS_TO_STOP):
                 return "its last batch was never read"
@@ -112,7 +135,7 @@ class Job:
             # A write to a tensor is then a crash, which the kernel has to explain.
             output.event("read-only", None)
         arguments[compat.DATASET] = [dataset] if self.is_boxed else dataset
-        if self.uses_hash:
+        if self.kernels_hash not in (None, hash(HASHED)):
             origins.notebook.namespace.setdefault("hash", _telling_hash(output))
         for position, *lengths in receiver.current.losses:
             finding = self.on_loss[position]

@@ -1,49 +1,66 @@
-"""In a worker: see what only a run can show, for the rules that need it. The kernel has worded each finding already."""
+"""In a worker: seed the dataset's generators, and see what only a run can show, for the rules that need it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 
 from nbsafe import reporting
-from nbsafe.checks.rules import lost_cache
+from nbsafe.checks.rules import copied_generator, lost_cache
 from nbsafe.findings import Finding
-from nbsafe.graph import kinds
+from nbsafe.graph import generators, kinds
 
 _BATCHES_WATCHED = 4
+Send = Callable[..., None]
 
 
 @dataclass
 class Observer:
     """It crosses in one pickle with the dataset, so these are the very objects that the worker's dataset holds."""
 
-    caches: list[tuple[object, Finding]]
-    generators: list[tuple[object, Finding]]
-    _sizes: list[int] = field(default_factory=list)
-    _states: list[int] = field(default_factory=list)
-    _batches: int = 0
+    # The notebook's expression for the dataset, for messages.
+    dataset_in_code: str = "dataset"
+    # Each with the finding that the kernel has worded for it.
+    caches: list[tuple[object, Finding]] = field(default_factory=list)
+    collectors: list[tuple[Any, Finding]] = field(default_factory=list)
+    # The paths of the generators to leave alone, or None if there is no other.
+    left_alone: set[str] | None = None
 
     def begin(self) -> None:
-        self._sizes = [lost_cache.size_of(cache) for cache, _ in self.caches]
-        self._states = [kinds.generator_state(generator) for generator, _ in self.generators]
+        self._cache_sizes = [lost_cache.size_of(cache) for cache, _ in self.caches]
+        self._collectors = [(held, len(held), finding) for held, finding in self.collectors]
+        self._watched: dict[str, tuple[Any, int]] = {}
+        self._batches = 0
 
-    def after_init(self) -> None:
-        """A generator that the worker_init_fn has moved is the user's business."""
-        self.generators = [entry for entry in self.generators if entry not in self._moved()]
-        self.begin()
+    def set_up(self, collate_fn: object, init: Callable[[], None]) -> None:
+        """Run the worker_init_fn. Before it, seed a map-style dataset's generators, so that its own seeding wins."""
+        worker: Any = torch.utils.data.get_worker_info()
+        is_stream, found = isinstance(worker.dataset, torch.utils.data.IterableDataset), {}
+        with reporting.own_faults_skipped("seeding the dataset's generators"):
+            found = copied_generator.generators_of(worker.dataset, collate_fn, self.left_alone)
+            if not is_stream and self.left_alone is not None:
+                generators.seed(found, worker.seed)
+        init()
+        if is_stream:
+            self._watched = {path: (each, kinds.generator_state(each)) for path, each in found.items()}
 
-    def after_batch(self, tell: Callable[[Finding], None]) -> None:
-        if self.generators and self._batches < _BATCHES_WATCHED:
+    def after_batch(self, send: Send) -> None:
+        if self._watched and self._batches < _BATCHES_WATCHED:
             self._batches += 1
-            for _, finding in self._moved():
-                tell(finding)
+            for path, (generator, before) in self._watched.items():
+                if (now := kinds.generator_state(generator)) != before:
+                    self._watched[path] = generator, now
+                    send("drawn", (path, now))
+        for number, (held, length, finding) in enumerate(self._collectors):
+            if len(held) > length:
+                del self._collectors[number]
+                send("finding", finding)
 
-    def end(self, tell: Callable[[Finding], None]) -> None:
+    def end(self, send: Send) -> None:
         with reporting.own_faults_skipped(f"the rule {lost_cache.NAME}"):
-            for (cache, finding), size in zip(self.caches, self._sizes, strict=True):
+            for (cache, finding), size in zip(self.caches, self._cache_sizes, strict=True):
                 if lost_cache.was_filled(cache, size):
-                    tell(finding)
-
-    def _moved(self) -> list[tuple[object, Finding]]:
-        states = (kinds.generator_state(generator) for generator, _ in self.generators)
-        return [entry for entry, now, then in zip(self.generators, states, self._states, strict=True) if now != then]
+                    send("finding", finding)

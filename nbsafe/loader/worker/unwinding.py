@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafe import compat
 from nbsafe.findings import NbSafeError
 from nbsafe.patching import Patches
 
@@ -20,12 +19,11 @@ _SECONDS_FOR_THE_KERNEL = 0.3
 
 
 class Unwinding:
+    """Handles the stop button in a worker, until `patches` is undone."""
+
     def __init__(self, patches: Patches, done: Any) -> None:
         self._done, self._stage = done, ""
         patches.on_undo(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_interrupt))
-        fetchers = compat.private("torch.utils.data._utils:fetch")
-        for cls in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
-            patches.set(cls, "fetch", self._interruptible(cls.fetch))
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -43,21 +41,19 @@ class Unwinding:
             self._stage = ""
             raise KeyboardInterrupt
 
-    def _interruptible(self, stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def fetch(fetcher: Any, indices: Any) -> Any:
+    def interruptibly(self, fetch: Callable[..., Any], *args: Any) -> Any:
+        """Load one batch, which the stop button may end."""
+        try:
             try:
-                try:
-                    self._stage = "fetching"
-                    return stock(fetcher, indices)
-                finally:
-                    self._stage = ""
-            except KeyboardInterrupt:
-                # The kernel is about to end the epoch, and the next batch should not be begun before it has.
-                deadline = time.monotonic() + _SECONDS_FOR_THE_KERNEL
-                while not self._done.is_set() and time.monotonic() < deadline:
-                    time.sleep(0.005)
-                raise NbSafeError(
-                    "The stop button interrupted this batch.\nFix: start a new pass over the loader."
-                ) from None
-
-        return fetch
+                self._stage = "fetching"
+                return fetch(*args)
+            finally:
+                self._stage = ""
+        except KeyboardInterrupt:
+            # The kernel is about to end the epoch, and the next batch should not be begun before it has.
+            deadline = time.monotonic() + _SECONDS_FOR_THE_KERNEL
+            while not self._done.is_set() and time.monotonic() < deadline:
+                time.sleep(0.005)
+            raise NbSafeError(
+                "The stop button interrupted this batch.\nFix: start a new pass over the loader."
+            ) from None

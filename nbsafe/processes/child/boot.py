@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any
 
@@ -29,10 +29,9 @@ class Boot:
         journal: Any,
         options: dict[str, Any],
         pool_queues: list[int],
-        install: Callable[[Patches], None],
         is_the_kernels: bool,
     ) -> None:
-        self._install, self._is_the_kernels = install, is_the_kernels
+        self._is_the_kernels = is_the_kernels
         self._parcel, self._options, self._pool_queues = parcel, options, pool_queues
         self._journal = journal.detach()
         if sys.platform == "win32":
@@ -47,7 +46,8 @@ class Boot:
         vars(settings).update(self._options)
         patches = Patches()
         output = Output(self._journal, patches, whole_lines=False)
-        self._install(patches)
+        # So that it can have workers and children of its own.
+        pkgutil.resolve_name("nbsafe.activation:install")(patches)
         try:
             process, _ = self._parcel.open()
         except Exception:

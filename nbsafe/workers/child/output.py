@@ -11,12 +11,13 @@ import threading
 import warnings
 from typing import Any
 
-from nbsafe import introspect
+from nbsafe import displaying, introspect
 from nbsafe.patching import Patches
 from nbsafe.state.process_settings import loggers
 from nbsafe.workers.journal import write_event
 
 _LONGEST_LINE = 1 << 16
+_HOMES_OF_DISPLAY = "IPython.display", "matplotlib_inline.backend_inline"
 
 
 class Output:
@@ -35,7 +36,12 @@ class Output:
         for stream in self._streams:
             patches.set(sys, stream.name, stream)
         patches.on_undo(self.flush)
+        patches.set(displaying, "send", self._send_display)
+        if is_forked and (shell := getattr(sys.modules.get("IPython"), "get_ipython", bool)()):
+            patches.set(shell.display_pub, "publish", self._send_display)
         if not is_forked:
+            for name in _HOMES_OF_DISPLAY:
+                patches.when_imported(name, lambda module: patches.set(module, "display", displaying.display))
             patches.set(warnings, "showwarning", self._send_warning)
             patches.set(logging.Logger, "callHandlers", lambda logger, record: self._send_record(logger, record))
             patches.when_imported("loguru", functools.partial(self._send_loguru_records, patches))
@@ -50,6 +56,10 @@ class Output:
     def note_handlers(self) -> None:
         """Note the log handlers that exist by now. They have twins in the kernel, so only later ones run here."""
         self._inherited_handlers = {handler for _, logger in loggers() for handler in logger.handlers}
+
+    def _send_display(self, data: dict[str, Any], metadata: dict[str, Any] | None = None, **unused: object) -> None:
+        self.flush()
+        self.event("display", data, metadata or {})
 
     def _send_loguru_records(self, patches: Patches, loguru: Any) -> None:
         def send(message: Any) -> None:

@@ -1,0 +1,98 @@
+"""A list, set or dict that `__getitem__` only adds to, for the notebook to read.
+
+Each worker adds to its own copy, and the notebook's stays as it was. An empty list of bad files then looks like
+clean data. It is said when a worker adds something, and by `nbsafe.check` beforehand.
+
+Bad:
+
+```python
+skipped = []
+
+
+def present(rows):
+    skipped.extend(row for row in rows if row < 0)
+    return [row for row in rows if row >= 0]
+
+
+list(DataLoader([1, -1], num_workers=2, collate_fn=present))
+```
+
+Good:
+
+```python
+import multiprocessing
+
+skipped = multiprocessing.Manager().list()
+
+
+def present(rows):
+    skipped.extend([row for row in rows if row < 0])
+    return [row for row in rows if row >= 0]
+
+
+list(DataLoader([1, -1], num_workers=2, collate_fn=present))
+```
+"""
+
+from __future__ import annotations
+
+import ast
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafe import origins
+from nbsafe.checks import fixes, syntax
+from nbsafe.checks.refusals import place_of
+from nbsafe.checks.subject import Subject
+from nbsafe.findings import Finding
+from nbsafe.graph.walk import Node
+from nbsafe.introspect import code_names, is_a
+
+NAME = "lost-writes"
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    if subject.is_asked_for:
+        yield from (finding for _, finding in to_watch(subject))
+
+
+def to_watch(subject: Subject) -> list[tuple[Any, Finding]]:
+    """Return the user's containers that workers' code adds to and never reads."""
+    named = [node for node in subject.live_nodes() if is_a(node.obj, (list, set, dict)) and _is_the_users(node)]
+    functions = subject.reach.live_functions
+    return [(node.obj, _finding(node)) for node in named if _is_only_added_to(str(node.label), functions)]
+
+
+def _is_the_users(node: Node) -> bool:
+    if node.step == "attribute" and node.parent:
+        return origins.is_users_code(type(node.parent.obj))
+    return node.step in ("global", "member")
+
+
+def _is_only_added_to(name: str, functions: list[types.FunctionType]) -> bool:
+    uses: set[ast.AST] = set()
+    additions: set[ast.AST] = set()
+    for function in functions:
+        if name not in code_names(function.__code__).words or function.__name__ == "__init__":
+            continue
+        if (tree := syntax.tree_of(function)) is None:
+            return False
+        for part in ast.walk(tree):
+            match part:
+                case ast.Expr(ast.Call(ast.Attribute(target, "append" | "add" | "extend" | "update"))) | ast.Subscript(
+                    target, ctx=ast.Store()
+                ):
+                    additions.add(target)
+                case ast.Name() | ast.Attribute() if syntax.word_of(part) == name:
+                    uses.add(part)
+    return bool(uses) and uses <= additions
+
+
+def _finding(node: Node) -> Finding:
+    kind = "dict" if is_a(node.obj, dict) else "list"
+    it = f"self.{node.label}" if node.step == "attribute" else node.label
+    line = f"{fixes.imports_for('multiprocessing')}{it} = multiprocessing.Manager().{kind}()"
+    fix = f"Share it, by making it with `{line}`" + (", and call append for add." if is_a(node.obj, set) else ".")
+    outcome = "Workers add to their own copies of it, so the notebook's stays as it was."
+    return Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node))

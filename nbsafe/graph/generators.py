@@ -1,0 +1,101 @@
+"""The random generators that a dataset can draw from: find them, seed them, and put them back."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+import types
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from nbsafe import introspect, libraries
+from nbsafe.graph import kinds
+from nbsafe.graph.walk import Reach
+from nbsafe.introspect import instance_dict, is_a
+
+# numpy's older generator takes no larger seed, and OpenCV's only half of it.
+_SEEDS = 1 << 32
+
+
+def in_reach(reach: Reach) -> dict[str, Any]:
+    """Return the generator objects that a walk met, and those of the libraries that it met, by their paths.
+
+    The three that torch seeds for each worker are not among them.
+    """
+    found = dict(_of_libraries(reach))
+    for node in reach.nodes:
+        if kinds.is_generator(node.obj):
+            found[node.path + "'" * len(found) if node.path in found else node.path] = node.obj
+    shared = kinds.of_the_process()
+    return {path: generator for path, generator in found.items() if id(generator) not in shared}
+
+
+def _of_libraries(reach: Reach) -> Iterator[tuple[str, Any]]:
+    """Look in the modules that the objects come from, and in those of their packages that are named for chance."""
+    homes = {name.rpartition(".")[0] for cls in _classes_in(reach) for name in kinds.lineage(cls)}
+    homes.update(str(instance_dict(n.obj).get("__name__")) for n in reach.nodes if is_a(n.obj, types.ModuleType))
+    homes.update(introspect.module_name(n.obj) for n in reach.nodes if type(n.obj) is types.FunctionType)
+    packages = {home.partition(".")[0] for home in homes} - libraries.FOUNDATIONS - libraries.NOT_WATCHED
+    if not packages:
+        return
+    for home in sorted(homes | _named_for_chance(len(sys.modules))):
+        for name, value in (
+            list(instance_dict(sys.modules.get(home)).items()) if home.partition(".")[0] in packages else ()
+        ):
+            # It may be wrapped, or be a class's attribute.
+            is_wrapper = "rng" in name.lower() or "rand" in name.lower() or is_a(value, type)
+            inner = (introspect.class_dict(value) if is_a(value, type) else instance_dict(value)) if is_wrapper else {}
+            for path, held in ((name, value), *((f"{name}.{key}", each) for key, each in list(inner.items()))):
+                if type(held) is not types.FunctionType and kinds.is_generator(held):
+                    yield f"{home}.{path}", held
+
+
+def _classes_in(reach: Reach) -> Iterable[type]:
+    classes = (node.obj if is_a(node.obj, type) else type(node.obj) for node in reach.nodes)
+    return {id(cls): cls for cls in classes}.values()
+
+
+@functools.lru_cache(maxsize=1)
+def _named_for_chance(module_count: int) -> set[str]:
+    return {name for name in list(sys.modules) if type(name) is str and name.endswith((".random", ".rng"))}
+
+
+def shared() -> dict[str, Any]:
+    """Return the generators behind `random.random`, `np.random.rand` and `torch.rand`."""
+    import numpy as np
+
+    return {"random": random, "numpy": np.random, "torch": sys.modules["torch"].default_generator}
+
+
+def seed(generators: dict[str, Any], number: int) -> None:
+    """Seed each generator in place, so that all who hold it see that. Its path makes its seed its own."""
+    for path, generator in generators.items():
+        own = number ^ zlib.crc32(path.encode(errors="replace")) * (_SEEDS + 1)
+        if hasattr(generator, "manual_seed"):
+            generator.manual_seed(own % _SEEDS**2)
+        elif hasattr(generator, "bit_generator") and not hasattr(generator, "seed"):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own % _SEEDS)
+    if set_opencvs := instance_dict(sys.modules.get("cv2")).get("setRNGSeed"):
+        set_opencvs(number % (_SEEDS // 2))
+
+
+def keep(generators: Iterable[Any]) -> Callable[[], None]:
+    """Return a function that puts these generators back as they are now."""
+    saved: list[tuple[Callable[[Any], object], Any]] = []
+    for generator in generators:
+        if hasattr(generator, "getstate"):
+            saved.append((generator.setstate, generator.getstate()))
+        elif hasattr(generator, "get_state"):
+            saved.append((generator.set_state, generator.get_state()))
+        else:
+            saved.append((functools.partial(setattr, generator.bit_generator, "state"), generator.bit_generator.state))
+
+    def put_back() -> None:
+        for restore, state in saved:
+            restore(state)
+
+    return put_back

@@ -1,0 +1,55 @@
+"""A sample as the user knows it: its index in the dataset behind a split, and its file."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import os
+import re
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+from nbsafe import introspect
+
+_FILE_NAME = re.compile(r"[^\n]{1,300}\.[A-Za-z]\w{1,4}")
+_MOST_COLUMNS = 50
+
+
+def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """Follow an index through subsets and concatenations, to the dataset that loads it and its index there."""
+    with contextlib.suppress(Exception):
+        if introspect.class_attribute(type(dataset), "__getitem__") is Subset.__getitem__:
+            return innermost(dataset.dataset, int(dataset.indices[index]))
+        if introspect.class_attribute(type(dataset), "__getitem__") is ConcatDataset.__getitem__:
+            part = bisect.bisect_right(dataset.cumulative_sizes, index)
+            return innermost(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    return dataset, index
+
+
+def file_of(dataset: Any, index: Any, frames: Iterable[types.FrameType] = ()) -> str:
+    """Return a sample's file: one that the failing code has in hand, or else what the dataset lists for that index."""
+    in_hand = [text for frame in frames for text in _file_names(frame.f_locals.values()) if os.path.isfile(text)]
+    listed = list(_file_names(_entries(*innermost(dataset, index))))
+    named_by_both = [path for path in in_hand if any(path.endswith(name) for name in listed)]
+    return next(iter(named_by_both or in_hand[::-1] or listed), "")
+
+
+def _entries(dataset: Any, index: Any) -> Iterator[Any]:
+    """Yield the entries at this index of the dataset's lists and tables that are as long as it is."""
+    for held in list(introspect.instance_dict(dataset).values()):
+        is_table = introspect.package_name(held) == "pandas"
+        with contextlib.suppress(Exception):
+            if (is_table or introspect.package_name(held) in ("builtins", "numpy")) and len(held) == len(dataset):
+                entry = (held.iloc if is_table else held)[index]
+                if isinstance(entry, dict):
+                    entry = tuple(entry.values())
+                is_row = isinstance(entry, (tuple, list)) or hasattr(entry, "iloc")
+                yield from list(entry)[:_MOST_COLUMNS] if is_row else [entry]
+
+
+def _file_names(values: Iterable[Any]) -> Iterator[str]:
+    texts = (str(value) for value in list(values) if introspect.is_a(value, (str, os.PathLike)))
+    return filter(_FILE_NAME.fullmatch, texts)

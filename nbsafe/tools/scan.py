@@ -1,0 +1,163 @@
+"""`nbsafe.scan`: load every sample once, in workers, and list all that are bad."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbsafe import origins
+from nbsafe.checks.subject import is_loader
+from nbsafe.findings import BadArgument, NbSafeError, plural
+from nbsafe.loader.patches import abandon
+from nbsafe.loader.worker import sample_names
+from nbsafe.pages import Page, Shown, Table
+from nbsafe.reporting import reporter
+from nbsafe.tools import trial_runs
+from nbsafe.tools.sample_checks import CheckSamples, CheckStream, Problem
+
+_USUAL_WORKERS, _SAMPLES_AT_ONCE = 4, 16
+_MOST_SHOWN_OF_A_CAUSE, _MOST_CAUSES, _MOST_SPELLED_OUT = 5, 8, 200
+
+
+@dataclass(frozen=True, repr=False)
+class Scan(Shown):
+    """The bad samples among the first `scanned`, in order."""
+
+    # The notebook's expression for the dataset.
+    dataset: str
+    problems: list[Problem]
+    scanned: int
+    # None for a stream.
+    length: int | None
+    was_interrupted: bool = False
+
+    @property
+    def good(self) -> list[int]:
+        """The other indices that were scanned."""
+        bad = {problem.index for problem in self.problems}
+        return [index for index in range(self.scanned) if index not in bad]
+
+    def page(self) -> Page:
+        causes: dict[str, list[Problem]] = {}
+        for problem in self.problems:
+            # Messages with one cause differ in their numbers and quoted names.
+            causes.setdefault(re.sub(r"'.*'|\d+", "", problem.reason), []).append(problem)
+        groups = sorted(causes.values(), key=len, reverse=True)[:_MOST_CAUSES]
+        rows = [[str(p.index), p.file, p.reason] for group in groups for p in group[:_MOST_SHOWN_OF_A_CAUSE]]
+        notes = (
+            [f"The result's `problems` has {len(self.problems) - len(rows):,} more."]
+            if len(rows) < len(self.problems)
+            else []
+        )
+        if self.was_interrupted:
+            notes.append("It was interrupted, so the later samples were not looked at.")
+        elif self.problems and self.length is None:
+            notes.append("A stream cannot go on after an error, so there may be more.")
+        elif 0 < len(self.problems) <= _MOST_SPELLED_OUT:
+            bad = ", ".join(str(problem.index) for problem in self.problems)
+            kept = f"[i for i in range({self.length}) if i not in {{{bad}}}]"
+            notes.append(f"To leave them out: `torch.utils.data.Subset({self.dataset}, {kept})`")
+        elif self.problems:
+            notes.append(f"To leave them out: `torch.utils.data.Subset({self.dataset}, result.good)`")
+        found = plural(len(self.problems), "bad sample") if self.problems else "no bad sample"
+        tone = "warning" if self.problems else "good"
+        return Page(
+            f"{found} among {self.scanned:,} in {self.dataset}", [Table(["index", "file", "cause"], rows)], notes, tone
+        )
+
+
+def scan(target: Any) -> Scan:
+    """Load each sample of a DataLoader or a dataset once, and list those that are bad.
+
+    A sample is bad if it raises, crashes its worker, is None, holds NaN or infinity, or cannot be collated with the
+    rest. An interrupt returns what has been found. The dataset and the random state are left as they were.
+    """
+    is_dataset = not is_loader(target)
+    if is_dataset and (
+        isinstance(target, type)
+        or (not hasattr(target, "__getitem__") and not isinstance(target, torch.utils.data.IterableDataset))
+    ):
+        raise BadArgument(f"nbsafe.scan needs a DataLoader or a dataset, not {type(target).__name__}")
+    given = torch.utils.data.DataLoader(target, _SAMPLES_AT_ONCE) if is_dataset else target
+    with trial_runs.trying(given, "scan") as (name, loader), reporter.progress() as show:
+        in_code = "dataset" if is_dataset else f"{name if name.isidentifier() else 'loader'}.dataset"
+        length = None if trial_runs.is_stream(loader) else len(loader.dataset)
+        run = _Pass(loader, is_dataset=is_dataset)
+        try:
+            for _ in run.through_stream() if length is None else run.through_indices(length):
+                show(
+                    f"scanning, {plural(len(run.problems), 'bad sample')} so far", run.scanned / length if length else 0
+                )
+        except KeyboardInterrupt:
+            run.was_interrupted = True
+    problems = sorted(run.problems, key=lambda problem: problem.index)
+    return Scan(origins.name_of(loader.dataset, in_code), problems, run.scanned, length, run.was_interrupted)
+
+
+class _Pass:
+    """One pass over a dataset. Its methods yield whenever there is progress to show."""
+
+    def __init__(self, loader: Any, *, is_dataset: bool) -> None:
+        self._loader, self._is_dataset = loader, is_dataset
+        self.problems: list[Problem] = []
+        self.scanned, self.was_interrupted = 0, False
+
+    def through_stream(self) -> Iterator[None]:
+        iterator = iter(trial_runs.trial_of(self._loader, 1, itertools.repeat(CheckStream(_SAMPLES_AT_ONCE))))
+        try:
+            for self.scanned, problems, has_ended in iterator:
+                self.problems += problems
+                yield
+                if has_ended:
+                    break
+        except NbSafeError as error:
+            if not error.death:
+                raise
+            self.problems.append(Problem(self.scanned, f"it or one soon after crashes its worker: {error.death}"))
+        finally:
+            abandon(iterator)
+
+    def through_indices(self, length: int) -> Iterator[None]:
+        workers = self._loader.num_workers or min(_USUAL_WORKERS, os.cpu_count() or 1)
+        crashing: set[int] = set()
+        while self.scanned < length:
+            starts = range(self.scanned, length, _SAMPLES_AT_ONCE)
+            chunks = ([i for i in range(at, min(at + _SAMPLES_AT_ONCE, length)) if i not in crashing] for at in starts)
+            under_way: collections.deque[list[int]] = collections.deque()
+            try:
+                for problems in trial_runs.trial_of(self._loader, workers, self._errands(chunks, under_way)):
+                    under_way.popleft()
+                    self.problems += problems
+                    self.scanned = min(self.scanned + _SAMPLES_AT_ONCE, length)
+                    yield
+            except NbSafeError as error:
+                if not error.death or not (found := self._find_a_crash([i for chunk in under_way for i in chunk])):
+                    raise
+                crashing.add(found.index)
+                self.problems.append(found)
+
+    def _errands(self, chunks: Iterator[list[int]], under_way: collections.deque[list[int]]) -> Iterator[CheckSamples]:
+        for chunk in chunks:
+            under_way.append(chunk)
+            yield CheckSamples(chunk, are_batched=(self._loader.batch_size or 1) > 1, may_all_differ=self._is_dataset)
+
+    def _find_a_crash(self, suspects: list[int]) -> Problem | None:
+        """Load these samples one at a time, until one ends its worker."""
+        errands = [CheckSamples([index], are_batched=False, may_all_differ=True) for index in suspects]
+        survived = 0
+        try:
+            for _ in trial_runs.trial_of(self._loader, 1, errands, prefetch_factor=1):
+                survived += 1
+        except NbSafeError as error:
+            index = suspects[survived]
+            return Problem(
+                index, f"crashes its worker: {error.death}", sample_names.file_of(self._loader.dataset, index)
+            )
+        return None
