@@ -72,7 +72,7 @@ def attributes(obj: Any) -> Iterator[Edge]:
     is_pandas = introspect.package_name(obj) == "pandas"
     if is_pandas or is_a(obj, (functools.partial, collections.defaultdict)):
         for name in _FIELDS_IN_C:
-            field = getattr(type(obj), name, None) if is_pandas else class_attribute(type(obj), name)
+            field: Any = getattr(type(obj), name, None) if is_pandas else class_attribute(type(obj), name)
             if introspect.is_exactly(field, *_FIELD_TYPES):
                 yield "attribute", name, field.__get__(obj)
 

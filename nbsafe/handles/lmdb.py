@@ -137,7 +137,8 @@ def _begin(environment: Any, database: Any, buffers: bool) -> Any:
 
 
 def _plan_database(database: Any) -> Reopening:
-    if _is_closed(database.flags):
+    # Closing an environment clears this field in its databases.
+    if _is_closed(database.flags) or not words_of(database)[_slots().environment_of_database]:
         return closed()
     environment = _held(database, _slots().environment_of_database)
     what, _ = _source(environment, "database in")

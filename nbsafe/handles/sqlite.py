@@ -15,6 +15,11 @@ from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse
 from nbsafe.introspect import instance_dict, words_of
 
+# The settings of a connection that bear on what a query returns, or on how soon. Reading others may run them.
+_PRAGMAS = (
+    *("reverse_unordered_selects", "automatic_index", "short_column_names", "full_column_names", "trusted_schema"),
+    *("busy_timeout", "cache_size", "mmap_size", "temp_store"),
+)
 _READ_ONLY = "Reopened read-only in each worker."
 
 
@@ -71,7 +76,10 @@ def _plan_connection(connection: Any) -> Reopening:
             name for name in files if name not in sources and _query(connection, f'pragma "{name}".page_count')[0][0]
         ]
         copies = {name: connection.serialize(name=name) for name in has_pages}
-        made = type(connection), list(files), sources, copies, detect_types, converters
+        pragmas = {name: rows[0][0] for name in _PRAGMAS if (rows := _query(connection, f"pragma {name}"))}
+        # This one cannot be read, but it shows.
+        pragmas["case_sensitive_like"] = 1 - _query(connection, "select 'a' like 'A'")[0][0]
+        made = type(connection), list(files), sources, copies, detect_types, converters, pragmas
         return _connect, made, settings | instance_dict(connection), None, None, _configure
 
     return Reopening(what, reduce, _READ_ONLY if sources else "Copied to each worker.")
@@ -94,6 +102,7 @@ def _connect(
     copies: dict[str, bytes],
     detect_types: int,
     converters: Any,
+    pragmas: dict[str, int],
 ) -> Any:
     import sqlite3
 
@@ -109,6 +118,8 @@ def _connect(
         connection.execute("attach ? as ?", (address(name), name))
     for name, content in copies.items():
         connection.deserialize(content, name=name)
+    for name, value in pragmas.items():
+        connection.execute(f"pragma {name} = {value:d}")
     return connection
 
 

@@ -49,6 +49,7 @@ def text_of(node: ast.AST) -> str:
 
 
 def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    pairs: list[tuple[ast.AST | None, ast.expr | None]]
     match node:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) | ast.Dict(targets, values):
             pairs = list(zip(targets, values, strict=False))
@@ -62,11 +63,11 @@ def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
             pairs = [
                 *zip(node.args[::-1], node.defaults[::-1], strict=False),
                 *zip(node.kwonlyargs, node.kw_defaults, strict=True),
-            ]  # type: ignore[list-item]
+            ]
         case _:
             return
-    for target, value in pairs:
-        named = target.slice if isinstance(target, ast.Subscript) else target
+    for holder, given in pairs:
+        named = holder.slice if isinstance(holder, ast.Subscript) else holder
         name = next((vars(named)[key] for key in ("attr", "id", "arg", "value") if named and key in vars(named)), None)
-        if type(name) is str and value is not None:
-            yield name, value.values[-1] if isinstance(value, ast.BoolOp) else value
+        if type(name) is str and given is not None:
+            yield name, given.values[-1] if isinstance(given, ast.BoolOp) else given

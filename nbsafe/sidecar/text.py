@@ -157,7 +157,9 @@ class _Writer:
         if plan.is_named:
             names = [name for name in names if name in plan.wanted or not _is_temporary(name, plan)]
         wanted = [name for name in names if name in plan.wanted]
-        function = f"_load_{(wanted or names or [len(self._blocks)])[0]}" if len(plan.on_first_use) > 1 else "_load"
+        function = (
+            f"_load_{(wanted or names or [str(len(self._blocks))])[0]}" if len(plan.on_first_use) > 1 else "_load"
+        )
         self._loaders |= dict.fromkeys(names, function)
         for step in group.steps:
             self._blocks += [(lines, 2) for lines in self._quoter.moved_lambdas(step, is_indented=False)]

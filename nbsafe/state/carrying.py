@@ -267,6 +267,8 @@ def is_missed(lost: Change, used_modules: set[str], words: frozenset[str]) -> bo
     """Return whether the dataset's code, which has these words in it, would read a value that cannot be carried."""
     snapshot = witness.snapshots.get(lost.place.package)
     is_used = any(name.partition(".")[0] == lost.place.package for name in used_modules)
-    if snapshot is None or not is_used:
+    # A library that wraps a module for itself, as `datasets` does for streaming, does so again in a worker.
+    is_its_own_wrapper = is_a(lost.old, types.ModuleType) and introspect.package_name(lost.new) == lost.place.package
+    if snapshot is None or not is_used or is_its_own_wrapper:
         return False
     return library_code.is_needed(lost.name, snapshot, words, is_attribute=type(lost.key) is str)

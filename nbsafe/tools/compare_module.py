@@ -194,7 +194,7 @@ def _state_of(value: Any) -> list[tuple[str, Any]]:
         reduced = None, (), introspect.instance_dict(value)
     if isinstance(reduced, str):
         return [("", reduced.rpartition(".")[2]), ("", introspect.instance_dict(value).get("__wrapped__"))]
-    _, arguments, state, *items = (*reduced, None)
+    _, arguments, state, *items = [*list(reduced), None]
     parts = [("", arguments), *(("", list(each)) for each in items[:2] if each is not None)]
     if not isinstance(state, dict):
         return [*parts, ("", state)]

@@ -86,7 +86,10 @@ def profile(loader: Any, seconds: float = 10) -> Profile:
             trial_runs.trial_of(loader, 1, map(_Profiled, trial_runs.indices_of(loader)), prefetch_factor=1)
         )
         try:
-            for size, times in iterator:
+            for number, (size, times) in enumerate(iterator):
+                if number == 1:  # The first batch pays for imports and cold caches.
+                    samples = 0
+                    spent.clear()
                 samples, start = samples + size, start or time.monotonic() - sum(times.values())
                 for step, duration in times.items():
                     spent[step] += duration

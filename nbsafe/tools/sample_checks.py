@@ -108,6 +108,7 @@ def _said(error: Exception) -> str:
 def _flaw_in(sample: Any) -> str:
     if sample is None:
         return "is None"
+    is_finite: Any
     for path, value in batch_fields.fields_of(sample, "sample", copies=False):
         if isinstance(value, torch.Tensor):
             # A sum is quick, and finite only if every number is.

@@ -6,6 +6,7 @@ import copyreg
 import functools
 import io
 import marshal
+import operator
 import pkgutil
 import struct
 import sys
@@ -18,17 +19,13 @@ from typing import Any
 import cloudpickle
 import lazy_object_proxy
 
-from nbsafe import introspect, origins, receiver
+from nbsafe import displaying, introspect, origins, receiver
 from nbsafe.graph import kinds
 from nbsafe.introspect import class_attribute, instance_dict
 from nbsafe.reductions import Call, Reduction, set_attributes
 from nbsafe.transport import definitions, references, type_hints
 
-_IN_PLACE_OF_IPYTHON = {
-    "display": "nbsafe.displaying:display",
-    "get_ipython": "types:NoneType",
-    "set_trace": "builtins:breakpoint",
-}
+IN_PLACE_OF_IPYTHON = {"display": displaying.display, "get_ipython": type(None)}
 # With one of these, a class has a say in what its pickle holds.
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 
@@ -248,7 +245,9 @@ def in_place_of_ipython(obj: Any) -> Reduction | None:
     home = str(instance_dict(obj).get("__name__")) if is_module else introspect.module_name(obj)
     if home.partition(".")[0] not in ("IPython", "ipykernel"):
         return None
-    if type(obj) is types.FunctionType and obj.__name__ in _IN_PLACE_OF_IPYTHON:
-        return pkgutil.resolve_name, (_IN_PLACE_OF_IPYTHON[obj.__name__],)
+    if type(obj) is types.FunctionType and obj.__name__ in IN_PLACE_OF_IPYTHON:
+        return operator.getitem, (IN_PLACE_OF_IPYTHON, obj.__name__)
+    if type(obj) is types.FunctionType and obj.__name__ == "set_trace":
+        return pkgutil.resolve_name, ("pdb:set_trace",)
     name = home if is_module else f"{home}:{introspect.qualified_name(obj)}"
     return lazy_object_proxy.Proxy, (functools.partial(pkgutil.resolve_name, name),)

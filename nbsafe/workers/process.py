@@ -13,6 +13,7 @@ from multiprocessing import connection
 
 from nbsafe import libraries
 from nbsafe.state import own_modules
+from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.process_settings import Surroundings
 from nbsafe.state.witness import witness
 from nbsafe.workers import channel, folders, starting
@@ -151,6 +152,8 @@ class Worker:
         now, read = _environment(), self._read | (self.template._read if self.template else {})
         changed = (name for name in (*read, *_native_part(now)) if now.get(name) != read.get(name))
         # What a library sets as it is imported, as OpenCV does its search path, came too late for the kernel too.
+        if this_thread.is_importing:  # What an import has changed is known only at its end.
+            return None
         return next((name for name in changed if (name, now.get(name)) not in witness.variables_set), None)
 
     def signal_to_end(self) -> None:

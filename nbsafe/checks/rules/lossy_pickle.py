@@ -47,9 +47,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from nbsafe import origins
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
+from nbsafe.graph.walk import Node
 from nbsafe.transport import losses, obstacles
 
 NAME = "lossy-pickle"
@@ -58,6 +60,8 @@ NAME = "lossy-pickle"
 def check(subject: Subject) -> Iterator[Finding]:
     for node in () if subject.is_forked else subject.live_nodes():
         for name, attribute in losses.properties_left_without(node.obj, subject.reach.live_words):
+            if not all(_can_be_taken(link, subject) for link in node.lineage()):
+                continue
             yield Finding(
                 NAME,
                 "warning",
@@ -67,6 +71,12 @@ def check(subject: Subject) -> Iterator[Finding]:
                 f"Copy {name} to a plain attribute before each epoch, and read that in the code that workers run.",
                 place_of(node),
             )
+
+
+def _can_be_taken(link: Node, subject: Subject) -> bool:
+    """Whether the user's code may take this step. It would have to spell a library's private attribute."""
+    is_a_librarys = link.step == "attribute" and link.parent and not origins.is_users_code(type(link.parent.obj))
+    return not is_a_librarys or link.label in subject.reach.live_words or not str(link.label).startswith("_")
 
 
 def findings_for(measured: list[object], subject: Subject) -> list[Finding]:

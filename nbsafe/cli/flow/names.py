@@ -167,7 +167,7 @@ class Names:
     def _value(self, scope: Thing, node: ast.expr | None) -> Held:
         """Give what an expression may be. The list is never empty."""
         value = partial(self._value, scope)
-        held = []
+        held: Held = []
         match node:
             case ast.Constant():
                 held = [node.value]
@@ -281,7 +281,7 @@ class Names:
         # No variable can have these rows' names.
         rows = {"now running": [*running, function], "return": [], "first argument": arguments.get(0, [])}
         for name in positional + [parameter.arg for parameter in spec.kwonlyargs]:
-            rows[name] = given.pop(name, given.get("**")) or function.rows.get(name, [Unknown()])
+            rows[name] = given.pop(name, given.get("**", [])) or function.rows.get(name, [Unknown()])
         if spec.vararg:
             rows[spec.vararg.arg] = [Container("list", {key: given.pop(key) for key in only(int, given)})]
         if spec.kwarg:

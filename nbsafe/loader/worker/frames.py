@@ -1,7 +1,12 @@
-"""A worker's stack frames with their variables, as data from which the kernel makes a real traceback."""
+"""A worker's stack frames with their variables, as data from which the kernel makes a real traceback.
+
+tblib does the same, but its frames begin at the line that failed. IPython counts a function's lines from there, and
+would point at the `def`.
+"""
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copyreg
 import io
@@ -13,7 +18,7 @@ import sys
 import traceback
 import types
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -73,23 +78,54 @@ class _Copier(BatchPickler):
         return super().reducer_override(obj)
 
 
+class _Frame(NamedTuple):
+    file: str
+    function: str
+    module: str
+    first_line: int
+    line: int
+    variables: dict[str, _Variable]
+
+    def made_again(self, inner: types.TracebackType | None) -> types.TracebackType:
+        """Run a statement that fails and claims to stand at this place, with these variables. Put it before `inner`."""
+        file, first_line, line = self.file, self.first_line, self.line
+        if origin := notebook.sidecar_lines.get(file, {}).get(line):
+            for cell in (cell for cell in notebook.cells if cell.number == origin[0] and cell.filename):
+                file, first_line, line = cell.filename, max(1, self.first_line + origin[1] - self.line), origin[1]
+        tree = ast.parse("__no_such_name__")
+        for node in ast.walk(tree):
+            # Without columns, nothing tries to underline a part of the line.
+            vars(node).update(
+                lineno=line - first_line + 1, end_lineno=line - first_line + 1, col_offset=-1, end_col_offset=-1
+            )
+        code = compile(tree, file, "exec").replace(
+            co_name=self.function, co_qualname=self.function, co_firstlineno=first_line
+        )
+        variables = {name: each.value() for name, each in self.variables.items()}
+        try:
+            exec(code, _globals_for(file, self.module), variables)
+        except NameError as error:
+            made: Any = error.__traceback__
+        return types.TracebackType(inner, made.tb_next.tb_frame, made.tb_next.tb_lasti, line)
+
+
 class Frames:
     """The user's and the libraries' frames of one traceback."""
 
     def __init__(self, trace: types.TracebackType | None) -> None:
         self._bytes_left = _MOST_BYTES
-        self._frames: list[tuple[str, str, int, str, dict[str, _Variable]]] = []
+        self._frames: list[_Frame] = []
         entries = [
             e for e in traceback.walk_tb(trace) if not any(part in e[0].f_code.co_filename for part in _PLUMBING)
         ]
         known: dict[int, _Variable] = {}
         # The innermost frames matter most, so they get the room first.
         for frame, line in reversed(entries[-_MOST_FRAMES:]):
-            held = dict(frame.f_locals) if frame.f_locals is not frame.f_globals else {}
+            held, code = dict(frame.f_locals) if frame.f_locals is not frame.f_globals else {}, frame.f_code
             known |= {id(value): self._variable(value) for value in held.values() if id(value) not in known}
             variables = {name: known[id(value)] for name, value in held.items()}
-            module = str(frame.f_globals.get("__name__"))
-            self._frames.insert(0, (frame.f_code.co_filename, frame.f_code.co_name, line, module, variables))
+            module, first = str(frame.f_globals.get("__name__")), code.co_firstlineno
+            self._frames.append(_Frame(code.co_filename, code.co_name, module, first, max(line or 0, first), variables))
 
     def _variable(self, value: Any, *, with_attributes: bool = True) -> _Variable:
         text = f"<{introspect.short_name(value)} object>"
@@ -111,21 +147,11 @@ class Frames:
         )
 
     def traceback(self) -> types.TracebackType | None:
-        """In the kernel: make the frames again."""
-        import tblib
-
-        chain: Any = None
-        for file, function, line, module, variables in reversed(self._frames):
-            if origin := notebook.sidecar_lines.get(file, {}).get(line):
-                cell = next((cell for cell in notebook.cells if cell.number == origin[0] and cell.filename), None)
-                file, line = (cell.filename, origin[1]) if cell else (file, line)
-            code = {"co_filename": file, "co_name": function}
-            frame = {"f_code": code, "f_lineno": line, "f_globals": {}}
-            link = tblib.Traceback.from_dict({"tb_frame": frame, "tb_lineno": line, "tb_next": None})
-            link.tb_frame.f_globals = _globals_for(file, module)
-            link.tb_frame.f_locals = {name: each.value() for name, each in variables.items()}
-            link.tb_next, chain = chain, link
-        return chain.as_traceback() if chain else None
+        """In the kernel: make the traceback again."""
+        chain = None
+        for frame in self._frames:
+            chain = frame.made_again(chain)
+        return chain
 
 
 def _globals_for(file: str, module: str) -> dict[str, Any]:

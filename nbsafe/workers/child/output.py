@@ -37,7 +37,8 @@ class Output:
             patches.set(sys, stream.name, stream)
         patches.on_undo(self.flush)
         patches.set(displaying, "send", self._send_display)
-        if is_forked and (shell := getattr(sys.modules.get("IPython"), "get_ipython", bool)()):
+        shell = sys.modules["IPython"].get_ipython() if is_forked and "IPython" in sys.modules else None
+        if shell is not None:
             patches.set(shell.display_pub, "publish", self._send_display)
         if not is_forked:
             for name in _HOMES_OF_DISPLAY:
