@@ -104,9 +104,11 @@ class Kernel:
         if extension:
             self.silently("%load_ext nbsafe")
 
-    def send(self, source, *, history=True):
+    def send(self, source, *, history=True, can_type=False):
         assert not self.is_stopped, "the kernel hung in an earlier test"
-        return self.client.execute(textwrap.dedent(source).strip("\n"), store_history=history, stop_on_error=False)
+        return self.client.execute(
+            textwrap.dedent(source).strip("\n"), store_history=history, stop_on_error=False, allow_stdin=can_type
+        )
 
     def collect(self, request, *, on_text=None, seconds=DEADLINE):
         result, deadline = Result(), time.monotonic() + seconds
@@ -140,8 +142,16 @@ class Kernel:
         assert "after a fault of its own" not in result.text, result.text
         return result
 
-    def execute(self, source, **options):
-        return self.collect(self.send(source), **options)
+    def execute(self, source, *, types=(), **options):
+        """`types` are the answers to the cell's prompts. KeyboardInterrupt among them presses the stop button."""
+        request = self.send(source, can_type=bool(types))
+        for line in types:
+            self.client.get_stdin_msg(timeout=DEADLINE)
+            if line is KeyboardInterrupt:
+                self.manager.interrupt_kernel()
+            else:
+                self.client.input(line)
+        return self.collect(request, **options)
 
     def run(self, *sources, **options):
         """Run cells, which `# %%` lines also separate. None may fail. Returns what they showed."""

@@ -11,7 +11,7 @@ from nbsafe.notebook.commands import COMMANDS
 from nbsafe.settings import Settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("README*.md"), ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
 
 
 def read(path):

@@ -1,0 +1,145 @@
+"""Errors, prompts and pictures from workers, and `scan` and `profile`."""
+
+import pytest
+
+pytestmark = pytest.mark.core
+
+ROWS = """
+    class Rows(Dataset):
+        def __init__(self): self.pixels, self.files = np.zeros(1_000_000), [f"{i}.png" for i in range(4)]
+        def __len__(self): return 4
+        def __getitem__(self, i):
+            name, weights, lazy = ["cat", "cat", "Dog", "cat"][i], torch.ones(2), (n for n in range(3))
+            try: return int(name)
+            except ValueError: return {"cat": 0}[name]
+"""
+
+
+def test_an_error_has_the_users_frames_and_variables(nb):
+    nb.run(ROWS, "split = torch.utils.data.Subset(torch.utils.data.Subset(Rows() + Rows(), [7, 6, 5]), [0, 1])")
+    result = nb.execute("list(DataLoader(split, 2, num_workers=1))")
+    assert result.error.endswith("on sample 1 (index 2 of its Rows, 2.png).\nTo load it: split[1]")
+    assert "ValueError" in result.text and "nbsafe" not in result.text.replace("my 笔记", "")
+    assert '-> 7         except ValueError: return {"cat": 0}[name]' in result.text.replace(
+        "7 except", "7         except"
+    )
+    shown = nb.execute(
+        "%debug", types=["p name, weights, lazy, self.files, self.pixels.size", "p self.pixels", "q"]
+    ).text
+    assert "no attribute 'size'" in shown and "array([0., 0." in shown
+    assert "('Dog', tensor([1., 1.]), <generator" in nb.execute("%debug", types=["p name, weights, lazy", "q"]).text
+
+
+def test_a_sample_that_is_none_is_named(nb):
+    assert "on sample 1, which is None" in nb.fails("list(DataLoader([1, None, 2], 3, num_workers=1))")
+
+
+STOPS = """
+    def sample(i):
+        box = [i]
+        if i in (1, 2):
+            {stop}
+        return box[0]
+"""
+
+
+@pytest.mark.parametrize("stop", ["breakpoint()", "import pdb; pdb.set_trace()"])
+def test_workers_take_turns_at_a_prompt(nb, stop):
+    nb.run(STOPS.format(stop=stop), "%config NbSafe.stall_seconds = 0.2")
+    shown = nb.run("rows = load(sample)", types=["p 'at', i", "!box[0] = 7", "c", "p 'at', i", "c"])
+    assert nb.value("rows") == [0, 7, 2, 3]
+    assert [line for line in shown.splitlines() if line.startswith(("(", "> "))][1::2] == ["('at', 1)", "('at', 2)"]
+    assert "doing nothing" not in shown
+
+
+def test_a_prompt_that_nobody_can_answer_ends_the_epoch(nb):
+    nb.run(STOPS.format(stop="breakpoint()"))
+    assert "nobody can answer" in nb.fails("load(sample)")
+    assert nb.value("load(abs)") == [0, 1, 2, 3]
+
+
+def test_the_stop_button_ends_a_prompt(nb):
+    nb.run(STOPS.format(stop="input('which? ')"))
+    assert nb.fails("load(sample)", types=[KeyboardInterrupt]).startswith("KeyboardInterrupt")
+    assert nb.value("load(abs)") == [0, 1, 2, 3]
+
+
+def test_display_reaches_the_cell(nb):
+    nb.run("from IPython.display import HTML\ndef sample(i): display(HTML(f'<b>{i}</b>'))")
+    assert nb.execute("rows = load(Each(sample, 2), 1)").html == ["<b>0</b>", "<b>1</b>"]
+
+
+FAULTY = """
+    class Faulty(Dataset):
+        def __init__(self): self.files, self.seen = [f"<i>{i}.jpg" for i in range(70)], 0
+        def __len__(self): return 70
+        def __getitem__(self, i):
+            self.seen += 1
+            if i in (3, 60): raise OSError(f"truncated after {i} bytes")
+            if i == 40: os._exit(3)
+            return None if i == 5 else torch.full((3 if i == 0 else 2,), float("inf") if i == 41 else random.random())
+    import random
+    faulty = Faulty()
+"""
+
+
+def test_scan_finds_every_bad_sample_and_changes_nothing(nb):
+    nb.run(FAULTY, "loader = DataLoader(faulty, 4, shuffle=True, num_workers=2); state = torch.get_rng_state()")
+    result = nb.execute("found = nbsafe.scan(loader); found")
+    problems = dict(nb.value("[(p.index, p.reason) for p in found.problems]"))
+    assert list(problems) == [0, 3, 5, 40, 41, 60]
+    assert "shape (3,), not shape (2,)" in problems[0] and "exit code 3" in problems[40] and "infinity" in problems[41]
+    assert nb.value("(faulty.seen, torch.equal(state, torch.get_rng_state()))") == (0, True)
+    assert "&lt;i&gt;3.jpg" in result.html[-1]
+    line = result.value.split("`")[1]
+    assert nb.value(f"{line}.indices == found.good and len(list(DataLoader({line}, 4)))") == 16
+
+
+def test_scan_accepts_what_the_collate_function_pads(spawn):
+    spawn.run("rows = [torch.ones(n + 1) for n in range(20)]")
+    assert spawn.value("nbsafe.scan(DataLoader(rows, 4, collate_fn=torch.nn.utils.rnn.pad_sequence)).problems") == []
+    assert spawn.value("nbsafe.scan(rows).problems") == []
+    assert spawn.value("len(nbsafe.scan(DataLoader(rows, 4)).problems)") == 19
+
+
+def test_scan_of_a_stream_and_an_interrupted_one(spawn):
+    spawn.run("class Stream(IterableDataset):\n    def __iter__(self): return (1 / (20 - n) for n in range(30))")
+    assert spawn.value("[p.index for p in nbsafe.scan(Stream()).problems]") == [20]
+    spawn.run("def slow(i): return print('late') or time.sleep(60) if i == 40 else 1 / i")
+    spawn.run("found = nbsafe.scan(DataLoader(Each(slow, 99), num_workers=1))", on_text=spawn.interrupt_on("late", 1))
+    assert spawn.value("([p.index for p in found.problems], found.good)") == ([0], list(range(1, 32)))
+
+
+def test_profile_names_the_steps(nb):
+    nb.run("""
+        class Slow:
+            def __call__(self, x): return time.sleep(0.03) or x
+        def quick(x): return x
+        class Piped(Dataset):
+            def __init__(self): self.steps = [quick, Slow()]
+            def __len__(self): return 6
+            def __getitem__(self, i):
+                time.sleep(0.01)
+                return [step(i) for step in self.steps]
+        steps = nbsafe.profile(DataLoader(Piped(), 2)).steps
+    """)
+    assert nb.value("[step.name for step in steps]") == ["reading", "quick", "Slow", "collation"]
+    assert nb.value("max(steps, key=lambda step: step.share).name") == "Slow"
+    assert nb.value("round(sum(step.share for step in steps), 6)") == 1
+
+
+def test_the_overview_shows_the_share_of_waiting(spawn):
+    spawn.run("slow, quick = DataLoader(Each(lambda i: time.sleep(0.1) or i)), DataLoader(Each(abs))")
+    spawn.run("list(slow)\nfor batch in quick: time.sleep(0.1)\nnext(iter(quick))")
+    lines = spawn.run("%nbsafe").splitlines()
+    slow, quick = (int(line.partition("%")[0].split()[-1]) for line in lines if "waiting" in line)
+    assert quick < 50 < slow
+
+
+@pytest.mark.parametrize(
+    "line", ["scan 3", "profile loader --seconds 0", "tune loader --workers x", "compare loader.no"]
+)
+def test_a_mistaken_argument_gets_one_line(spawn, line):
+    spawn.run("loader = DataLoader([1])")
+    result = spawn.execute(f"%nbsafe {line}")
+    assert result.error.startswith("UsageError") and "Traceback" not in result.text

@@ -1,0 +1,175 @@
+"""A sidecar is plain, harmless to import, and free of secrets, and what it refuses it refuses fairly."""
+
+import ast
+
+import pytest
+from harness import python
+
+from nbsafe.history import secrets
+from nbsafe.history.statements import statements_of
+from nbsafe.history.steps import Step, history
+from nbsafe.origins import Cell
+from nbsafe.sidecar import planning, store
+
+pytestmark = pytest.mark.core
+
+
+def script(kernel, source):
+    return python("-c", source, folder=kernel.folder).strip()
+
+
+def test_a_named_file_has_no_history_and_no_looks(spawn, snapshot):
+    (spawn.folder / "rows.txt").write_text("3 1 2")
+    spawn.run("""
+        from types import SimpleNamespace
+        cfg = SimpleNamespace(path="rows.txt")
+        cfg.size, cfg.other = 9, 9
+        cfg.scale = 32
+        cfg.shift = 1
+        cfg.scale = 3
+        rows = np.loadtxt(cfg.path)
+        rows.max()
+        # %%
+        # Smallest first.
+        rows.sort()
+        print(rows)
+        # %%
+        %%worker_safe data
+        def scaled(x): return x * cfg.scale
+        # %%
+        %%worker_safe data
+        first = scaled(rows[0])
+    """)
+    assert (spawn.folder / "data.py").read_text(encoding="utf-8") == snapshot
+    assert script(spawn, "from data import *; print(first, scaled(2))") == "3.0 6"
+
+
+EDITS = {
+    "in place, by an option": "rows = np.ones(3_000_000); rows[77] = np.nan\n# %%\nnp.nan_to_num(rows, copy=False)",
+    "through a view": "rows = np.ones(300)\npart = rows[70:80]\npart[7] = 0",
+    "through data": "rows = torch.ones(300)\nrows.data[77] = 0",
+    "through numpy": "rows = torch.ones(300)\nview = rows.numpy()\nview[77] = 0",
+    "by a helper that prints": "rows = np.ones(300)\ndef inner(a): a.fill(0)\ndef outer(b):\n    print(1); inner(b[70:])\nouter(rows)",
+    "by a method": "class Box:\n    def clear(self): self.held[77] = 0\nbox = Box(); box.held = rows = np.ones(300)\nbox.clear()",
+    "of a record that was picked": "rows = [[1] for _ in range(300)]\npicked = rows[77]\npicked[0] = 0",
+    "of a record that was kept": "picked = [1]\nrows = [picked if n == 77 else [1] for n in range(300)]\npicked[0] = 0",
+    "by map": "rows = [[1] for _ in range(300)]\ndef zero(row): row[0] = 0\ndone = list(map(zero, rows[77:78]))",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_that_no_survey_sees(spawn, name):
+    spawn.run(EDITS[name], "%%worker_safe data\nx = float(np.sum(np.asarray(rows[77])))")
+    assert script(spawn, "from data import x; print(x)") == "0.0"
+
+
+REFUSED = {
+    "writes files": "x = []\nfor name in ['kept.txt']:\n    if len(x) > 5: os.remove(name)\n    x.append(name)",
+    "which has changed since": "np.save('a.npy', [1])\nx = np.load('a.npy') * 2\nnp.save('a.npy', [*x, 0])",
+    "after a change of folder": "os.mkdir('in'); os.chdir('in'); np.save('a.npy', [1])\nx = np.load('a.npy')\nos.chdir('..')",
+    "something else each time": "def drawn(seed=None): return np.random.default_rng(seed).random()\nx = drawn()",
+    "set of strings": "class Pets:\n    def __init__(self, names): self.classes = list(set(names))\nx = Pets('abc')",
+    "no seed repeats": "x = [int(batch) for batch in DataLoader(range(4), shuffle=True)]",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_would_differ_or_do_harm_is_refused(spawn, cause):
+    assert cause in spawn.run(REFUSED[cause], "%%worker_safe data\ny = [x]")
+
+
+FAIR = {
+    "an unshuffled loader": "x = 0\nfor batch in DataLoader(range(4), 2): x += int(batch.sum())",
+    "a branch that makes a temporary folder": "import tempfile\nx = 6 if len('a') else tempfile.mkdtemp()",
+    "data that was trained on": "rows = torch.full((2, 1), 3.0)\nnet = torch.nn.Linear(1, 1)\nfor batch in DataLoader(rows): net(batch).sum().backward()\nx = int(rows.sum())",
+    "data that was saved": "rows = np.full(2, 3)\nnp.save('rows.npy', rows)\nx = int(rows.sum())",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FAIR)
+def test_what_is_harmless_is_not_refused(spawn, name):
+    assert "not in the sidecar" not in spawn.run(FAIR[name], "%%worker_safe data\ny = x")
+    assert script(spawn, "from data import y; print(y)") == "6"
+
+
+@pytest.mark.parametrize("use", ["", "\ndef first(): return order[0]"])
+def test_importing_leaves_the_generators_alone(spawn, use):
+    spawn.run("import random\ndef seed_all(n): random.seed(n); np.random.seed(n); torch.manual_seed(n)\nseed_all(0)")
+    spawn.run("%%worker_safe data\norder = [random.random(), np.random.rand(), torch.rand(()).item()]" + use)
+    source = """import random, numpy, torch
+def draws(): return random.random(), numpy.random.rand(), torch.rand(()).item()
+def seed(): random.seed(5); numpy.random.seed(5); torch.manual_seed(5)
+seed(); expected = draws(); seed()
+from data import order
+print(order, draws() == expected)"""
+    assert script(spawn, source) == f"{spawn.value('order')} True"
+
+
+def test_no_secret_is_written(spawn):
+    shown = spawn.run("""
+        cfg = {"db": "postgres://me:hunter22@host/db", "pad_token": "<pad>"}
+        password = "correct horse"  # not correct horse battery
+        stamp = dict(api_key="correct horse", at=time.time())
+        # %%
+        %%worker_safe data
+        def login(): return cfg, password, "correct horse"
+        late = stamp
+    """)
+    text = (spawn.folder / "data.py").read_text(encoding="utf-8") + shown
+    assert "<pad>" in text and "hunter22" not in text and "correct horse" not in text
+    source = "import os; os.environ.update(DB='d', PASSWORD='p'); import data; print(data.login())"
+    assert "DB (for db), PASSWORD (for password)" in shown
+    assert script(spawn, source) == "({'db': 'd', 'pad_token': '<pad>'}, 'p', 'p')"
+
+
+@pytest.mark.parametrize(
+    ("source", "is_secret"),
+    [
+        ("login('hf_' + 'aB3' * 1 + 'x', token='hf_aaaaaaaaaaaaaaaaaaaaB')", True),
+        ("key = os.environ.get('WANDB_KEY', '0123456789abcdef0123')", True),
+        ("def connect(password='x'): pass", True),
+        ("user, pwd = 'me', 'x'", True),
+        ("eos_token, label_key = '<|endoftext|>', 'category_id'", False),
+        ("md5 = '0123456789abcdef0123456789abcdef'", False),
+        ("url = f'postgres://{user}:{password}@host'", False),
+    ],
+)
+def test_what_counts_as_a_secret(source, is_secret):
+    assert bool(secrets.typed_in(ast.parse(source).body[0])) is is_secret
+
+
+def test_a_formatter_is_no_edit_and_a_file_that_cannot_be_replaced_stops_no_cell(spawn):
+    spawn.run("%%worker_safe data\ndef f(): return ( 'a' )")
+    file = spawn.folder / "data.py"
+    file.write_bytes(file.read_text().replace("return ( 'a' )", '\n    return "a"').replace("\n", "\r\n").encode())
+    assert "wrote data.py" in spawn.run("%%worker_safe data\ndef f(): return 'b'")
+    file.write_text(file.read_text().replace("'b'", "'mine'"))
+    assert "edited by hand" in spawn.fails("%%worker_safe data\ndef f(): return 'c'")
+    assert spawn.value("f()") == "c" and "mine" in file.read_text()
+
+
+def test_the_meaning_of_a_file():
+    same = {
+        store.meaning_of(text) for text in ("import b, a\nx=(1,\n2) #why", "import a\nimport b\n\nx = 1, 2  # why\n")
+    }
+    assert len(same) == 1 and same.isdisjoint(
+        map(store.meaning_of, ("import a, b\nx = 1, 2", "import a, b\nx = 1, '2' # why"))
+    )
+
+
+def test_a_second_run_and_a_stale_checkpoint_are_told(spawn):
+    spawn.run("import pickle\nrows, SIZE = [1], 1", "rows.append(2)", "rows.append(2)")
+    assert "is in the sidecar 2 times" in spawn.run(
+        "%%worker_safe\nx = rows\nclass Size:\n    def get(self): return SIZE"
+    )
+    assert "SIZE changed after the cell that marks Size" in spawn.run("SIZE = 2\nsaved = pickle.dumps(Size())")
+
+
+def test_the_planner_keeps_independent_data_apart(monkeypatch):
+    monkeypatch.setattr(history, "made_by", {})
+    cell = Cell(1, "", "root = 'data'\na = read(root)\nb = a[1:]\nc = read(root)\nunused = read(root)")
+    for statement, needs in zip(statements_of(cell), [[], ["root"], ["a"], ["root"], ["root"]], strict=True):
+        reads = {name: history.made_by[name] for name in needs}
+        history.add(Step(statement, frozenset(statement.names), reads=reads, reads_input=needs == ["root"]))
+    plan = planning.plan(["b", "c"])
+    assert [group.names for group in (plan.on_import, *plan.on_first_use)] == [["root"], ["a", "b"], ["c"]]
