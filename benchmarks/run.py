@@ -236,11 +236,28 @@ def overheads(wanted: argparse.Namespace) -> None:
             ("a million nested dicts", "list(records)"),
         ):
             row(f"pre-run hook, {label}", measure(kernel, f"median(lambda: hook({cell!r}))"))
+        kernel.run(workloads.SEEDING)
+        row("`seed_batches`, for each batch without workers", measure(kernel, "per_batch(True) - per_batch(False)"))
+
+
+def cells(wanted: argparse.Namespace) -> None:
+    """What loading nbsafe costs cells that use no worker: the least of three kernels on each side, in turns."""
+    times: dict[tuple[str, str], list[float]] = {}
+    for contender in ["nbsafe", "spawn"] * 3:
+        with notebook(contender, is_bare=True) as kernel:
+            for name, cell in workloads.CELLS.items():
+                start = time.perf_counter()
+                kernel.run(cell)
+                times.setdefault((name, contender), []).append((time.perf_counter() - start) * 1000)
+    table("cell", "nbsafe, ms", "stock, ms", "ratio")
+    for name in workloads.CELLS:
+        ours, stock = min(times[name, "nbsafe"]), min(times[name, "spawn"])
+        row(name, ours, stock, f"{ours / stock:.2f}")
 
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
     section.__name__: section
-    for section in (goals, startup, under_fork, readiness, scaling, throughput, training, retirements, overheads)
+    for section in (goals, startup, under_fork, readiness, scaling, throughput, training, retirements, overheads, cells)
 }
 
 

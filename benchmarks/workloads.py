@@ -155,3 +155,31 @@ model = transformers.BertForSequenceClassification(config)
 transformers.Trainer(model, options, transformers.DataCollatorWithPadding(tokenizer), data).train()
 """,
 }
+
+
+SEEDING = """
+import random
+class Noisy(torch.utils.data.Dataset):
+    rng = np.random.default_rng(0)
+    def __len__(self): return 2000
+    def __getitem__(self, i): return self.rng.random() + random.random()
+def per_batch(is_seeded):
+    get_ipython().run_line_magic("config", f"NbSafe.seed_batches = {is_seeded}")
+    return median(lambda: list(torch.utils.data.DataLoader(Noisy()))) / 2000
+"""
+
+CELLS = {
+    "import torch": "import numpy as np, torch",
+    "import pandas, torchvision, scikit-learn, transformers": "import copy, pandas as pd, sklearn.ensemble, torchvision\nfrom transformers import BertConfig, BertModel",
+    "build 200,000 records": "records = [{'path': f'{n}.jpg', 'box': [n, 1, 2, 3]} for n in range(200_000)]",
+    "deep-copy them": "twin = copy.deepcopy(records)",
+    "build a frame and a model": "frame = pd.DataFrame(records)\nmodel = BertModel(BertConfig(num_hidden_layers=4))",
+    "20 one-line statements on the frame": "\n".join(f"path_{n} = frame['path'].iloc[{n}]" for n in range(20)),
+    "20 on the model": "model.eval()\nmodel.train()\n" * 10 + "pass",
+    "a small training loop": """
+net = torch.nn.Linear(16, 1); optimizer = torch.optim.Adam(net.parameters())
+for epoch in range(5):
+    for x in torch.utils.data.DataLoader(torch.randn(4096, 16), 16, shuffle=True):
+        optimizer.zero_grad(); net(x).square().mean().backward(); optimizer.step()
+""",
+}

@@ -81,6 +81,7 @@ PYTHON_NAMES = (
     "multiprocessing.process:_ParentProcess",
     "multiprocessing.process:BaseProcess._bootstrap",
     "multiprocessing.process:BaseProcess._Popen",
+    "multiprocessing.reduction:ForkingPickler._extra_reducers",
     "multiprocessing.resource_tracker:_resource_tracker._fd",
     "multiprocessing.util:_run_finalizers",
     "multiprocessing.util:_args_from_interpreter_flags",

@@ -16,6 +16,8 @@ def display(*objects: Any, raw: bool = False, metadata: dict[str, Any] | None = 
     for obj in objects:
         if send is None:
             print(obj)
+        elif not raw and not any(name.startswith(("_repr_", "savefig")) for name in dir(type(obj))):
+            send({"text/plain": repr(obj)}, {})  # Importing IPython takes a second.
         elif raw:
             send(obj, metadata or {})
         else:

@@ -95,7 +95,7 @@ def _key(finding: Finding, loader: str) -> tuple[object, ...]:
         return finding.rule, finding.path, loader, len(notebook.cells)
     # A cell that is run again has a new number, and the same text.
     numbers = set(map(int, re.findall(r"^cell (\d+)", finding.place)))
-    text = next((cell.source for cell in reversed(notebook.cells) if cell.number in numbers), finding.place)
+    text = next((cell.source for cell in notebook.cells if cell.number in numbers), finding.place)
     return finding.rule, finding.path, finding.what, text
 
 

@@ -110,7 +110,7 @@ class Kernel:
             textwrap.dedent(source).strip("\n"), store_history=history, stop_on_error=False, allow_stdin=can_type
         )
 
-    def collect(self, request, *, on_text=None, seconds=DEADLINE):
+    def collect(self, request, *, on_text=None, seconds=DEADLINE, allows_a_fault=False):
         result, deadline = Result(), time.monotonic() + seconds
         while True:
             if time.monotonic() > deadline:
@@ -139,7 +139,7 @@ class Kernel:
             pass
         if reply["content"]["status"] != "ok":
             result.error = f"{reply['content']['ename']}: {reply['content']['evalue']}"
-        assert "after a fault of its own" not in result.text, result.text
+        assert allows_a_fault or "after a fault of its own" not in result.text, result.text
         return result
 
     def execute(self, source, *, types=(), **options):

@@ -8,8 +8,9 @@ import subprocess
 import sys
 
 import nbformat
+import psutil
 import pytest
-from harness import DEADLINE, wait_until
+from harness import DEADLINE, runs, wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -38,9 +39,9 @@ QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-backgro
 
 
 @pytest.fixture
-def lab(tmp_path):
-    """The address of a notebook in a new JupyterLab on loopback."""
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
+def lab(request, tmp_path):
+    """The address of a notebook in a new JupyterLab on loopback, and the server's process."""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in request.param])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
     nbformat.write(notebook, tmp_path / "train.ipynb")
     folders = {f"JUPYTER_{kind}_DIR": str(tmp_path / f".{kind}") for kind in ("CONFIG", "DATA", "RUNTIME")}
@@ -59,13 +60,14 @@ def lab(tmp_path):
     try:
         assert wait_until(lambda: any(f.stat().st_size for f in tmp_path.glob(".RUNTIME/jpserver-*.json")))
         about = json.loads(next(tmp_path.glob(".RUNTIME/jpserver-*.json")).read_text())
-        yield f"{about['url']}doc/tree/train.ipynb?token={about['token']}"
+        yield f"{about['url']}doc/tree/train.ipynb?token={about['token']}", psutil.Process(server.pid)
     finally:
         server.terminate()
         server.wait(DEADLINE)
 
 
-def test_reports_in_light_and_dark_themes(lab):
+@pytest.fixture
+def page(lab):
     from playwright.sync_api import expect, sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -74,21 +76,73 @@ def test_reports_in_light_and_dark_themes(lab):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": 1100, "height": 1700})
-        page.goto(lab)
+        page.goto(lab[0])
         expect(page.get_by_text("| Idle")).to_be_visible()
-        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
-        boxes = page.locator(".nbsafe")
-        expect(boxes.filter(has_text="retired")).to_be_visible()
-        expect(boxes.filter(has_text="train_loader needs 2 repairs")).to_be_visible()
-        expect(boxes.filter(has_text="use num_workers=")).to_be_visible()
-        expect(boxes.filter(has_text="cannot use workers")).to_contain_text(".dataset.steps['<b>$x$ and $y$']")
-        brightness = {}
-        for theme in ("Light", "Dark"):
-            page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
-            expect(page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']")).to_be_attached()
-            expect(page.locator("#jupyterlab-splash")).to_have_count(0)
-            brightness[theme] = boxes.first.evaluate("box => Number(getComputedStyle(box).color.match(/\\d+/)[0])")
-            if folder := os.environ.get("NBSAFE_SCREENSHOTS"):
-                page.locator(".jp-Notebook").screenshot(path=os.path.join(folder, f"{theme.lower()}.png"))
-        assert brightness["Light"] < 80 < 180 < brightness["Dark"]
+        yield page
         browser.close()
+
+
+@pytest.mark.parametrize("lab", [CELLS], indirect=True)
+def test_reports_in_light_and_dark_themes(page):
+    from playwright.sync_api import expect
+
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    boxes = page.locator(".nbsafe")
+    expect(boxes.filter(has_text="retired")).to_be_visible()
+    expect(boxes.filter(has_text="taken care of in train_loader")).to_be_visible()
+    expect(boxes.filter(has_text="use num_workers=")).to_be_visible()
+    expect(boxes.filter(has_text="cannot use workers")).to_contain_text(".dataset.steps['<b>$x$ and $y$']")
+
+    brightness = {}
+    for theme in ("Light", "Dark"):
+        page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
+        expect(page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']")).to_be_attached()
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        brightness[theme] = boxes.first.evaluate("box => Number(getComputedStyle(box).color.match(/\\d+/)[0])")
+        if folder := os.environ.get("NBSAFE_SCREENSHOTS"):
+            page.locator(".jp-Notebook").screenshot(path=os.path.join(folder, f"{theme.lower()}.png"))
+    assert brightness["Light"] < 80 < 180 < brightness["Dark"]
+
+
+DEBUGGED = [
+    *CELLS[:2],
+    """def sample(i):
+    box = [i]
+    if i == 1: breakpoint()
+    if i == 9: print("asleep" + "!"); time.sleep(999)
+    return box[0]
+def load(rows): return list(torch.utils.data.DataLoader(rows, None, num_workers=2, collate_fn=sample))
+import sys; print("debugger", "pydevd" in sys.modules)
+print("got", load([0, 1]))""",
+    "load([9])",
+]
+
+
+@pytest.mark.parametrize("lab", [DEBUGGED], indirect=True)
+def test_a_prompt_the_debugger_the_stop_button_and_a_restart(lab, page):
+    from playwright.sync_api import expect
+
+    def workers():
+        return [
+            child
+            for child in lab[1].children(recursive=True)
+            if runs(child) and "nbsafe.workers" in " ".join(child.cmdline())
+        ]
+
+    page.locator(".jp-DebuggerBugButton").click()
+    expect(page.locator(".jp-DebuggerBugButton[aria-pressed='true']")).to_be_visible()
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    outputs = page.locator(".jp-OutputArea")
+    for line, echoed in (("!box[0] = 7", None), ("continue", "!box[0] = 7")):
+        if echoed:
+            expect(outputs.filter(has_text=echoed)).to_be_visible()
+        page.locator(".jp-Stdin-input").fill(line)
+        page.keyboard.press("Enter")
+    expect(outputs.filter(has_text="got [0, 7]")).to_contain_text("debugger True")
+
+    expect(outputs.filter(has_text="asleep!")).to_be_visible()
+    page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
+    expect(outputs.filter(has_text="KeyboardInterrupt")).to_be_visible()
+    assert (before := workers())
+    page.evaluate("void jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    assert wait_until(lambda: not any(map(runs, before)), 30)

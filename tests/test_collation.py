@@ -46,13 +46,13 @@ def test_generated_samples_of_mixed_dtypes(nb):
     assert "mixed-dtypes" in nb.run(GENERATED)
 
 
-def test_mixed_dtypes_are_reported_once(nb, snapshot):
+def test_mixed_dtypes_are_reported_once_a_cell(nb, snapshot):
     nb.run("""
         samples = [{"image": torch.zeros(2), "label": [np.ones(2, "uint8" if i % 4 < 3 else "float64")]} for i in range(4)]
         loader = DataLoader(samples, 4, num_workers=2)
     """)
     assert nb.run("assert [batch['label'][0].dtype for batch in loader] == [torch.float64]") == snapshot(name="message")
-    assert nb.run("assert list(loader)") == ""
+    assert nb.run("assert list(loader) + list(loader)").count("mixed-dtypes") == 1
 
 
 def test_ragged_shapes_are_named(spawn, snapshot):

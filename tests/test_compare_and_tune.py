@@ -106,7 +106,7 @@ def test_tune_can_be_interrupted(spawn):
 
 def test_tune_keeps_to_its_budget_when_workers_hang(spawn):
     spawn.run("def sample(i): return time.sleep(999) if get_worker_info() else i")
-    assert "time ran out at num_workers=1" in spawn.run(
+    assert "time ran out before num_workers=1" in spawn.run(
         "nbsafe.tune(DataLoader(Each(sample)), seconds=2, workers=[0, 1])"
     )
     assert "seconds must be" in spawn.fails("nbsafe.tune(DataLoader([]), seconds=0)")

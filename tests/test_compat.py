@@ -76,6 +76,7 @@ INSTANCES = {
     "queue": lambda _: SPAWN.Queue(),
     "event": lambda _: SPAWN.Event(),
     "process": lambda _: SPAWN.Process(),
+    "iterator without workers": lambda _: iter(torch.utils.data.DataLoader([0])),
     "context": lambda _: SPAWN,
     "shared value": lambda _: SPAWN.Value("i"),
     "shared block": shared_block,
@@ -119,6 +120,7 @@ def test_no_private_attribute_is_used_without_being_listed():
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     own |= {node.attr for node in attributes if getattr(node.value, "id", "") == "self"}
     documented = {"_asdict", "_exit", "_fields", "_getframe", "_name_", "_replace"}
+    documented |= {"_dyld_get_image_name", "_dyld_image_count"}
     assert {node.attr for node in attributes} - own - documented - set(re.findall(r"\w+", source.read_text())) == set()
 
 

@@ -101,7 +101,7 @@ def test_terminal_ipython_at_its_prompt(folder):
         folder=folder,
         input=textwrap.dedent(typed),
     )
-    assert "loader needs 1 repair" in shown
+    assert "1 thing that nbsafe takes care of" in shown
     assert "[40, 41, 42]" in shown
 
 
@@ -122,7 +122,9 @@ def test_the_public_names():
         "check",
         "compare",
         "per_worker",
+        "profile",
         "register_reopener",
+        "scan",
         "tune",
         "update",
     ]

@@ -25,7 +25,12 @@ def test_a_traceback_has_source_cell_line_and_sample(nb, snapshot, heading):
             def __getitem__(self, i):
                 return look_up(i)
     """)  # fmt: skip
-    assert portable(nb.fails("list(DataLoader(Pets(), 4, num_workers=2))")) == snapshot
+    result = nb.execute("list(DataLoader(Pets(), 4, num_workers=2))")
+    assert result.error == snapshot
+    assert re.findall(r"(?m)^-+> (\d+) +(.*)", result.text)[1:] == [
+        ("6", "return look_up(i)"),
+        ("2", "def look_up(i): return LABELS[i // 6]"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +39,7 @@ def test_a_traceback_has_source_cell_line_and_sample(nb, snapshot, heading):
         ("raise Damaged('a.png', 7)", "type(error) is Damaged and error.code == 7 and 'a.png' in str(error)"),
         (
             "raise Shown(7)",
-            "type(error) is Shown and str(error) == 'code 7' and 'raise Shown(7)' in str(error.__cause__)",
+            "type(error) is Shown and str(error) == 'code 7' and 'sample 0' in error.__notes__[0]",
         ),
         (
             "open('missing.png')",
@@ -42,7 +47,7 @@ def test_a_traceback_has_source_cell_line_and_sample(nb, snapshot, heading):
         ),
         (
             "b'\\xff'.decode()",
-            "type(error) is UnicodeDecodeError and error.start == 0 and 'sample 0' in str(error.__cause__)",
+            "type(error) is UnicodeDecodeError and error.start == 0 and 'sample 0' in error.__notes__[0]",
         ),
         ("__import__('json').loads('{')", "type(error).__name__ == 'JSONDecodeError' and error.pos == 1"),
         ("raise Damaged('a.png', (i for i in ''))", "type(error) is Damaged"),

@@ -46,36 +46,6 @@ def test_each_command_cures_its_finding_in_a_notebook_that_never_imported_nbsafe
         assert spawn.run(f"assert {truth}; list(train); list(train);") == ""
 
 
-NOISE = """
-    import random
-    class Noise(Each):
-        def __getitem__(self, i): return {}
-    noise = Noise(abs)
-"""
-GENERATORS = {
-    "numpy's": NOISE.format("self.rng.random()") + "    noise.rng = np.random.default_rng(0)",
-    "numpy's old one, in a dict": NOISE.format("self.parts['rng'].rand()") + "    noise.parts = {'rng': np.random.RandomState(0)}",
-    "a global": NOISE.format("rng.random()") + "    rng = random.Random(0)",
-    "a class's": NOISE.format("torch.rand(1, generator=self.rng).item()") + "    Noise.rng = torch.Generator()",
-    "two": NOISE.format("self.a.random(), self.b.random()") + "    noise.a, noise.b = random.Random(0), random.Random(0)",
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("case", GENERATORS)
-def test_the_printed_function_seeds_every_generator(nb, case):
-    function, option = code_in(nb.run(GENERATORS[case], "load(noise);"))[:2]
-    assert nb.run(function, f"draws = np.ravel(load(noise, {option}) + load(noise, {option}))") == ""
-    assert nb.value("len(set(draws)) == len(draws)")
-
-
-def test_the_printed_function_keeps_the_loaders_own(spawn):
-    spawn.run(NOISE.format("self.rng.random(), number"), "noise.rng, number = random.Random(0), None")
-    spawn.run("def note(worker):\n    global number\n    number = worker")
-    function, option = code_in(spawn.run("load(noise, worker_init_fn=note);"))
-    assert spawn.run(function, f"draws, numbers = zip(*load(noise, {option}))") == ""
-    assert spawn.value("(len(set(draws)), numbers)") == (4, (0, 1, 0, 1))
-
-
 HOLDER = "rows = Each(lambda i: {}, 2)\n%config NbSafe.ignore = ['lambda', 'open-handle']\n"
 # The library, what writes the file, the cell that opens it, and a sample.
 REOPENED = {

@@ -136,3 +136,15 @@ def test_a_segment_stays_off_the_disk_without_pythons_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     with open(segments.anonymous_file(), "rb") as file:
         assert descriptors.path_of(file.fileno()).startswith("/memfd:")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it is the way of macOS")
+def test_a_file_that_is_mapped_without_a_flush(tmp_path):
+    (path := tmp_path / "segment").write_bytes(b"abc")
+    with path.open("r+b") as file:
+        accesses = mmap.ACCESS_WRITE, mmap.ACCESS_COPY, mmap.ACCESS_READ
+        shared, own, read = (segments.map_without_flush(file.fileno(), 3, access) for access in accesses)
+    shared[:1], own[2:] = b"A", b"C"
+    assert (path.read_bytes(), own[:], read[:]) == (b"Abc", b"AbC", b"Abc")
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        segments.map_without_flush(-5, 3, mmap.ACCESS_READ)

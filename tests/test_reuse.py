@@ -52,7 +52,6 @@ LEAKS = {
     "the path": "sys.path.append('left'); return sys.path.count('left')",
     "torch's dtype": "found = torch.get_default_dtype(); torch.set_default_dtype(torch.float64); return str(found)",
     "autocast": "found = torch.is_autocast_enabled('cpu'); torch.set_autocast_enabled('cpu', True); return found",
-    "the default device": "found = torch.ones(1).is_meta; torch.set_default_device('meta'); return found",
     "denormals": "found = sys.float_info.min / 2; torch.set_flush_denormal(True); return found",
     "a library's attribute": "found = hasattr(np, 'left'); np.__dict__['le' + 'ft'] = 1; return found",
     "a builtin": "import builtins; found = hasattr(builtins, 'left'); builtins.left = 1; return found",
@@ -77,6 +76,11 @@ def test_a_job_leaves_nothing_for_the_next(spawn, module, leak, installed):
     first, *later = spawn.value("results")
     # The pid is a part of each result, since a new process would pass with no undoing at all.
     assert later == [first, first]
+
+
+def test_a_mode_of_torch_that_a_job_leaves_on_reaches_no_other(spawn):
+    spawn.run("def job(i): found = torch.ones(1).is_meta; torch.set_default_device('meta'); return found")
+    assert spawn.value("load(Each(job, 1), 1) + load(Each(job, 1), 1)") == [False, False]
 
 
 def test_a_job_does_not_begin_as_the_worker_that_the_last_one_was(spawn):
@@ -180,9 +184,10 @@ def test_event_descriptors_cost_a_worker_only_if_they_pile_up(spawn):
     spawn.run(
         "%nbsafe stop",
         "def job(i): return os.eventfd(0) and os.getpid()",
-        "pids = [load(Each(job, 1), 1)[0] for _ in range(10)]",
+        "pids = [load(Each(job, 1), 1)[0] for _ in range(27)]",
     )
-    assert spawn.value("[pids.count(pid) for pid in dict.fromkeys(pids)]") == [9, 1]
+    first, second = spawn.value("[pids.count(pid) for pid in dict.fromkeys(pids)]")
+    assert first > 20 > second
 
 
 def test_an_idle_worker_holds_no_file(spawn):

@@ -30,7 +30,7 @@ def test_the_bad_example_is_reported(spawn, snapshot, rule):
         pytest.skip("needs a GPU")
     skip_without_its_library(rule)
     shown = shown_by(spawn, example(rule, "Bad") + "None")
-    assert shown.count(f"\n  {rule}  ") == 1
+    assert shown.count(f"\n  {rule}  ") + shown.count(f": {rule} ") == 1
     assert "needs a GPU" in RULES[rule].__doc__ or shown == snapshot
 
 
@@ -183,51 +183,34 @@ def test_an_ordinary_notebook_gets_no_finding(nb, name):
     assert nb.run(textwrap.dedent(ORDINARY[name]).strip() + ";", "if False: loader") == ""
 
 
-@pytest.mark.parametrize(
-    "dataset",
-    [
-        "Split(True)",
-        "Split(torch.tensor(1))",
-        "torch.utils.data.ConcatDataset([Split(False), Split(True)])",
-        "Late(False)",
-        "Mixed(True)",
-    ],
-)
-def test_a_generator_that_a_flag_may_let_through_is_reported(spawn, dataset):
-    spawn.run("""
-        shared = np.random.default_rng(0)
-        class Split(Each):
-            def __init__(self, train): self.train, self.length, self.rng = train, 2, shared
-            def __getitem__(self, i): return self.rng.random() if self.train else 0
-        class Mixed(Split):
-            seed = 0
-            def __getitem__(self, i):
-                if not self.train: self.rng = np.random.default_rng(self.seed + i)
-                torch.manual_seed(i)
-                return self.rng.random()
-        class Late(Split):
-            def __getitem__(self, i):
-                self.train = True
-                return super().__getitem__(i)
+@pytest.mark.parametrize(("workers", "epochs", "repeated_in"), [(2, 1, "worker"), (1, 2, "epoch"), (1, 1, None)])
+def test_a_streams_generator_is_reported_once_it_has_repeated(nb, workers, epochs, repeated_in):
+    shown = nb.run(f"""
+        %config NbSafe.ignore = "repeated-stream"
+        class Noise(IterableDataset):
+            rng, unused = np.random.default_rng(0), np.random.default_rng(0)
+            def __iter__(self): return (self.rng.random() if self.unused else 0 for _ in range(2))
+        noise = Noise()
+        for epoch in range({epochs}): load(noise, {workers})
     """)
-    assert "copied-generator" in spawn.run(f"load({dataset});")
+    assert re.findall(r"(\S+) \(random generator\)\n.*more than one (\w+)", shown) == [
+        (".dataset.rng", repeated_in)
+    ] * bool(repeated_in)
 
 
 PIPELINE = """
     import random
     class Step:
         def __init__(self, *steps): self.steps, self.rng = steps, random.Random()
-        def __call__(self, i): return self.rng.random(), [step(i) for step in self.steps]
-        def set_random_seed(self, seed): [each.rng.seed(seed) for each in (self, *self.steps)]
+        def __call__(self, i): return [self.rng.random(), shared.random(), *(n for step in self.steps for n in step(i))]
+    shared = random.Random(0)
 """
 
 
-def test_a_librarys_pipeline_gets_one_finding_whose_fix_works(spawn, module):
-    module(spawn, PIPELINE, installed=True)
-    shown = spawn.run("pipeline = lib.Step(lib.Step(), lib.Step())", "assert len(set(map(str, load(pipeline)))) == 2")
-    assert shown.count("copied-generator") == 1
-    function, option = re.findall("`(.*?)`", shown)
-    assert spawn.run(function, f"assert len(set(map(str, load(pipeline, {option})))) == 4") == ""
+def test_a_librarys_generators_are_seeded(nb, module):
+    module(nb, PIPELINE, installed=True)
+    shown = nb.run("pipeline = lib.Step(lib.Step(), lib.Step())", "draws = np.ravel(load(pipeline) + load(pipeline))")
+    assert (shown, nb.value("len(set(draws))")) == ("", 2 * 4 * 6)
 
 
 @pytest.mark.parametrize(
@@ -303,6 +286,8 @@ def test_a_fault_in_a_rule_costs_one_line_and_no_epoch(nb):
     nb.run(
         "from nbsafe.checks.rules import RULES\nrule = RULES['repeated-stream']\ncheck, rule.check = rule.check, lambda _: 1 / 0"
     )
-    shown = nb.execute("try: assert load(abs) == load(abs) == [0, 1, 2, 3]\nfinally: rule.check = check")
+    shown = nb.execute(
+        "try: assert load(abs) == load(abs) == [0, 1, 2, 3]\nfinally: rule.check = check", allows_a_fault=True
+    )
     assert (shown.error, len(shown.text.splitlines())) == ("", 1)
     assert "skipped the rule repeated-stream" in shown.text

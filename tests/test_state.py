@@ -196,13 +196,16 @@ def test_running_a_helper_again_empties_none_of_its_files(spawn, module):
         LOG = open("log.txt", "w", buffering=1)
         print("start", file=LOG)
         pathlib.Path("split.txt").write_text(str(random.random()))
-        def note(i): return print("worker", file=LOG) or pathlib.Path("split.txt").read_text()
+        def split(i): return pathlib.Path("split.txt").read_text()
+        def note(i): print("worker", file=LOG)
     """
     module(spawn, source, installed=False)
-    spawn.run("print('kernel', file=lib.LOG); lib.LOG.close()")
+    spawn.run("print('kernel', file=lib.LOG)")
     split = (spawn.folder / "split.txt").read_text()
-    assert spawn.value("load(Each(lib.note, 1)) + load(Each(lib.note, 1))") == [split] * 2
-    assert (spawn.folder / "log.txt").read_text().split() == ["start", "kernel", "worker", "worker"]
+    assert spawn.value("load(Each(lib.split, 1)) + load(Each(lib.split, 1))") == [split] * 2
+    assert "line 3, could change files" in spawn.fails("load(Each(lib.note, 1))")
+    assert spawn.run("lib.LOG.close()", "load(Each(lib.split, 1));") == ""
+    assert (spawn.folder / "log.txt").read_text().split() == ["start", "kernel"]
 
 
 def test_running_a_helper_again_deletes_and_replaces_nothing(spawn, module):

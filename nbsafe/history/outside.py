@@ -10,7 +10,6 @@ import os
 import re
 import sys
 import types
-from collections import deque
 from collections.abc import Iterable
 
 from nbsafe import introspect, libraries, origins
@@ -77,6 +76,9 @@ def _note_if_compiled(statement: Statement, package: str) -> None:
     function = statement.bare_call.func
     callee = Scope(function, notebook.namespace).value(function)
     is_python = introspect.functions_in(callee) or is_a(callee, type) or "__wrapped__" in instance_dict(callee)
-    is_of_a_container = type(callee) is types.MethodDescriptorType and callee.__objclass__ in (list, dict, set, deque)
-    if callable(callee) and not is_python and not is_of_a_container and package not in libraries.FOUNDATIONS:
+    # A snapshot does see what the methods of a list or a file do.
+    is_standard = introspect.package_name(getattr(callee, "__objclass__", object())) in sys.stdlib_module_names
+    if type(callee) is types.MethodDescriptorType and is_standard:
+        return
+    if callable(callee) and not is_python and package not in libraries.FOUNDATIONS:
         recorder.hidden_settings[ast.unparse(function)] = package, statement

@@ -44,7 +44,7 @@ def install(patches: Patches, package: types.ModuleType) -> None:
             and settings.repair
             and not hasattr(pickler, "_nbsafe_has_told")
         ):
-            pickler._nbsafe_has_told = True
+            vars(pickler)["_nbsafe_has_told"] = True
             return _after_globals_for_dill(package, obj)
         reduced = _reduce_notebook_code(package, obj) if callable(obj) and settings.repair else NotImplemented
         if reduced is NotImplemented and settings.repair and origins.is_notebook_code(type(obj)):

@@ -194,7 +194,8 @@ def _state_of(value: Any) -> list[tuple[str, Any]]:
         reduced = None, (), introspect.instance_dict(value)
     if isinstance(reduced, str):
         return [("", reduced.rpartition(".")[2]), ("", introspect.instance_dict(value).get("__wrapped__"))]
-    _, arguments, state, *items = [*list(reduced), None]
+    parts_given: list[Any] = list(reduced or ())
+    _, arguments, state, *items = [*parts_given, None]
     parts = [("", arguments), *(("", list(each)) for each in items[:2] if each is not None)]
     if not isinstance(state, dict):
         return [*parts, ("", state)]

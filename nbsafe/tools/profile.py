@@ -114,10 +114,9 @@ class _Profiled(Errand):
     def run(self, fetcher: Any, fetch: Fetch) -> tuple[int, dict[str, float]]:
         from pyinstrument import Profiler
 
-        if "_nbsafe_steps" not in vars(fetcher):
-            fetcher._nbsafe_steps = _Steps(fetcher.dataset)
+        if (steps := vars(fetcher).get("_nbsafe_steps")) is None:
+            steps = vars(fetcher)["_nbsafe_steps"] = _Steps(fetcher.dataset)
             fetcher.collate_fn = functools.partial(_collating, fetcher.collate_fn)
-        steps = fetcher._nbsafe_steps
         with Profiler(_INTERVAL_SECONDS, async_mode="disabled") as profiler:
             fetch(self.indices)
         assert profiler.last_session is not None

@@ -23,7 +23,8 @@ from nbsafe.workers.pool import pool
 
 # More workers must save this share of an epoch to be worth their memory.
 _WORTHWHILE = 0.1
-# The two measurements that say whether workers help may overrun the time by this much.
+# The two measurements that say whether workers help may overrun the time: the first by this much, and the
+# second by two of the first one's batches.
 _SECONDS_OF_GRACE = 30
 
 
@@ -127,7 +128,8 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
             _warm_up(trial_runs.trial_of(loader, counts[-1] or 1), (time.monotonic() + end) / 2, advance)
             for position, count in enumerate(order):
                 share = (end - time.monotonic()) / (len(counts) + bool(counts[-1]) - position)
-                limit = end + _SECONDS_OF_GRACE if position < 2 else end
+                grace = 2 * measurements[0].startup_seconds if measurements else _SECONDS_OF_GRACE
+                limit = max(end, time.monotonic() + grace) if position < 2 else end
                 measure = functools.partial(_measure, count=count) if count else _measure_alone
                 if time.monotonic() > limit or not (measured := measure(loader, share, limit, advance)):
                     left = ",".join(map(str, sorted(order[position:])))

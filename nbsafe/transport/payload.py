@@ -123,7 +123,9 @@ class Payload:
         if heap := sys.modules.get("multiprocessing.heap"):
             reducers[heap.Arena] = functools.partial(shared_values.reduce_arena, reduction)
         # A shared value names its class, which may be a cell's.
-        options = Options(has_segment=False, with_stamps=True, reducers=reducers, imports=self._imports)
+        options = Options(
+            has_segment=False, with_stamps=True, passes_sockets=True, reducers=reducers, imports=self._imports
+        )
         pickler, _ = packing.pack({"a shared object": self._inherited}, options, with_state=False)
         sources = [segment.for_child(reduction) for segment in self.segments]
         return Call(Parcel, sources, self._start, pickler.output.getvalue())

@@ -264,7 +264,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _handle(self, handle: Any) -> Any:
         if self.options.passes_sockets and is_a(handle, socket.socket):
-            return self._inherit(handle)
+            return self._inherit(handle) if self.options.has_segment else NotImplemented
         reopening = handles.reopener_for(type(handle))(handle)  # type: ignore[misc]
         if not self.options.runs_users_code and handles.is_registered(type(handle)):
             return nothing, ()

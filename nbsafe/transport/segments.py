@@ -22,12 +22,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbsafe.findings import NbSafeError
+from nbsafe.graph import memory
 from nbsafe.reductions import Call
 
 _SMALLEST = 1 << 20
 _LARGE = 32 << 20
 _MOST_SPARES = 3
-_CLOSE_ON_EXEC = 1
+_CLOSE_ON_EXEC, _AT_THIS_ADDRESS = 1, 0x10
 WORTH_BORROWING = 4 << 20
 
 # An offset in a segment, the address of what is copied there, and its length.
@@ -74,6 +75,8 @@ class Segment:
                 else:
                     for offset in range(0, self.size, _SMALLEST):
                         os.pwrite(self._descriptor, bytes(_SMALLEST), offset)
+                if sys.platform == "darwin":
+                    return map_without_flush(self._descriptor, self.size, mmap.ACCESS_WRITE)
                 return mmap.mmap(self._descriptor, self.size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
             except BaseException:
                 self._close_descriptor()
@@ -153,7 +156,27 @@ class Source:
     def _map(self, access: int) -> mmap.mmap:
         if sys.platform == "win32":
             return mmap.mmap(-1, self._size, tagname=self._origin, access=access)
+        if sys.platform == "darwin":
+            return map_without_flush(self._origin, self._size, access)
         return mmap.mmap(self._origin, self._size, access=access)
+
+
+if sys.platform != "win32":
+
+    def map_without_flush(descriptor: int, size: int, access: int) -> mmap.mmap:
+        """Map a file as `mmap.mmap` does, which on macOS would first have the whole disk flushed.
+
+        The file is laid over an anonymous mapping, whose object then reads it, and unmaps it when it is closed.
+        """
+        mapping = mmap.mmap(-1, size, access=access)
+        protection = mmap.PROT_READ if access == mmap.ACCESS_READ else mmap.PROT_READ | mmap.PROT_WRITE
+        sharing = mmap.MAP_PRIVATE if access == mmap.ACCESS_COPY else mmap.MAP_SHARED
+        system, address = ctypes.CDLL(None, use_errno=True).mmap, memory.address_of(mapping)
+        system.restype = ctypes.c_void_p
+        system.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+        if system(address, size, protection, sharing | _AT_THIS_ADDRESS, descriptor, 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return mapping
 
 
 def borrow(source: int, length: int, borrowed: list[Segment]) -> tuple[int, int] | None:
