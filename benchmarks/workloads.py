@@ -158,14 +158,14 @@ transformers.Trainer(model, options, transformers.DataCollatorWithPadding(tokeni
 
 
 SEEDING = """
-import random
+import random, timeit
 class Noisy(torch.utils.data.Dataset):
     rng = np.random.default_rng(0)
     def __len__(self): return 2000
     def __getitem__(self, i): return self.rng.random() + random.random()
 def per_batch(is_seeded):
     get_ipython().run_line_magic("config", f"NbSafe.seed_batches = {is_seeded}")
-    return median(lambda: list(torch.utils.data.DataLoader(Noisy()))) / 2000
+    return median(lambda: timeit.timeit(lambda: list(torch.utils.data.DataLoader(Noisy())), number=1)) * 1000 / 2000
 """
 
 CELLS = {

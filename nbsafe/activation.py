@@ -29,8 +29,9 @@ def install(patches: Patches) -> None:
 
 
 def _may_spawn() -> bool:
-    """If this turns out wrong, a new interpreter shows what has changed in the libraries, which takes a few
-    seconds once.
+    """Whether workers are likely to be spawned, so that libraries need snapshots.
+
+    If this turns out wrong, a new interpreter shows what has changed in the libraries, which takes a few seconds once.
     """
     return settings.repair and compat.default_start_method() != "fork"
 

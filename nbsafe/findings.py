@@ -88,6 +88,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
 
 
+def shortened(text: str, longest: int = 60) -> str:
+    return text if len(text) <= longest else text[: longest - len("...")] + "..."
+
+
 def _lines(finding: Finding, width: int) -> list[str]:
     indent = " " * (width + 2)
     return [f"{finding.rule:{width}}  {finding.subject}", indent + finding.outcome, f"{indent}Fix: {finding.fix}"]

@@ -13,7 +13,7 @@ _SECONDS_TO_RETURN = 0.02
 
 @contextlib.contextmanager
 def deferred(on_press: Callable[[], object] | None = None) -> Iterator[None]:
-    """An interrupt that comes during the block is raised at its end. `on_press` may make that end come sooner."""
+    """Hold back an interrupt until the block has ended. `on_press` may make that end come sooner."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -35,7 +35,7 @@ def deferred(on_press: Callable[[], object] | None = None) -> Iterator[None]:
 
 
 def press_again() -> None:
-    """For an interrupt that came during a `__del__`, where Python would print it and carry on."""
+    """Interrupt the main thread in a moment. In a `__del__`, Python only prints an interrupt and carries on."""
 
     def press() -> None:
         if sys.platform == "win32":

@@ -10,6 +10,7 @@ import ctypes
 import dis
 import functools
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,11 @@ def is_exactly(obj: object, *kinds: type) -> bool:
 
 def is_scalar(obj: object) -> bool:
     return id(type(obj)) in SCALAR_IDS
+
+
+def forget_with(obj: object, table: dict[int, Any]) -> None:
+    """Take an object's id out of a table when the object goes. A weak dict would hash it, and so run its code."""
+    weakref.finalize(obj, table.pop, id(obj), None).atexit = False
 
 
 def type_field(cls: type, name: str) -> Any:

@@ -38,7 +38,7 @@ def is_installed_file(path: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _recorded_in(folder: str) -> frozenset[str]:
-    """The top-level files and folders that installers have recorded here. An editable install records none."""
+    """Return the top-level files and folders that installers have recorded here. An editable install records none."""
     if not any(os.path.normcase(os.path.abspath(entry)) == folder for entry in sys.path if isinstance(entry, str)):
         return frozenset()
     lines = (line for record in Path(folder).glob("*.dist-info/RECORD") for line in record.read_bytes().splitlines())
@@ -120,7 +120,7 @@ def _size_of_package(name: str, path: str) -> str | None:
 
 
 def submodules_named(module_name: str, words: frozenset[str]) -> list[str]:
-    """The imported submodules that code with these words can reach by attribute, as in `PIL.Image.open`."""
+    """Return the imported submodules that code with these words can reach by attribute, as in `PIL.Image.open`."""
     found = []
     for word in words:
         if (name := f"{module_name}.{word}") in sys.modules:

@@ -37,6 +37,8 @@ class Cell:
 
 @dataclass
 class Notebook:
+    """The one notebook of this process."""
+
     namespace: dict[str, Any] = field(default_factory=dict)
     # False in a child process, whose namespace is a copy that the kernel may refresh.
     is_kernel: bool = False
@@ -63,6 +65,8 @@ class Notebook:
 
 @dataclass(frozen=True, eq=False)
 class ModuleText:
+    """The source of an editable module, as it was imported."""
+
     spec: object
     path: str
     stamp: tuple[int, int] | None
@@ -74,7 +78,7 @@ _texts: dict[str, ModuleText] = {}
 
 
 def parse(source: str) -> ast.Module:
-    """The syntax tree of a cell; an empty one if the cell did not compile, and so did not run."""
+    """Return the syntax tree of a cell; an empty one if the cell did not compile, and so did not run."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -94,7 +98,7 @@ def is_notebook_code(obj: object) -> bool:
 
 
 def is_ipythons_open(obj: object) -> bool:
-    """IPython puts a wrapper of `open` into every notebook's namespace."""
+    """Whether it is the wrapper of `open` that IPython puts into every notebook's namespace."""
     return type(obj) is types.FunctionType and obj.__code__.co_name == "_modified_open"
 
 
@@ -118,7 +122,7 @@ def _is_editable_for_good(name: str, module_id: int) -> bool:
 
 
 def module_text(name: str) -> ModuleText | None:
-    """A module's text from when it was first seen after its import or its latest reload."""
+    """Return a module's text from when it was first seen after its import or its latest reload."""
     module = sys.modules.get(name)
     spec, path = introspect.instance_dict(module).get("__spec__"), modules.file_of(module)
     if name not in _texts or _texts[name].spec is not spec or _texts[name].path != path:
@@ -131,13 +135,17 @@ def module_text(name: str) -> ModuleText | None:
 
 
 def editable_module_texts() -> dict[str, ModuleText]:
-    """It also notes the large packages that have been reloaded, and so are the user's own after all."""
+    """Return the text of each imported module that no installer put there.
+
+    It also notes the large packages that have been reloaded, and so are the user's own after all.
+    """
     found = {}
     for name in _editable_names(len(sys.modules)):
         earlier = _texts.get(name)
         if str(name) not in notebook.sidecar_modules and (known := module_text(name)):
             found[name] = known
-            modules.edited.update([name.partition(".")[0]] * (earlier is not None and earlier is not known))
+            if earlier is not None and earlier is not known:
+                modules.edited.add(name.partition(".")[0])
     return found
 
 
@@ -174,14 +182,14 @@ def place_of(definition: object) -> str:
 
 
 def cells_of(cls: type) -> Iterator[Cell]:
-    """The cells that may have defined a class, the likeliest first."""
+    """Yield the cells that may have defined a class, the likeliest first."""
     files = {method.__code__.co_filename for method in introspect.methods(cls)} & notebook.cell_numbers.keys()
     name = introspect.short_name(cls)
     return (cell for cell in reversed(notebook.cells) if name in cell.source and (not files or cell.filename in files))
 
 
 def place_of_assignment(name: str, owner: type | None = None) -> str:
-    """Where a global, or with `owner` an attribute of that class's instances, was assigned."""
+    """Return where a global, or with `owner` an attribute of that class's instances, was assigned."""
     cells = cells_of(owner) if owner else reversed(notebook.cells)
     for cell in (cell for cell in cells if name in cell.source):
         nodes = list(ast.walk(cell.tree))
@@ -196,7 +204,7 @@ def place_of_assignment(name: str, owner: type | None = None) -> str:
 
 
 def name_of(obj: object, default: str) -> str:
-    """The notebook's name for an object. IPython's names for earlier results, such as `_3`, do not count."""
+    """Return the notebook's name for an object. IPython's names for earlier results, such as `_3`, do not count."""
     for name, value in list(notebook.namespace.items()):
         if value is obj and type(name) is str and not name.startswith("_"):
             return name

@@ -21,6 +21,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text and bars."""
+
     heads: list[str]
     rows: Sequence[Sequence[str | Bar]]
 

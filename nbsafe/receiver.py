@@ -16,6 +16,8 @@ Places = tuple[list[int], list[tuple[int, int]]]
 
 @dataclass
 class Receiver:
+    """The state of loading one payload, which lasts until its job has ended."""
+
     # The private mappings of the payload's segments, their addresses, and what lies where in them.
     memories: list[Any] = field(default_factory=list)
     memory_spans: list[range] = field(default_factory=list)

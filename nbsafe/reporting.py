@@ -47,7 +47,7 @@ def _progress_line() -> Iterator[Callable[[str, float], None]]:
 
 @contextlib.contextmanager
 def own_faults_skipped(what: str) -> Iterator[None]:
-    """For a step that the user's work can do without. A fault of nbsafe's in it costs one line, once."""
+    """Run a step that the user's work can do without. A fault of nbsafe's in it costs one line, once."""
     try:
         yield
     except Exception as error:
@@ -63,6 +63,8 @@ def own_faults_skipped(what: str) -> Iterator[None]:
 
 
 class _Reporter:
+    """Shows reports, and remembers what it has said."""
+
     def __init__(self) -> None:
         # A notebook replaces these two by forms for its front end.
         self.show: Callable[[Report | Page], None] = _print

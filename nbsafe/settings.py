@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass
 class Settings:
+    """The options with their defaults. `notebook/options.py` describes each."""
+
     repair: bool = True
     reuse_workers: bool = True
     idle_seconds: float = 600.0

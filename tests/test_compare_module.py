@@ -33,3 +33,12 @@ def test_it_reports_what_a_script_cannot_import(spawn):
     assert "rows fails in a script: FileNotFoundError" in spawn.run(COMPARE, "assert not result")
     (spawn.folder / "pipeline.py").write_text("import no_such_library")
     assert "cannot import pipeline.py\n  ModuleNotFoundError" in spawn.run(COMPARE, "assert not result")
+
+
+def test_a_generator_that_has_moved_on_is_named_and_is_no_difference(spawn):
+    spawn.run(
+        "%%worker_safe pipeline\nloader = DataLoader([np.random.default_rng(0), np.zeros(3)])",
+        "loader.dataset[0].random()",
+    )
+    assert "loader.dataset[0] is a random generator" in spawn.run(COMPARE, "assert result")
+    assert "loader.dataset[1] differs" in spawn.run("loader.dataset[1][0] = 1", COMPARE, "assert not result")

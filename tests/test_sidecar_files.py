@@ -173,3 +173,18 @@ def test_the_planner_keeps_independent_data_apart(monkeypatch):
         history.add(Step(statement, frozenset(statement.names), reads=reads, reads_input=needs == ["root"]))
     plan = planning.plan(["b", "c"])
     assert [group.names for group in (plan.on_import, *plan.on_first_use)] == [["root"], ["a", "b"], ["c"]]
+
+
+def test_a_preview_of_a_copy_or_an_edit_of_one_large_value_outdates_nothing_else(spawn):
+    spawn.run("""
+        %%worker_safe data
+        import copy
+        class Rows:
+            def __init__(self): self.steps = [{"weights": np.ones(3), "size": n} for n in range(40)]
+        train, val = Rows(), Rows()
+        def preview(rows):
+            rows = copy.deepcopy(rows)
+            rows.steps[30]["weights"][0] = 0
+    """)
+    assert spawn.run("preview(train)") == ""
+    assert spawn.run("train.steps[30]['weights'].fill(0)").startswith("nbsafe: train changed after")

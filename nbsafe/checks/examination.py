@@ -42,7 +42,7 @@ def report_of_blocked(subject: Subject, blocked: packing.Blocked) -> Report:
 
 @descriptors.one_look()
 def examine(subject: Subject, only: Collection[str] = RULES) -> Report:
-    """Every rule's findings, less those that the user has turned off."""
+    """Return every rule's findings, less those that the user has turned off."""
     findings: list[Finding] = []
     for name in only:
         # A rule without a `check` is seen only as workers run.
@@ -53,7 +53,7 @@ def examine(subject: Subject, only: Collection[str] = RULES) -> Report:
 
 
 def report_of(name: str, findings: Iterable[Finding]) -> Report:
-    """The gravest first, and one entry for the many items of a list that have the same cause."""
+    """Make a report with the gravest finding first, and one entry for the items of a list that share a cause."""
     groups: dict[tuple[str, ...], list[Finding]] = {}
     for finding in dict.fromkeys(findings):
         groups.setdefault((finding.rule, _ITEM.sub("[]", finding.path), finding.outcome), []).append(finding)

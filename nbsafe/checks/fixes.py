@@ -15,6 +15,7 @@ from typing import NamedTuple
 from nbsafe import introspect, origins
 from nbsafe.checks import syntax
 from nbsafe.graph.walk import Node
+from nbsafe.history.statements import bound_names
 from nbsafe.history.steps import history
 from nbsafe.origins import Cell, notebook
 
@@ -22,12 +23,14 @@ _KEEPS_ITS_FILE = re.compile(r"r[bt]?\+[bt]?|a[bt+]*")
 
 
 class _Assignment(NamedTuple):
+    """A line of a cell that assigns a value."""
+
     cell: Cell
     node: ast.Assign | ast.AnnAssign
 
 
 def imports_for(*packages: str) -> str:
-    """What must stand before a command that uses these packages, if the notebook has no such names."""
+    """Return the `import ...; ` that a command needs, if the notebook lacks any of these packages."""
     missing = [name for name in packages if not _is_imported(name)]
     return f"import {', '.join(missing)}; " if missing else ""
 
@@ -37,26 +40,20 @@ def _is_imported(package: str) -> bool:
 
 
 def expression_of(node: Node, roots: Mapping[str, str] | None = None) -> str:
-    """Code for the place that holds this object. `roots` has the code for roots, by their labels."""
+    """Return code for the place that holds this object. `roots` has the code for roots, by their labels."""
     if node.step == "root":
         return (roots or {}).get(node.label, "")
     if node.step == "global":
         return str(node.label) if notebook.namespace.get(node.label) is node.obj else ""
-    if node.parent is None or not (step := _step_to(node, node.parent.obj)):
+    if node.parent is None or not (step := node.step_in_code):
         return ""
     by_path, by_name = expression_of(node.parent, roots), origins.name_of(node.parent.obj, "")
     holder = (by_path or by_name) if roots else (by_name or by_path)
     return holder and holder + step
 
 
-def _step_to(node: Node, holder: object) -> str:
-    if node.step in ("attribute", "member") and str(node.label).isidentifier():
-        return f".{node.label}"
-    is_indexed = node.step == "item" and introspect.is_a(holder, (list, tuple, dict))
-    return f"[{node.label!r}]" if is_indexed and introspect.is_exactly(node.label, int, str) else ""
-
-
 def per_worker(node: Node) -> str:
+    """Return the fix that puts `nbsafe.per_worker` into the line that made this object."""
     needs_import = "" if _is_imported("nbsafe") else "Add `import nbsafe`. "
     name = introspect.short_name(node.obj)
     for named in (each for each in _names_for(node) if each.step == "global"):
@@ -81,7 +78,7 @@ def per_worker(node: Node) -> str:
 
 
 def read_only(node: Node) -> str:
-    """The line that opened this for reading and writing, changed to read alone. Empty if there is no such line.
+    """Return the line that opened this for reading and writing, changed to read alone. Empty if there is no such line.
 
     A line that creates or empties its file is left, since the notebook must go on to fill that.
     """
@@ -111,7 +108,7 @@ def _change(cell: Cell, line: ast.stmt) -> str:
 
 
 def _names_for(node: Node) -> list[Node]:
-    """The attribute or global that holds it, perhaps in a container; then the notebook's own name for it."""
+    """Return the attribute or global that holds it, perhaps in a container; then the notebook's own name for it."""
     named = next((link for link in node.lineage() if link.step not in ("item", "key")), node)
     given = [Node(each.obj, None, "global", name) for each in (node, named) if (name := origins.name_of(each.obj, ""))]
     return [named, *given]
@@ -192,10 +189,5 @@ def _items_of(value: ast.expr | None) -> list[ast.expr | None]:
 
 
 def _loop_variables(line: ast.stmt) -> set[str]:
-    return {
-        name.id
-        for part in ast.walk(line)
-        if isinstance(part, ast.comprehension)
-        for name in ast.walk(part.target)
-        if isinstance(name, ast.Name)
-    }
+    loops = (part for part in ast.walk(line) if isinstance(part, ast.comprehension))
+    return {name for loop in loops for name in bound_names(loop.target)}

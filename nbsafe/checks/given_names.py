@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import ast
 import sys
-import weakref
 from typing import Any
 
 from nbsafe import introspect
@@ -15,6 +14,7 @@ from nbsafe.history.steps import history
 from nbsafe.introspect import instance_dict, is_a
 from nbsafe.origins import notebook
 
+_DEEPEST, _MOST_ATTRIBUTES = 3, 50
 # By a loader's id: the names, with their paths from the loader.
 _names: dict[int, dict[str, str]] = {}
 # The id of each name's value when a loader last had it.
@@ -28,11 +28,11 @@ def watch(loader: object) -> None:
     names = {name: held[id(value)] for name, value in list(notebook.namespace.items()) if id(value) in held}
     names = {name: path for name, path in names.items() if not name.startswith("_") and not _is_a_loops(name)}
     if id(loader) not in _names:
-        weakref.finalize(loader, _names.pop, id(loader), None).atexit = False
+        introspect.forget_with(loader, _names)
     for key, others in list(_names.items()):
-        for name in names.keys() & others.keys() if key != id(loader) else ():
+        for name in names.keys() & others.keys():
             # A name whose new value goes to another loader was reused on purpose. Two loaders may share one value.
-            if _values.get(name) != id(notebook.namespace[name]):
+            if key != id(loader) and _values.get(name) != id(notebook.namespace[name]):
                 del others[name]
     _values.update({name: id(notebook.namespace[name]) for name in names})
     _names[id(loader)] = _names.get(id(loader), {}) | names
@@ -63,7 +63,11 @@ def lists_of(loader: object) -> dict[str, Any]:
         seen.add(id(value))
         if is_list(value):
             found[path] = value
-        elif path.count(".") < 3 and not introspect.is_definition(value) and len(instance_dict(value)) < 50:
+        elif (
+            path.count(".") < _DEEPEST
+            and not introspect.is_definition(value)
+            and len(instance_dict(value)) < _MOST_ATTRIBUTES
+        ):
             waiting += [(f"{path}.{name}", inner) for name, inner in instance_dict(value).items()]
     return found
 

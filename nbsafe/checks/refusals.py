@@ -18,6 +18,7 @@ _PARTS_OF_OTHERS = frozenset({*sys.stdlib_module_names, "_cffi_backend", "cffi"}
 
 
 def refused(node: Node, refusal: Refusal) -> Finding:
+    """Turn the reason why an object cannot cross into a finding, with its fix as code where that can be known."""
     whole = recognisable(node)
     if whole is not node:
         reason = (
@@ -42,7 +43,7 @@ def refused(node: Node, refusal: Refusal) -> Finding:
 
 
 def recognisable(node: Node) -> Node:
-    """The outermost library object of which this is a private part.
+    """Return the outermost library object of which this is a private part.
 
     A public part from another library stands for itself.
     """
@@ -68,9 +69,7 @@ def recognisable(node: Node) -> Node:
 
 
 def is_opened_on_first_use(node: Node, reach: Reach) -> bool:
-    """Whether code that workers run has `if self.x is None: self.x = ...` for it, so that None is all that they
-    need.
-    """
+    """Whether workers' code has `if self.x is None: self.x = ...` for it, so that they can be sent None."""
     if node.step not in ("attribute", "member", "global"):
         return False
     trees = (syntax.tree_of(f) for f in reach.live_functions if node.label in introspect.code_names(f.__code__).words)
@@ -90,7 +89,7 @@ def is_opened_on_first_use(node: Node, reach: Reach) -> bool:
 
 
 def place_of(node: Node) -> str:
-    """Where the object was written, or else where the nearest name that leads to it was assigned."""
+    """Return where the object was written, or else where the nearest name that leads to it was assigned."""
     if introspect.is_definition(node.obj):
         return origins.place_of(node.obj)
     if type(node.obj) is types.GeneratorType and node.obj.gi_code.co_name == "<genexpr>":

@@ -28,6 +28,8 @@ ELSEWHERE = "on Windows, macOS and Python 3.14"
 
 @dataclass
 class Subject:
+    """A loader or a dataset, with all that can be reached from the parts that its workers get."""
+
     name: str
     loader: Any
     roots: dict[str, Any]
@@ -77,7 +79,7 @@ class Subject:
         return (node for node in self.reach.nodes if not node.is_dormant)
 
     def crossing_nodes(self) -> Iterator[Node]:
-        """Those that are sure to be pickled."""
+        """Yield the nodes that are sure to be pickled."""
         return (node for node in self.live_nodes() if not node.is_guarded or id(node.obj) in self.met)
 
     @functools.cached_property
@@ -86,13 +88,13 @@ class Subject:
         return [(node, refusal) for node, refusal in found if self.made_again(node) is None]
 
     def made_again(self, node: Node) -> object | None:
-        """The object of which this is a part, if the dataset opens that on first use and a look at a sample has
+        """Return the object of which this is a part, if the dataset opens that on first use and a look at a sample has
         done so.
         """
         return whole.obj if is_opened_on_first_use(whole := recognisable(node), self.reach) else None
 
     def repair(self, rule: str, node: Node, what: str, done: str, fix: str) -> Finding:
-        """For what stock spawn cannot send and nbsafe can."""
+        """Make the finding for something that stock spawn cannot send, and nbsafe can."""
         if not settings.repair:
             outcome = f"Workers {ELSEWHERE} cannot be given it, and NbSafe.repair is off."
             return Finding(rule, "warning", node.path, what, outcome, fix, place_of(node))
@@ -113,7 +115,7 @@ def is_loader(obj: object) -> bool:
 
 
 def _unwrapped(loader: object) -> object:
-    """accelerate's loaders wrap the one that does the work."""
+    """Return the loader that does the work, which accelerate's loaders wrap."""
     return instance_dict(loader).get("base_dataloader", loader)
 
 

@@ -25,6 +25,8 @@ class NotPython(Exception):
 
 @dataclass(frozen=True)
 class ParsedCell:
+    """One code cell of a saved notebook, as Python."""
+
     tree: ast.Module
     is_marked: bool
 
@@ -74,7 +76,10 @@ def _transformer() -> Any:
 
     class KeepingLineNumbers(TransformerManager):
         def do_one_token_transform(self, lines: list[str]) -> tuple[bool, list[str]]:
-            """IPython joins a magic that is continued by backslashes, which would move every later line up."""
+            """Transform one magic, and keep the number of lines.
+
+            IPython joins a magic that is continued by backslashes, which would move every later line up.
+            """
             changed, new = super().do_one_token_transform(lines)  # type: ignore[no-untyped-call]
             if lost := len(lines) - len(new):
                 joined = next((i for i, (old, line) in enumerate(zip(lines, new, strict=False)) if old != line), 0)

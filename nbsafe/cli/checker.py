@@ -16,7 +16,8 @@ def check_paths(paths: Iterable[str]) -> list[Result]:
     results: list[Result] = []
     seen: set[str] = set()
     for path in _expanded(paths):
-        for file in _notebooks_in(path, results) if os.path.isdir(path) else [path]:
+        files = _notebooks_in(path, results) if os.path.isdir(path) else [path]
+        for file in files:
             if (real := os.path.realpath(file)) not in seen:
                 seen.add(real)
                 results.append(check_file(file))
@@ -45,9 +46,10 @@ def check_file(file: str) -> Result:
 
 
 def _expanded(paths: Iterable[str]) -> Iterator[str]:
-    """Windows shells leave `*.ipynb` to the program."""
+    """Expand wildcards such as `*.ipynb`, which Windows shells leave to the program."""
     for path in paths:
-        yield from [path] if os.path.lexists(path) else sorted(glob.glob(path)) or [path]
+        matches = [] if os.path.lexists(path) else sorted(glob.glob(path))
+        yield from matches or [path]
 
 
 def _notebooks_in(folder: str, results: list[Result]) -> list[str]:

@@ -55,5 +55,8 @@ def _fields(file: str, finding: StaticFinding) -> dict[str, object]:
 
 
 def _joined(lines: list[str]) -> str:
-    """A line break or an escape code in a file's name must not reach the terminal."""
+    """Join lines, with control characters escaped.
+
+    A line break or an escape code in a file's name must not reach the terminal.
+    """
     return "".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) + "\n" for line in lines)

@@ -35,6 +35,8 @@ class StaticFinding(NamedTuple):
 
 @dataclass
 class Result:
+    """What was found in one file."""
+
     file: str
     findings: list[StaticFinding] = field(default_factory=list)
     # What was passed over. A note does not change the exit status, and an error does.

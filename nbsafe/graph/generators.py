@@ -41,9 +41,9 @@ def _of_libraries(reach: Reach) -> Iterator[tuple[str, Any]]:
     if not packages:
         return
     for home in sorted(homes | _named_for_chance(len(sys.modules))):
-        for name, value in (
-            list(instance_dict(sys.modules.get(home)).items()) if home.partition(".")[0] in packages else ()
-        ):
+        if home.partition(".")[0] not in packages:
+            continue
+        for name, value in list(instance_dict(sys.modules.get(home)).items()):
             # It may be wrapped, or be a class's attribute.
             is_wrapper = "rng" in name.lower() or "rand" in name.lower() or is_a(value, type)
             inner = (introspect.class_dict(value) if is_a(value, type) else instance_dict(value)) if is_wrapper else {}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import sys
 import types
-import weakref
 import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -53,7 +52,7 @@ def lineage(cls: type) -> list[str]:
     if (names := _lineages.get(key := id(cls))) is None:
         names = [f"{introspect.module_name(base)}.{introspect.short_name(base)}" for base in introspect.mro(cls)]
         _lineages[key] = names
-        weakref.finalize(cls, _lineages.pop, key, None).atexit = False
+        introspect.forget_with(cls, _lineages)
     return names
 
 

@@ -55,6 +55,14 @@ class Node:
             node = node.parent
 
     @property
+    def step_in_code(self) -> str:
+        """The step from its parent as code, such as `.rows` or `[0]`. It is empty if code cannot take that step."""
+        if self.step in ("attribute", "member") and str(self.label).isidentifier():
+            return f".{self.label}"
+        is_indexed = self.step == "item" and self.parent and is_a(self.parent.obj, (list, tuple, dict))
+        return f"[{self.label!r}]" if is_indexed and introspect.is_exactly(self.label, int, str) else ""
+
+    @property
     def path(self) -> str:
         """The way to the object from its root, or from the nearest global."""
         parts: list[str] = []
@@ -85,6 +93,8 @@ def _joined(reversed_parts: list[str]) -> str:
 
 @dataclass
 class Reach:
+    """What a walk found."""
+
     nodes: list[Node] = field(default_factory=list)
     # The user's functions that may run in a worker, and every name and short string in their code.
     live_functions: list[types.FunctionType] = field(default_factory=list)
@@ -121,6 +131,8 @@ def find(reach: Reach, wanted: Collection[int]) -> dict[int, Node]:
 
 
 class _Walker:
+    """The state of one walk."""
+
     def __init__(self, is_opaque: Callable[[type], bool], exhaustive: bool, follow_code: bool) -> None:
         self._is_opaque, self._exhaustive, self._follow_code = is_opaque, exhaustive, follow_code
         self._reach = Reach()

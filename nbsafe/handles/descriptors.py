@@ -37,7 +37,7 @@ class Located:
         return cls(path, (status.st_dev, status.st_ino))
 
     def verified(self) -> str:
-        """The path, for a worker to open."""
+        """Return the path, for a worker to open."""
         if Located.at(self.path) != self:
             raise OSError(f"{self.path} was replaced by another file while the workers were starting")
         return self.path
@@ -126,7 +126,7 @@ def gone(what: str) -> Refusal:
 
 
 def locate_named(name: str, what: str) -> tuple[Located, bool]:
-    """The open file that a library knows by `name`, and whether this process has it open for writing."""
+    """Return the open file that a library knows by `name`, and whether this process has it open for writing."""
     folders = [os.getcwd(), *notebook.folders_visited]
     paths = {os.path.normcase(os.path.realpath(os.path.join(folder, name))) for folder in folders}
     files = open_files()
@@ -148,7 +148,7 @@ def locate_named(name: str, what: str) -> tuple[Located, bool]:
 
 
 def shown(name: object) -> str:
-    """A file's name as a finding gives it."""
+    """Return a file's name as a finding gives it."""
     if isinstance(name, (str, bytes, os.PathLike)):
         return os.path.basename(os.fsdecode(name).rstrip("/\\"))
     return "an unnamed file"

@@ -99,7 +99,10 @@ def _open_session(cls: Any, model: Located | bytes, values: dict[str, Any], prov
 
 
 def _plan_logger(logger: Any) -> Reopening:
-    """Its sinks stay in the kernel, to which a worker sends its records. What `bind` and `opt` gave it goes along."""
+    """Say how to make a loguru logger again.
+
+    Its sinks stay in the kernel, to which a worker sends its records. What `bind` and `opt` gave it goes along.
+    """
     return reopen_with("", _make_logger, vars(logger)["_options"])
 
 

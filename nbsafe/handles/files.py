@@ -21,7 +21,7 @@ _INNER = ("fileobj", "_fp", "fp", "_fileobj", "_file", "file", "zip")
 
 
 def raw_file(handle: object) -> io.FileIO | None:
-    """The file on disk at the bottom of a stack of wrappers, if there is one."""
+    """Return the file on disk at the bottom of a stack of wrappers, if there is one."""
     for _ in range(12):
         if is_a(handle, io.FileIO) or handle is None:
             break
@@ -114,7 +114,10 @@ def _plan_text(file: io.TextIOWrapper) -> Reopening:
 
 
 def _newline(file: io.TextIOWrapper) -> str | None:
-    """The `newline` argument has no attribute. It is the string that the wrapper holds before its `errors`."""
+    """Return the `newline` argument that a text file was opened with.
+
+    It has no attribute, and is the string that the wrapper holds before its `errors`.
+    """
     texts = [held for held in gc.get_referents(file) if type(held) is str]
     return texts[1] if len(texts) > 2 and texts[1] in ("", "\n", "\r", "\r\n") else None
 

@@ -58,7 +58,7 @@ def _reopener(kind: str) -> Reopener:
 
 
 def _found(name: str, what: str) -> object:
-    """What loads as the file's full path, since the notebook may have left the folder where it was opened."""
+    """Return what loads as the file's full path, since the notebook may have left the folder where it was opened."""
     return name if "://" in name else Call(descriptors.locate_named(name, what)[0].verified)
 
 

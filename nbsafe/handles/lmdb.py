@@ -28,6 +28,8 @@ _MOST_DATABASES = 1024
 
 @dataclass(frozen=True)
 class _Slots:
+    """The positions of hidden fields in lmdb's structs."""
+
     environment_of_transaction: int
     database_of_transaction: int
     buffers: tuple[int, int]

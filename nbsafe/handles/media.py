@@ -32,7 +32,8 @@ def _open_sound(cls: Any, source: Any, options: dict[str, Any], position: int) -
     if hasattr(source, "seek"):
         source.seek(0)
     file = cls(source, **options)
-    file.seek(position) if position else None
+    if position:
+        file.seek(position)
     return file
 
 
@@ -54,7 +55,8 @@ def _plan_video(video: Any) -> Reopening:
 def _open_video(cls: Any, args: tuple[Any, ...], options: dict[str, Any], settings: list[tuple[int, float]]) -> Any:
     video = cls(*args, **options)
     for key, value in settings:
-        video.set(key, value) if video.get(key) != value else None
+        if video.get(key) != value:
+            video.set(key, value)
     return video
 
 
@@ -67,7 +69,8 @@ def _make_clahe(limit: float, grid: tuple[int, int], shift: int) -> Any:
     import cv2
 
     clahe = cv2.createCLAHE(limit, grid)
-    clahe.setBitShift(shift) if shift else None
+    if shift:
+        clahe.setBitShift(shift)
     return clahe
 
 

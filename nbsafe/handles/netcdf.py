@@ -95,7 +95,10 @@ def _look_up(group: Any, table: str, name: str) -> Any:
 
 
 def _plan_many_files(dataset: Any) -> Reopening:
-    """An MFDataset is plain Python around one dataset a file, but takes every attribute for a netCDF one."""
+    """Say how to open an MFDataset again.
+
+    It is plain Python around one dataset a file, but takes every attribute for a netCDF one.
+    """
     attributes = instance_dict(dataset)
     if not all(part.isopen() for part in attributes["_cdf"]):
         return closed()

@@ -13,7 +13,7 @@ from nbsafe.reductions import PER_WORKER, Call
 
 
 def arguments_of(reader: object, kind: str) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
-    """What to call the reader, and the arguments that open it again in a worker."""
+    """Return what to call the reader, and the arguments that open it again in a worker."""
     if (opening := openings.noted.get(id(reader))) is None:
         raise refuse(
             kind,

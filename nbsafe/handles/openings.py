@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbsafe import introspect
 from nbsafe.patching import Patches
 
 # For each module: the class, and its methods that open.
@@ -26,6 +26,8 @@ PATH_OPTIONS = ("source", "filename")
 
 
 class Opening(NamedTuple):
+    """The arguments with which a reader was opened."""
+
     args: tuple[Any, ...]
     options: dict[str, Any]
     # If its first argument named a file: the full path, and the device and inode that it had then.
@@ -57,7 +59,7 @@ def _noting(stock: Callable[..., Any]) -> Callable[..., Any]:
             file = os.path.abspath(source), (status.st_dev, status.st_ino)
         noted[id(self)] = Opening(args, options, file)
         with contextlib.suppress(TypeError):
-            weakref.finalize(self, noted.pop, id(self), None).atexit = False
+            introspect.forget_with(self, noted)
         return result
 
     return opener

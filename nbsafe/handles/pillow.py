@@ -38,7 +38,10 @@ def _open_image(source: Any, frame: int, present: Any) -> Any:
 
 
 def _plan_font(font: Any) -> Reopening | None:
-    """Its pickle holds the stream that it was read from, which by now is at its end or closed."""
+    """Say how to open a font again that was read from a stream.
+
+    Its pickle holds that stream, which by now is at its end or closed.
+    """
     held = instance_dict(font)
     if "font_bytes" not in held:
         return None

@@ -11,6 +11,8 @@ from nbsafe.reductions import Reduction, Refusal
 
 @dataclass(frozen=True)
 class Reopening:
+    """How to open a handle again in a worker, and what to tell the user about that."""
+
     # For the finding, as in "h5py dataset in data.h5". Empty for a handle that is not worth a word.
     what: str
     # None where the object pickles as it is, once the file inside it has been reopened.

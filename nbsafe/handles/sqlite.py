@@ -24,7 +24,7 @@ _READ_ONLY = "Reopened read-only in each worker."
 
 
 def _query(connection: Any, statement: str) -> list[tuple[Any, ...]]:
-    """Through a plain cursor, so that no subclass and no row factory of the user's runs."""
+    """Run a query through a plain cursor, so that no subclass and no row factory of the user's runs."""
     cursor = sys.modules["sqlite3"].Cursor(connection)
     with contextlib.closing(cursor):
         return list(cursor.execute(statement).fetchall())
@@ -32,7 +32,7 @@ def _query(connection: Any, statement: str) -> list[tuple[Any, ...]]:
 
 @functools.cache
 def _detect_types_slot() -> int | None:
-    """Where a connection keeps `detect_types`, which decides what a column reads as but has no attribute."""
+    """Find where a connection keeps `detect_types`, which decides what a column reads as but has no attribute."""
     import sqlite3
 
     seen = []
@@ -91,7 +91,10 @@ def _may_have_written(connection: Any, path: str) -> bool:
 
 
 def _read_only_uri(path: str) -> str:
-    """Every separator is escaped, since sqlite would take the server of a UNC path for an authority, and refuse it."""
+    """Return the URI that opens a database for reading.
+
+    Every separator is escaped, since sqlite would take the server of a UNC path for an authority, and refuse it.
+    """
     return f"file:{urllib.parse.quote(os.fsencode(path), safe='')}?mode=ro"
 
 

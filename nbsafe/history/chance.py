@@ -114,7 +114,7 @@ def unrepeatable_call(scopes: list[Scope]) -> str:
 
 
 def sets_gone_through(scope: Scope) -> Iterator[bool]:
-    """For each set whose order becomes part of this code's result, yield whether it is known to hold strings."""
+    """Yield, for each set whose order becomes part of this code's result, whether it is known to hold strings."""
     orderless = [
         part
         for part in scope.parts

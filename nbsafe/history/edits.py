@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from nbsafe import introspect, origins
 from nbsafe.history import harm
 from nbsafe.history.scopes import Scope
-from nbsafe.history.statements import bound_names, last_name, root_name
+from nbsafe.history.statements import FUNCTIONS, bound_names, last_name, root_name
 from nbsafe.introspect import is_a
 
 # What these return shares nothing with their arguments.
@@ -55,10 +55,23 @@ class Edits:
             for value in _aliases(scope).get(name, ()):
                 self._trace(value, scope)
             for caller, given in scope.callers:
-                if argument := given.get(name.partition(".")[0]):
+                if (argument := given.get(name.partition(".")[0])) and not _is_replaced_first(name, scope):
                     self._trace(argument, caller)
             if not scope.is_local(name) and scope.namespace is origins.notebook.namespace:
                 self.doubted.add(name)
+
+
+def _is_replaced_first(parameter: str, scope: Scope) -> bool:
+    """Whether a function puts something new in a parameter's place before it uses it, as `x = deepcopy(x)` does."""
+    if not isinstance(scope.node, FUNCTIONS):
+        return False
+    for statement in scope.node.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) if name == parameter:
+                return parameter not in sources(value)
+        if any(isinstance(part, ast.Name) and part.id == parameter for part in ast.walk(statement)):
+            break
+    return False
 
 
 def sources(node: ast.AST) -> set[str]:
@@ -92,7 +105,8 @@ def _aliases(scope: Scope) -> dict[str, list[ast.expr]]:
                     | ast.withitem(value, ast.expr() as target)
                 ):
                     is_own_attribute = isinstance(target, ast.Attribute) and root_name(target) == "self"
-                    for name in sources(target) if is_own_attribute else bound_names(target):
+                    names = sources(target) if is_own_attribute else bound_names(target)
+                    for name in names:
                         scope.aliases.setdefault(name, []).append(value)
     return scope.aliases
 

@@ -68,7 +68,10 @@ class Effects:
 
     @property
     def has_written(self) -> bool:
-        """A file that came and went, a new folder and a log that was only opened do not count."""
+        """Whether it left a file changed.
+
+        A file that came and went, a new folder and a log that was only opened do not count.
+        """
         return bool(self.written)
 
     @property
@@ -77,7 +80,10 @@ class Effects:
 
     @property
     def has_downloaded(self) -> bool:
-        """`from_pretrained` asks a server whether its cache is current, and a script will read that same cache."""
+        """Whether it used the network for more than a library's cache.
+
+        `from_pretrained` asks a server whether its cache is current, and a script will read that same cache.
+        """
         return "network" in self.kinds and "cache" not in self.kinds
 
 

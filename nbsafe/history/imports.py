@@ -21,7 +21,7 @@ class Import:
     name: str
 
     def value(self) -> Any:
-        """What the statement would bind now, or MISSING if that takes an import that has not been made."""
+        """Return what the statement would bind now, or MISSING if that takes an import that has not been made."""
         if not self.attribute:
             return sys.modules.get(self.module if self.is_renamed else self.name, MISSING)
         found = instance_dict(sys.modules.get(self.module)).get(self.attribute, MISSING)
@@ -40,7 +40,7 @@ class Import:
 
 
 def imports_in(node: ast.AST) -> Iterator[Import]:
-    """One entry for each name of an import statement; `from m import *` gives the name `*`."""
+    """Yield one entry for each name of an import statement. `from m import *` gives the name `*`."""
     if isinstance(node, ast.Import):
         yield from (Import(alias.name, "", next(bound_names(alias))) for alias in node.names)
     elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -48,7 +48,7 @@ def imports_in(node: ast.AST) -> Iterator[Import]:
 
 
 def import_lines(imports: set[Import]) -> list[str]:
-    """Sorted and grouped as isort would: the future, the standard library, libraries, sidecars."""
+    """Write imports as isort would group them: the future, the standard library, libraries, sidecars."""
     groups: dict[int, dict[tuple[bool, str], list[str]]] = {}
     for entry in sorted(imports):
         package = entry.module.partition(".")[0]

@@ -14,7 +14,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe import origins
 from nbsafe.graph import kinds, walk
 from nbsafe.graph.walk import Node
 from nbsafe.history.statements import Statement, is_literal
@@ -32,17 +32,18 @@ _OWN_SCOPES = (
 
 
 def movable(node: ast.AST) -> Iterator[ast.Lambda]:
-    """The statement's lambdas that mean the same as a `def` above it."""
+    """Yield the statement's lambdas that mean the same as a `def` above it."""
     if isinstance(node, ast.Lambda):
         defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
-        yield from [node] if all(map(is_literal, defaults)) else []
+        if all(map(is_literal, defaults)):
+            yield node
     elif not isinstance(node, (*_OWN_SCOPES, ast.For, ast.While, ast.JoinedStr)):
         for child in ast.iter_child_nodes(node):
             yield from movable(child)
 
 
 def made_by(statement: Statement, code: list[Any], older: set[int]) -> dict[ast.Lambda, types.FunctionType]:
-    """Among this code, the functions that the statement's movable lambdas have just become."""
+    """Find, among this code, the functions that the statement's movable lambdas have just become."""
     new = [f for f in code if id(f) not in older and type(f) is types.FunctionType and f.__qualname__ == "<lambda>"]
     return {node: function for node in movable(statement.node) for function in new if _is_from(function.__code__, node)}
 
@@ -62,7 +63,9 @@ def name_for(owner: str, text: str, taken: set[str]) -> str:
 
 
 def nameless_in(name: str) -> Iterator[tuple[str, types.FunctionType]]:
-    """The notebook's functions inside a value that pickle could not find, each with an expression that leads to it."""
+    """Yield the notebook's functions inside a value that pickle could not find, each with an expression that leads to
+    it.
+    """
     for node in walk.walk({name: notebook.namespace[name]}, kinds.belongs_to_multiprocessing, follow_code=False).nodes:
         is_function = type(node.obj) is types.FunctionType and origins.is_notebook_code(node.obj)
         if is_function and "<" in node.obj.__code__.co_qualname and (path := _expression(node)):
@@ -72,9 +75,5 @@ def nameless_in(name: str) -> Iterator[tuple[str, types.FunctionType]]:
 def _expression(node: Node) -> str:
     if node.parent is None:
         return str(node.label)
-    if not (start := _expression(node.parent)):
-        return ""
-    if node.step == "attribute" and str(node.label).isidentifier():
-        return f"{start}.{node.label}"
-    is_indexed = node.step == "item" and introspect.is_a(node.parent.obj, (list, tuple, dict))
-    return f"{start}[{node.label!r}]" if is_indexed and introspect.is_exactly(node.label, int, str) else ""
+    start = _expression(node.parent)
+    return start + node.step_in_code if start and node.step_in_code else ""

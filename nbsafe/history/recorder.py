@@ -58,7 +58,9 @@ class Recorder:
     def rebound(self, names: Iterable[str] | None) -> set[str]:
         """Return which of these names, or of all, were bound or deleted since they were last asked about."""
         found = set()
-        for name in {*self._bindings, *notebook.namespace} if names is None else names:
+        if names is None:
+            names = {*self._bindings, *notebook.namespace}
+        for name in names:
             now = brief(notebook.namespace.get(name, MISSING))
             if now != self._bindings.get(name, id(MISSING)) and type(name) is str and not IPYTHONS_NAME.fullmatch(name):
                 self._bindings[name] = now

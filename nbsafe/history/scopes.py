@@ -28,7 +28,7 @@ class Scope:
     """A statement or a function's body, with what its names are known to stand for."""
 
     def __init__(self, node: ast.AST, namespace: dict[str, Any], arguments: dict[str, Any] | None = None) -> None:
-        """`arguments` has each parameter of a function, with its literal value or MISSING."""
+        """Read the code. `arguments` has each parameter of a function, with its literal value or MISSING."""
         self.node, self.namespace = node, namespace
         self.is_function = arguments is not None
         self._locals = dict(arguments or {})
@@ -71,7 +71,7 @@ class Scope:
         return None
 
     def value(self, node: ast.expr) -> Any:
-        """What a literal or a dotted name stands for, or MISSING."""
+        """Return what a literal or a dotted name stands for, or MISSING."""
         match node:
             case ast.Constant(value):
                 return value
@@ -117,7 +117,7 @@ class Scope:
 
 
 def imported_in(parts: Iterable[ast.AST]) -> dict[str, str]:
-    """The dotted name behind each name that these nodes import."""
+    """Return the dotted name behind each name that these nodes import."""
     return {entry.name: entry.dotted for part in parts for entry in imports_in(part)}
 
 
@@ -143,7 +143,7 @@ class Reach:
     """The scopes that a statement could run, found by following its calls."""
 
     def __init__(self, node: ast.stmt, namespace: dict[str, Any], module: ast.Module | None = None) -> None:
-        """`module` is the text that the statement stands in, for what the namespace does not hold."""
+        """Start at a statement. `module` is the text that it stands in, for what the namespace does not hold."""
         self.scopes = [Scope(node, namespace)]
         self._namespace = namespace
         self._classes: dict[int, type] = {}
@@ -246,7 +246,7 @@ def _expressions_given(function: Function, call: ast.Call) -> dict[str, ast.expr
 
 @functools.lru_cache(maxsize=64)
 def _definitions_in(tree: ast.Module) -> dict[str, list[Function]]:
-    """The functions and methods of a text by name. A class's name stands for its constructors."""
+    """Return the functions and methods of a text by name. A class's name stands for its constructors."""
     found: dict[str, list[Function]] = {}
     for node in ast.walk(tree):
         if isinstance(node, (*FUNCTIONS, ast.Lambda)):

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nbsafe.findings import shortened
 from nbsafe.history import secrets
 from nbsafe.introspect import code_names, code_objects
 from nbsafe.origins import Cell
@@ -95,7 +96,7 @@ class Statement:
                 | ast.Assign(value=ast.Call(_, [ast.Constant(str(name)), *_]))
             ) if "get_ipython()" in text and not self.secrets:
                 text = f"!{name}" if ".system(" in text or ".getoutput(" in text else f"%{name}"
-        shown = text[:57] + "..." if len(text) > 60 else text + " ..." * bool(rest)
+        shown = shortened(f"{text} ..." if rest else text)
         return f"`{shown}` (cell {self.cell.number}, line {self.first_line})"
 
 
@@ -109,7 +110,7 @@ def statements_of(cell: Cell) -> list[Statement]:
 
 
 def blocks(node: ast.stmt) -> list[list[ast.stmt]]:
-    """The branches of an `if` or `try`; none for any other statement."""
+    """Return the branches of an `if` or `try`; none for any other statement."""
     if isinstance(node, ast.If):
         return [node.body, node.orelse]
     if isinstance(node, ast.Try):
@@ -147,7 +148,7 @@ def kind_of(node: ast.stmt) -> Kind:
 
 
 def last_name(node: ast.expr) -> str:
-    """`dataclass` for `dataclass`, `dataclasses.dataclass` and `dataclass(frozen=True)`."""
+    """Return the last word of a name or a call: `dataclass` for `dataclasses.dataclass(frozen=True)`."""
     if isinstance(node, ast.Call):
         return last_name(node.func)
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
@@ -175,7 +176,7 @@ def is_simple(node: ast.stmt) -> bool:
 
 
 def same_literal(left: Any, right: Any) -> bool:
-    """Equality that tells 1 from 1.0 and True, and runs nothing but the builtin types' code."""
+    """Whether two literals are equal. It tells 1 from 1.0 and True, and runs only the builtin types' code."""
     if type(left) is not type(right):
         return False
     if type(left) is dict:
@@ -225,16 +226,21 @@ def is_builtin(name: str) -> bool:
 
 
 def running_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """The parts of a statement that run with it, which the bodies of its functions do not."""
+    """Yield the parts of a statement that run with it, which the bodies of its functions do not."""
     yield node
     for field, value in ast.iter_fields(node):
         if field != "body" or not isinstance(node, (*FUNCTIONS, ast.Lambda)):
-            for child in value if isinstance(value, list) else [value]:
-                yield from running_nodes(child) if isinstance(child, ast.AST) else ()
+            for child in _nodes_in(value):
+                yield from running_nodes(child)
+
+
+def _nodes_in(field: object) -> list[ast.AST]:
+    items = field if isinstance(field, list) else [field]
+    return [item for item in items if isinstance(item, ast.AST)]
 
 
 def root_name(node: ast.AST) -> str:
-    """`cfg` for `cfg.sizes[0].append`."""
+    """Return the name that an expression starts from: `cfg` for `cfg.sizes[0].append`."""
     while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else ""
@@ -247,7 +253,10 @@ def _functions(code: types.CodeType) -> Iterator[types.CodeType]:
             is_function = constant.co_flags & inspect.CO_OPTIMIZED and not constant.co_name.endswith(
                 ("comp>", "__annotate__")
             )
-            yield from [constant] if is_function else _functions(constant)
+            if is_function:
+                yield constant
+            else:
+                yield from _functions(constant)
 
 
 def _read_at_once(node: ast.AST, local: frozenset[str], lazy_annotations: bool) -> Iterator[str]:
@@ -268,13 +277,11 @@ def _read_at_once(node: ast.AST, local: frozenset[str], lazy_annotations: bool) 
         if is_deferred or (lazy_annotations and field in ("annotation", "returns")) or (is_alias and lazy_annotations):
             continue
         seen = local | _bound_for_the_body(node) if field == "body" else local
-        for child in value if isinstance(value, list) else [value]:
-            if isinstance(child, ast.AST):
-                yield from _read_at_once(child, seen, lazy_annotations)
-                # What a branch or a loop binds may never be bound, and the earlier value would then be read.
-                is_sure = isinstance(child, (*_SIMPLE, ast.withitem)) and getattr(child, "value", True) is not None
-                if is_sure:
-                    seen |= set(bound_names(child))
+        for child in _nodes_in(value):
+            yield from _read_at_once(child, seen, lazy_annotations)
+            # What a branch or a loop binds may never be bound, and the earlier value would then be read.
+            if isinstance(child, (*_SIMPLE, ast.withitem)) and getattr(child, "value", True) is not None:
+                seen |= set(bound_names(child))
 
 
 def _bound_for_the_body(node: ast.AST) -> set[str]:
@@ -300,6 +307,6 @@ def is_side_effect(leaf: ast.stmt) -> bool:
 
 
 def without(node: ast.stmt, omitted: Collection[ast.stmt]) -> ast.stmt:
-    """A copy with `pass` in place of these statements."""
+    """Return a copy with `pass` in place of these statements."""
     passes = {id(leaf): ast.copy_location(ast.Pass(), leaf) for leaf in omitted}
     return copy.deepcopy(node, passes) if omitted else node

@@ -56,7 +56,7 @@ class Survey:
 
 def survey(value: object) -> Survey:
     found, budget = Survey(), _BUDGET
-    waiting = collections.deque([value])
+    waiting, holders = collections.deque([value]), []
     while waiting and budget > 0:
         obj = waiting.popleft()
         if id(obj) in found.marks:
@@ -66,9 +66,11 @@ def survey(value: object) -> Survey:
         if held:
             budget -= len(held) + _COST_OF_AN_OBJECT
             waiting += [inner for inner in held if id(type(inner)) not in SCALAR_IDS]
+            holders.append(obj)
     if waiting:
         found.unexplored.add(id(value))
-        found.blind.update(found.marks)
+        # Values that merely have one class, or one constant, do not change together.
+        found.blind.update(id(obj) for obj in holders if not introspect.is_definition(obj) or obj is value)
     return found
 
 

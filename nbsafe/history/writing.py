@@ -76,7 +76,10 @@ def _import_step(whole: Step, entry: Import, *, is_edit: bool = False) -> Step:
 
 
 def _what_survives(step: Step) -> list[Step]:
-    """Of a statement that cannot be repeated: the modules that it imported, and what an `if` or `try` defined."""
+    """Return steps for the harmless parts of a statement that cannot be repeated.
+
+    Those are the modules that it imported, and what an `if` or `try` defined.
+    """
     statement, survivors = step.statement, []
     has_ended = not (step.flaw and step.flaw.cause.endswith("half way"))
     if statements.blocks(statement.node) and statement.kind != "other" and has_ended:

@@ -18,6 +18,8 @@ Fetch = Callable[[Any], Any]
 
 
 class Errand:
+    """One piece of work for a fetcher."""
+
     def run(self, fetcher: Any, fetch: Fetch) -> Any:
         """Do the work. `fetcher` has the `dataset` and the `collate_fn`, and `fetch` loads one batch's indices."""
         raise NotImplementedError

@@ -49,7 +49,7 @@ class WorkerHandle:
     """One worker. It takes the place of multiprocessing's `Popen`, so that waiting for it empties the result pipe."""
 
     def __init__(self, popen: Any, journal: Journal | None = None, folder: str = "") -> None:
-        """A forked worker comes with its journal and folder. The pool looks after those of a warm one."""
+        """Wrap a process or a lease. Only a forked worker comes with its journal and folder."""
         self._popen, self._journal, self._folder = popen, journal, folder
         self.sentinel = popen.sentinel
         self.waiter: Callable[[WorkerHandle], None] | None = None
@@ -215,6 +215,8 @@ def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
 
 
 class ForkedLaunch:
+    """Starts an epoch's workers by forking the kernel, with the same methods as `WarmLaunch`."""
+
     def __init__(self, subject: Subject, arguments: Sequence[Any]) -> None:
         self._offsets = (
             {} if repeated_stream.shares_one_position(subject) else file_offsets.of_open_files(subject.reach)
@@ -240,7 +242,7 @@ class ForkedLaunch:
         return member
 
     def begin(self, loader: object) -> None:
-        """Forked workers are running already."""
+        """Do nothing, since forked workers are running already."""
 
     def close(self) -> None:
-        """It holds nothing of the system's."""
+        """Do nothing, since there is no payload to free."""

@@ -28,7 +28,7 @@ class News:
     """Reads the journals of one iterator's workers, and acts on what is in them."""
 
     def __init__(self, subject: Subject, members: list[WorkerHandle]) -> None:
-        """`members` is the supervisor's own list."""
+        """Follow the workers in `members`, which is the supervisor's own list."""
         self._members, self._repeats = members, copied_generator.Repeats(subject)
         self._name, self._is_trial, self._dataset_id = subject.name, is_trial(subject.loader), id(subject.dataset)
         self._relay = Relay(settings.max_output_lines)
@@ -63,7 +63,7 @@ class News:
         return f"{text}\nA likely cause: {crashes.READ_ONLY_ADVICE}" if self._are_arrays_read_only else text
 
     def answer_a_prompt(self, iterator: Any) -> bool:
-        """If the worker whose batch is awaited stands at a prompt, ask the user. Return whether it did."""
+        """Ask the user, if the worker whose batch is awaited stands at a prompt. Return whether it does."""
         number = next(iter(_owing(iterator) or self._prompts), 0)
         if number not in self._prompts:
             return False
@@ -96,7 +96,7 @@ class News:
         print(stalls.message(self._name, number, waited, lines, is_forked=self._is_forked), file=sys.stderr, flush=True)
 
     def tell_of_waste(self, *, was_aborted: bool) -> None:
-        """One epoch wastes nothing. A cache is lost, and a worker missed, only when the next one comes."""
+        """Tell of caches that are lost and workers that are retired epoch after epoch. Once is no waste."""
         lost, self._lost_caches = self._lost_caches, set()
         again = [each for each in lost if not reporter.is_first_time((each.rule, each.path, self._dataset_id))]
         reporter.tell(examination.report_of(self._name, again))

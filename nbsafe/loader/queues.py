@@ -34,17 +34,20 @@ class DoneFlag:
 
 
 def expect_readers_end(index_queue: Any) -> None:
-    """The feeder thread reads this as it starts, and would otherwise print an error when its worker dies."""
+    """Keep a queue's feeder thread from printing an error when its worker dies. Call it before any `put`."""
     index_queue._ignore_epipe = True
 
 
 def release_reader(index_queue: Any) -> None:
-    """With no reader left in the kernel, its feeder thread ends when the worker does, even on a full pipe."""
+    """Close the kernel's reading end, so that the feeder thread ends with the worker, even on a full pipe."""
     index_queue._reader.close()
 
 
 def free_lock(index_queue: Any) -> None:
-    """An interrupt in the middle of `put` can leave its lock held. The feeder thread holds it only for a moment."""
+    """Free a queue's lock, which an interrupt in the middle of `put` can leave held.
+
+    The feeder thread holds it only for a moment.
+    """
     index_queue._notempty.acquire(timeout=_SECONDS_FOR_LOCK)
     index_queue._notempty.release()
 
@@ -69,7 +72,10 @@ class Results:
             self.reader._recv = functools.partial(type(self.reader)._recv, self.reader, read=self._read)
 
     def _read(self, descriptor: int, size: int) -> bytes:
-        """The kernel holds the pipe's other end too, so the rest of a dead worker's message would never come."""
+        """Read from the pipe, and give up if a worker has died in the middle of a message.
+
+        The kernel holds the pipe's other end too, so the rest of a dead worker's message would never come.
+        """
         while not self.is_damaged:
             try:
                 return os.read(descriptor, size)

@@ -35,7 +35,7 @@ def message(loader: str, worker: int, seconds: float, dump: list[str], *, is_for
 
 
 def _library_with_threads(stack: str) -> str:
-    """The innermost library in the stack, if the kernel has a pool of threads or threads of compiled code."""
+    """Return the innermost library in the stack, if the kernel has a pool of threads or threads of compiled code."""
     libraries = [name for name in _LIBRARY_FILE.findall(stack) if name != "torch"]
     has_pool = any(thread.name.startswith(("ThreadPoolExecutor", *libraries)) for thread in threading.enumerate())
     has_native_threads = sys.platform == "linux" and len(os.listdir("/proc/self/task")) > threading.active_count()

@@ -80,7 +80,8 @@ class Supervisor:
         assert self._subject is not None
         with self._aborting_on_failure(iterator):
             if self._launch is None:
-                self._launch = (ForkedLaunch if is_forked else WarmLaunch)(self._subject, process._args)
+                launcher = ForkedLaunch if is_forked else WarmLaunch
+                self._launch = launcher(self._subject, process._args)
                 self._definitions = self._launch.definitions
                 self._news.begin(is_forked=is_forked)
                 self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
@@ -169,9 +170,10 @@ class Supervisor:
             self._run_what_was_put_off()
 
     def settle(self) -> None:
-        """At the end of a cell: run the checks that were put off, and end an epoch that the cell left by an error.
+        """Run the checks that were put off, and end an epoch that the cell left by an error.
 
-        Only the notebook's last traceback holds such an iterator, and would keep its workers from other loaders.
+        This is called as a cell ends. Only the notebook's last traceback then holds such an iterator, and would keep
+        its workers from other loaders.
         """
         self._run_what_was_put_off()
         iterator, loader = self._iterator(), self._loader()
@@ -267,7 +269,7 @@ class Supervisor:
         return any(member.poll() not in (None, 0) for member in self._members) or bool(self._aborted)
 
     def _raise_cause(self, iterator: Any, were_working: list[bool], error: Exception | None) -> None:
-        """If a worker has failed or died, end the epoch and say why."""
+        """End the epoch and say why, if a worker has failed or died."""
         members = [(number, m) for number, m in enumerate(self._members) if were_working[number]]
         if isinstance(error, (OSError, EOFError)) and members:
             # The connection for a batch's memory broke, which comes a moment before the death shows.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import weakref
 
+from nbsafe import introspect
+
 _latest: dict[int, Stopwatch] = {}
 
 
@@ -23,7 +25,7 @@ class Stopwatch:
         # A look at one batch is no epoch.
         elif self.calls == 2 and (loader := self._loader()) is not None:
             if id(loader) not in _latest:
-                weakref.finalize(loader, _latest.pop, id(loader), None).atexit = False
+                introspect.forget_with(loader, _latest)
             _latest[id(loader)] = self
 
 

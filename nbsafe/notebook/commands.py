@@ -79,7 +79,7 @@ def _would_go_unseen() -> bool:
 
 
 def _overview() -> Any:
-    """Imported late, since it needs most of the package and `%load_ext` should be quick."""
+    """Import the overview late, since it needs most of the package and `%load_ext` should be quick."""
     return importlib.import_module("nbsafe.notebook.overview")
 
 

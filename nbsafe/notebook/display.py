@@ -53,10 +53,10 @@ def _code(text: str) -> str:
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """`rows` hold HTML."""
+    """Return an HTML table. The cells in `rows` are HTML already."""
     head = "".join(f'<th style="{_CELL};opacity:.7">{escape(text)}</th>' for text in heads)
-    lines = [head] * bool(heads) + ["".join(f'<td style="{_CELL}">{cell}</td>' for cell in row) for row in rows]
-    body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines)
+    lines = [head, *("".join(f'<td style="{_CELL}">{cell}</td>' for cell in row) for row in rows)]
+    body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines if line)
     return f'<table style="margin:6px 0 0;border:none;font-size:inherit;table-layout:auto">{body}</table>'
 
 

@@ -31,5 +31,5 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    """Sidecars stay: their files, and the stand-in modules that let their classes be pickled."""
+    """Undo the patches. Sidecars stay, with the stand-in modules that let their classes be pickled."""
     _patches.undo()

@@ -77,7 +77,7 @@ def _after_cell() -> None:
 
 
 def loaders_reached_from(names: Iterable[str]) -> Iterator[Any]:
-    """By name, in a container or an attribute, or as a global of a notebook function."""
+    """Yield the loaders that these names lead to: in a container, an attribute or a function's globals."""
     loader_class = getattr(sys.modules.get("torch.utils.data.dataloader"), "DataLoader", None)
     if loader_class is None:
         return

@@ -58,7 +58,7 @@ def _magic_to_comment(lines: list[str]) -> list[str]:
 
 
 def _arguments(cell: Cell) -> list[str] | None:
-    """None for a cell that is not marked."""
+    """Return the arguments of a cell's mark, or None if it is not marked."""
     markers = (MARKER_COMMENT.match(line.rstrip()) for line in _heading(cell.source.split("\n")))
     return next(((marker["arguments"] or "").partition("#")[0].split() for marker in markers if marker), None)
 

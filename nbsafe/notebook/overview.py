@@ -24,7 +24,7 @@ _MOST_RETIRED = 10
 
 
 def named_loaders() -> dict[str, Any]:
-    """Those that have a name, or sit in a small dict that has one."""
+    """Return the loaders that have a name, or sit in a small dict that has one."""
     found: dict[int, tuple[str, Any]] = {}
     named = [(name, value) for name, value in list(notebook.namespace.items()) if not str(name).startswith("_")]
     small = [(name, value) for name, value in named if is_a(value, dict) and dict.__len__(value) < 20 and name != "Out"]
@@ -36,7 +36,7 @@ def named_loaders() -> dict[str, Any]:
 
 
 def loaders_in(group: Any) -> list[Any]:
-    """The items of a dict or list that holds only loaders."""
+    """Return the items of a dict or list that holds only loaders."""
     items = group.values() if type(group) is dict else group if type(group) in (list, tuple) else ()
     return list(items) if all(map(is_loader, items)) else []
 

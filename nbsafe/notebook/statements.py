@@ -44,7 +44,10 @@ class _RunningCell:
         self._changed: set[str] = set()
 
     def look_for_the_mark(self, cell_id: str | None = None) -> None:
-        """A file that cannot be written does not stop the cell, and is told of at its end."""
+        """Begin the cell's sidecar, if it is marked.
+
+        A file that cannot be written does not stop the cell, and is told of at its end.
+        """
         try:
             self.marked = marking.begin(self.cell, cell_id)
         except store.SidecarError as error:
@@ -150,7 +153,10 @@ def install(patches: Patches, shell: Any) -> None:
 
 
 def _rest_of_the_loading_cell(code: types.CodeType) -> list[_RunningCell]:
-    """The cell with `%load_ext nbsafe` had begun before nbsafe could see it, so its statements are found by line."""
+    """Return the statement of the cell with `%load_ext nbsafe` that this code is.
+
+    That cell had begun before nbsafe could see it, so the statement is found by its line.
+    """
     line = max((line or 0 for _, _, line in code.co_lines()), default=0)
     cells = [cell for cell in notebook.cells if cell.filename == code.co_filename][-1:]
     return [_RunningCell(cell, [node for node in cell.tree.body if node.lineno <= line][-1:]) for cell in cells]
@@ -164,6 +170,8 @@ def _end_cells_above(depth: int, *, has_failed: bool) -> None:
 
 
 class _TimedBodies(ast.NodeTransformer):
+    """Adds calls between the statements in the body of `%time`, so that each is followed by itself."""
+
     def __init__(self) -> None:
         self._source: str | None = None
 
@@ -198,7 +206,10 @@ def _is_time_magic(node: ast.stmt) -> bool:
 
 
 def _call_next_statement(before: ast.stmt) -> ast.stmt:
-    """It finds this module by name, so that nothing is added to the user's namespace."""
+    """Make the statement that tells the recorder of the next one.
+
+    It finds this module by name, so that nothing is added to the user's namespace.
+    """
     call = ast.parse(f"__import__('sys').modules[{__name__!r}]._thread.cells[-1].next_statement()").body[0]
     for node in ast.walk(call):
         vars(node).update(lineno=before.lineno, end_lineno=before.lineno, col_offset=0, end_col_offset=0)

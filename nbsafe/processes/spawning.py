@@ -66,8 +66,9 @@ def start(
 
 
 def _share_tensors_as_stock_does(process: Any) -> None:
-    """A process that is given none of the notebook's code starts without nbsafe too. It then shares the tensors that it
-    is given, and its caller may read results from them.
+    """Put the tensors that a process is given into shared memory, if it would start without nbsafe too.
+
+    That is so if it is given none of the notebook's code. Its caller may then read results from those tensors.
     """
 
     def given(*, exhaustive: bool) -> list[Any]:
@@ -86,7 +87,7 @@ def _share_tensors_as_stock_does(process: Any) -> None:
 
 
 def reduce_for_them(definition: object, *, or_by_name: bool) -> Any:
-    """`or_by_name`: the receiver may be a forked child, which needs nothing to cross."""
+    """Reduce a definition for a child. With `or_by_name`, one that cannot cross goes by name, as for a fork."""
     try:
         return messages.reduce_for_child(definition)
     except Blocked as blocked:
@@ -172,7 +173,10 @@ class _Child:
 
 
 def _wait_and_show(wait: Any, timeout: float | None = None) -> Any:
-    """`wait` is weak, since a cycle through the Popen would delay closing its pipes."""
+    """Wait for a child, and show its output meanwhile.
+
+    `wait` is weak, since a cycle through the Popen would delay closing its pipes.
+    """
     code = wait()(timeout)
     show_output()
     return code

@@ -35,6 +35,8 @@ def _notebooks_own(name: str) -> Any:
 
 
 class _Finder:
+    """Imports each unnamed sidecar as a module whose names are looked up one by one."""
+
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> Any:
         if name == SIDECAR_PACKAGE:
             return importlib.machinery.ModuleSpec(name, None, is_package=True)
@@ -55,6 +57,8 @@ class _Finder:
 
 
 class _Stored:
+    """An unnamed sidecar on disk, which is run only for a name that the notebook lacks."""
+
     def __init__(self, name: str, path: str | None) -> None:
         self._name, self._path = name, path
         self._module: types.ModuleType | None = None
@@ -76,7 +80,7 @@ class _Stored:
         return getattr(self._module, name)
 
     def _run(self, path: str) -> None:
-        """One statement at a time, so that a default or a base class is already the notebook's."""
+        """Run the file one statement at a time, so that a default or a base class is already the notebook's."""
         name = registry.PrivateName(self._name)
         self._module = sys.modules[name] = types.ModuleType(name)
         self._module.__file__ = path
@@ -92,7 +96,7 @@ class _Stored:
             raise
 
     def _use_notebooks_classes(self) -> None:
-        """Stored code must compare with the same classes that the rest of the checkpoint is made of."""
+        """Replace the file's classes by the notebook's, of which the rest of the checkpoint is made."""
         held = vars(self._module) if self._module else {}
         for name, value in list(held.items()):
             if (

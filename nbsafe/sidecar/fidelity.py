@@ -79,7 +79,10 @@ class Likeness:
         self._objects = {name: (value, Snapshot(value)) for name, value in values.items()} if self.is_repeatable else {}
 
     def changed_names(self) -> list[str]:
-        """The history knows only of finished statements, and a loop may change a name between two epochs."""
+        """Return the names that are no longer what they were.
+
+        The history knows only of finished statements, and a loop may change a name between two epochs.
+        """
         namespace = origins.notebook.namespace
         changed = [name for name, value in self.constants.items() if not same_literal(namespace.get(name), value)]
         changed += [

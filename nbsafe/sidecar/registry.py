@@ -81,7 +81,7 @@ class Sidecar:
             _owners[id(made)] = self, name
 
     def write(self) -> None:
-        """Also writes an unnamed file again if it was deleted under the live kernel."""
+        """Write the file if that has not been done, or if an unnamed one has been deleted since."""
         if self.is_written and (self.is_named or self.path.exists()):
             return
         self.path = (
@@ -96,7 +96,7 @@ class Sidecar:
             earlier.release(earlier.definitions, is_in_the_file=earlier.text.source == self.text.source)
 
     def withdraw(self) -> None:
-        """For a draft. Its definitions are free for the next one."""
+        """Give up a draft, so that its definitions are free for the next one."""
         self.release(self.definitions, is_in_the_file=False)
         if not self.is_written:
             del sidecars[self.name], sys.modules[self.name]
@@ -118,7 +118,7 @@ class Sidecar:
             del _owners[id(made)]
 
     def outdated_names(self) -> list[str]:
-        """The names that the file holds, or lacks, and that the notebook has since made in another way."""
+        """Return the names that the file holds, or lacks, and that the notebook has since made in another way."""
         plan = self.plan
         offered = {
             name for name in plan.wanted if name in plan.held and not plan.held[name][0].statement.is_temporary(name)
@@ -142,7 +142,7 @@ class Sidecar:
             )
 
     def difference(self) -> str | None:
-        """Why importing the file would not give what the kernel has, or None if it would."""
+        """Say why importing the file would not give what the kernel has. Return None if it would."""
         if lacks := self.plan.missing.keys() & self.plan.read_later:
             return f"it lacks {', '.join(sorted(lacks))}"
         status = stamp_of(self.path) if self.is_written else None
@@ -186,7 +186,7 @@ class Sidecar:
         return module
 
     def _point_at_file(self, made: Any) -> None:
-        """From Python 3.13, `inspect.getsource` finds a class by this line of its module's file."""
+        """Give a class its line in the file, by which `inspect.getsource` finds it from Python 3.13 on."""
         if sys.version_info >= (3, 13) and is_a(made, type):
             found = [
                 node for node in ast.walk(ast.parse(self.text.source)) if getattr(node, "name", "") == made.__name__
@@ -196,6 +196,8 @@ class Sidecar:
 
 
 class _StandIn(types.ModuleType):
+    """The module that `sys.modules` has for a sidecar. It gives the notebook's own objects."""
+
     def __getattribute__(self, name: str) -> Any:
         sidecar = None if name.startswith("__") else sidecars.get(super().__getattribute__("__name__"))
         if sidecar is None:
@@ -214,7 +216,7 @@ class _StandIn(types.ModuleType):
 
 
 def release_replaced(names: set[str]) -> None:
-    """After a statement that bound these names.
+    """Take the definitions that these names no longer hold out of their sidecars.
 
     A checkpoint then loads with the new definition, as if nothing were marked.
     """
@@ -243,7 +245,7 @@ class PrivateName(str):
 
 
 def named(name: str) -> Sidecar | None:
-    """The sidecar that `%%worker_safe name` has written in this kernel, if any."""
+    """Return the sidecar that `%%worker_safe name` has written in this kernel, if any."""
     found = sidecars.get(name)
     return found if found and found.is_named and found.is_written else None
 
@@ -254,7 +256,7 @@ def owner_of(definition: object) -> Sidecar | None:
 
 
 def locate(definition: object) -> tuple[Sidecar, str] | None:
-    """The sidecar and the dotted name under which a worker can import this function or class."""
+    """Return the sidecar and the dotted name under which a worker can import this function or class."""
     if id(definition) in _owners:
         return _owners[id(definition)]
     sidecar = sidecars.get(introspect.module_name(definition))
@@ -285,6 +287,6 @@ def _set_module(made: Any, module: str) -> None:
         type.__setattr__(made, "__firstlineno__", line)
     prefix = made.__qualname__ + "."
     for member in list(class_dict(made).values()):
-        for inner in [member] if is_a(member, type) else introspect.functions_in(member):
+        for inner in filter(introspect.is_definition, introspect.functions_in(member) or [member]):
             if _claims_notebook(inner) and introspect.qualified_name(inner).startswith(prefix):
                 _set_module(inner, module)

@@ -38,7 +38,7 @@ def content_name(text: str) -> str:
 
 
 def private_root() -> Path:
-    """The user's own folder for sidecars of notebooks whose folder cannot take them."""
+    """Return the user's own folder for sidecars of notebooks whose folder cannot take them."""
     if sys.platform == "win32":
         base = os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/AppData/Local")
     else:
@@ -47,7 +47,7 @@ def private_root() -> Path:
 
 
 def roots() -> list[Path]:
-    """The folders that may hold this notebook's `__nbsafe__`, in the order they are tried."""
+    """Return the folders that may hold this notebook's `__nbsafe__`, in the order they are tried."""
     return [Path(notebook.folder), private_root()]
 
 
@@ -64,7 +64,7 @@ def names_defined_in(path: Path) -> list[str]:
 
 
 def delete(path: Path) -> str:
-    """Why the sidecar was kept; empty if it is gone."""
+    """Delete an unnamed sidecar. Return why it was kept, or nothing if it is gone."""
     if content_name(read(path) or "") != f"{SIDECAR_PACKAGE}.{path.stem}":
         return f"{path.name} was edited by hand, so it is kept."
     try:
@@ -83,7 +83,7 @@ def make_importable(root: Path) -> None:
 
 
 def path_for(module: str) -> Path:
-    """Where the module's file is, or is likely to go."""
+    """Return where the module's file is, or is likely to go."""
     paths = [root.joinpath(*module.split(".")).with_suffix(".py") for root in roots()]
     return next((path for path in paths if "." in module and os.path.exists(path)), paths[0])
 
@@ -124,7 +124,7 @@ def check_name(name: str) -> Path:
 
 
 def sealed(header: str, body: str) -> str:
-    """A named sidecar's text, with the line by which nbsafe later knows that nobody has edited it."""
+    """Return a named sidecar's text, with the line by which nbsafe later knows that nobody has edited it."""
     return f"{header}# nbsafe-sha256: {meaning_of(header + body)}\n{body}"
 
 

@@ -115,7 +115,7 @@ class _Writer:
         lazy = {name for group in plan.on_first_use for name in group.names}
         if plan.is_named and lazy:
             offered = [_quoted(name) for name in plan.wanted if name in plan.held]
-            self._add(_listed("__all__ = [", offered, "]") + "  # noqa: F822", 1)
+            self._add("# ruff: noqa: F822\n" + _listed("__all__ = [", offered, "]"), 1)
         if self._quoter.lacking:
             self._imports.add(Import("sys", "", "sys"))
             self._add("_this_module = sys.modules[__name__]", 1)
@@ -166,7 +166,8 @@ class _Writer:
             body += self._quoter.as_written(step, is_indented=plan.is_named)
         ending = self._ending(group, deletes=not plan.is_named)
         if plan.is_named:
-            ending.append(_listed("return {", [f"{_quoted(name)}: {name}" for name in names], "}"))
+            spelled_out = _listed("return {", [f"{_quoted(name)}: {name}" for name in names], "}")
+            ending.append("return locals()" if "\n" in spelled_out else spelled_out)
             body += plain(_indented(ending, 1))
         else:
             source = [(f"        {line + chr(10)!r}", origin) for line, origin in body + plain("\n".join(ending))]
@@ -198,8 +199,11 @@ class _Writer:
         gap_before = 1
         for block, gap in blocks:
             is_comment = block[0][0].lstrip().startswith("#")
-            is_first = not lines or lines[-1][0].endswith(":")
-            lines += [("", None)] * (not lines if is_first else max(gap, gap_before, is_comment)) + block
+            if not lines:
+                lines.append(("", None))
+            elif not lines[-1][0].endswith(":"):
+                lines += [("", None)] * max(gap, gap_before, is_comment)
+            lines += block
             gap_before = gap
         header, body = _header(name, variables | secrets), "".join(f"{line}\n" for line, _ in lines)
         source = store.sealed(header, body) if name else header + body

@@ -88,7 +88,10 @@ def compare(snapshots: list[Snapshot]) -> None:
 
 
 def answer(reply: str, finder: own_modules.Finder, imported: list[str], holders: list[tuple[Place, bool, int]]) -> None:
-    """In the new interpreter: write the outline of each holder that differs, or None for one that is not there."""
+    """Write the outline of each holder that differs, or None for one that is not there.
+
+    The new interpreter runs this.
+    """
     # It stops a library that would import one of the user's modules that could do harm.
     sys.meta_path.insert(0, finder)
     # The kernel's order is that in which imports ended, and a package has to begin before its parts.

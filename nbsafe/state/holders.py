@@ -23,7 +23,7 @@ class Holder:
     __slots__ = ("has_items", "live", "obj", "original", "place")
 
     def __init__(self, place: Place, obj: Any, live: Any, *, has_items: bool = False) -> None:
-        """`live` is the dict behind a namespace, and else the object itself."""
+        """Take the copy. `live` is the dict behind a namespace, and else the object itself."""
         self.place, self.obj, self.live, self.has_items = place, obj, live, has_items
         self.original = self.contents()
 

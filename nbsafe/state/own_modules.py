@@ -103,7 +103,10 @@ def needed_with(names: Iterable[str]) -> list[str]:
 
 
 def _is_own(name: str) -> bool:
-    """A large package counts as a library, and so is imported ahead, only while no import of it could do harm."""
+    """Whether a module is to be treated as the user's.
+
+    A large package counts as a library, and so is imported ahead, only while no import of it could do harm.
+    """
     package = name.partition(".")[0]
     if not origins.is_own_module(name) and modules.is_editable(name) and not is_safe_to_import(package):
         modules.edited.add(package)
@@ -201,6 +204,8 @@ class Finder:
 
 
 class _GivenText(importlib.abc.SourceLoader):
+    """Imports a module from the text that the kernel has for it."""
+
     def __init__(self, file: str, text: bytes) -> None:
         self._file, self._text = file, text
 

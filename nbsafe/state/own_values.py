@@ -93,7 +93,10 @@ class Differences:
         return origins.is_notebook_code(code) or (is_here and not self._is_from_the_file(code))
 
     def _is_data(self, value: Any) -> bool:
-        """False where a worker's own import makes the right object: one of a process, or one known by its identity."""
+        """Whether a value must be sent.
+
+        An object of the process, or one known by its identity, comes from the import.
+        """
         is_closed_file = is_a(value, (io.FileIO, io.BufferedWriter, io.TextIOWrapper)) and value.closed
         is_a_librarys = id(value) in self._borrowed and not introspect.is_scalar(value) and not callable(value)
         return not (

@@ -28,6 +28,8 @@ class Item(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where a value stands: a module, and the steps from there."""
+
     module: str
     steps: tuple[Any, ...] = ()
 
@@ -42,7 +44,7 @@ class Place(NamedTuple):
         return self.module.partition(".")[0]
 
     def value(self) -> Any:
-        """What stands here now, read without running any code; MISSING if nothing does."""
+        """Return what stands here now, or MISSING, without running any code."""
         return functools.reduce(follow, self.steps, sys.modules.get(self.module, MISSING))
 
 

@@ -21,7 +21,6 @@ import itertools
 import operator
 import sys
 import types
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -72,7 +71,10 @@ class Snapshot:
     """The state of one package as its import left it."""
 
     def __init__(self, package: str, taken: dict[int, Holder]) -> None:
-        """`taken` has the holders of all snapshots by their objects' ids, so that each is watched at its first home."""
+        """Begin a package's snapshot.
+
+        `taken` has the holders of all snapshots by their objects' ids, so that each is watched at its first home.
+        """
         self.package, self._taken = package, taken
         self.holders: list[Holder] = []
         # The other packages whose modules, classes and functions its globals hold.
@@ -163,7 +165,8 @@ class Snapshot:
         if holder.has_items and not is_a(holder.live, (dict, list)):
             return
         held = holder.original
-        for key, value in held.items() if type(held) is dict else enumerate(held):
+        entries = held.items() if type(held) is dict else enumerate(held)
+        for key, value in entries:
             kind = type(value)
             # Nearly all are one of these, so they are passed over here, without a call.
             if kind is str or kind is int or value is None or kind is types.BuiltinFunctionType:
@@ -259,7 +262,7 @@ def _kind_of(cls: type) -> str:
     """Return how the instances of a class are watched."""
     if (known := _kinds.get(key := id(cls))) is None:
         known = _kinds[key] = _classify(cls)
-        weakref.finalize(cls, _kinds.pop, key, None).atexit = False
+        introspect.forget_with(cls, _kinds)
     return known
 
 

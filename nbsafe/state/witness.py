@@ -60,7 +60,9 @@ class Witness:
         by_package: dict[str, list[str]] = {
             package: [] for package in packages if package in self.unseen and package not in self.snapshots
         }
-        for name in list(sys.modules) if by_package else ():
+        if not by_package:
+            return
+        for name in list(sys.modules):
             if type(name) is str and scope.is_watched(name):
                 by_package.get(name.partition(".")[0], []).append(name)
         for package, names in by_package.items():
@@ -158,7 +160,10 @@ class Witness:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A snapshot makes many objects and no garbage, and the collections that they set off would double its time."""
+    """Turn the garbage collector off for a block.
+
+    A snapshot makes many objects and no garbage, and the collections that they set off would double its time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nbsafe import introspect
+from nbsafe.findings import shortened
 
 _DEEPEST = 12
 
@@ -54,14 +55,14 @@ def fields_of(value: Any, path: str = "batch", depth: int = 0, *, copies: bool =
 
 
 def form_of(value: Any) -> tuple[str, str]:
-    """What stays the same under random augmentation: the type, and with it the dtype; and less surely the shape."""
+    """Describe a value's type and dtype, which random augmentation leaves alone, and its shape, which it may not."""
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return f"{type(value).__name__} of {str(value.dtype).removeprefix('torch.')}", f"shape {tuple(value.shape)}"
     return type(value).__name__, ""
 
 
 def difference(left: Any, right: Any) -> tuple[str, str] | None:
-    """The two values' descriptions, in the first respect in which they differ."""
+    """Return the two values' descriptions, in the first respect in which they differ."""
     for one, other in zip(form_of(left), form_of(right), strict=True):
         if one != other:
             return one, other
@@ -74,7 +75,7 @@ def difference(left: Any, right: Any) -> tuple[str, str] | None:
     if isinstance(left, np.ndarray) and not left.dtype.hasobject:
         places = np.argwhere(np.ma.filled((left != right) & ((left == left) | (right == right)), False))
         return _first_of(left, right, places[0].tolist()) if len(places) else None
-    return None if _is_equal(left, right) else (_short(left), _short(right))
+    return None if _is_equal(left, right) else (shortened(repr(left)), shortened(repr(right)))
 
 
 def _first_of(left: Any, right: Any, place: list[int]) -> tuple[str, str]:
@@ -93,8 +94,3 @@ def _is_equal(left: Any, right: Any) -> bool:
         return left is right or pickle.dumps(left) == pickle.dumps(right)
     except Exception:  # a type with no usable equality
         return repr(left) == repr(right)
-
-
-def _short(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."

@@ -10,7 +10,7 @@ from nbsafe.settings import settings
 
 
 def check(target: object) -> Report:
-    """The findings for a DataLoader or a dataset, as a list. It starts no worker and changes nothing."""
+    """Return the findings for a DataLoader or a dataset, as a list. It starts no worker and changes nothing."""
     if not is_loader(target):
         if isinstance(target, type) or not any(hasattr(type(target), name) for name in ("__getitem__", "__iter__")):
             given = f"the class {target.__name__} itself" if isinstance(target, type) else type(target).__name__

@@ -51,7 +51,9 @@ class Comparison(Shown):
     def page(self) -> Page:
         notes = list(self.remarks)
         if self.random_fields:
-            named = ", ".join(self.random_fields[:_MOST_NAMED]) + ", ..." * (len(self.random_fields) > _MOST_NAMED)
+            named = ", ".join(self.random_fields[:_MOST_NAMED])
+            if len(self.random_fields) > _MOST_NAMED:
+                named += ", ..."
             notes.append(f"Drawn at random, which is no difference in itself: {named}.")
         if self.same:
             headline = (

@@ -76,23 +76,27 @@ def compare_module(name: str) -> ModuleComparison:
             return ModuleComparison(False, f"a script cannot import {name}.py", [last_line])
         theirs, errors = json.loads(output.read_text(encoding="utf-8"))
     notes = {each: f"{each} fails in a script: {error}" for each, error in errors.items()}
-    for each, parts in theirs.items():
-        if path := _first_difference(_Digests(name).of(each, namespace[each]), parts):
+    moved: list[str] = []
+    for each, (parts, states) in theirs.items():
+        our_parts, our_states = _Digests(name).of(each, namespace[each])
+        if path := _first_difference(our_parts, parts):
             notes[each] = f"{path} differs."
+        moved += filter(None, [_first_difference(our_states, states)])
     if notes:
         return ModuleComparison(False, f"{name}.py differs from the notebook in {', '.join(notes)}", [*notes.values()])
     own = ", ".join(each for each in names if not introspect.is_a(namespace[each], types.ModuleType))
-    return ModuleComparison(True, f"{name}.py gives a script the same data as the notebook has: {own}")
+    remarks = [f"{path} is a random generator, and will draw other numbers there." for path in moved]
+    return ModuleComparison(True, f"{name}.py gives a script the same data as the notebook has: {own}", remarks)
 
 
 def report(values: dict[str, Any], errors: dict[str, str], module: str, output: str) -> None:
-    """In the script: write the digests of the sidecar's values to a file."""
+    """Write the digests of the sidecar's values to a file. The script runs this."""
     digests = {name: _Digests(module).of(name, value) for name, value in values.items()}
     Path(output).write_text(json.dumps([digests, errors]), encoding="utf-8")
 
 
-def _first_difference(ours: dict[str, str], theirs: dict[str, str]) -> str:
-    """Parts come before the whole, so the first is the innermost."""
+def _first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """Return the first path that differs. Parts come before the whole, so that is the innermost."""
     return next((path for path, digest in ours.items() if theirs.get(path) != digest), "")
 
 
@@ -102,27 +106,37 @@ class _Digests:
     def __init__(self, module: str) -> None:
         self._module = module
         self._by_path: dict[str, str] = {}
+        self._generators: dict[str, int] = {}
         # Each object is held, so that its id is not used again.
         self._seen: dict[int, tuple[object, str]] = {}
 
-    def of(self, name: str, value: object) -> dict[str, str]:
+    def of(self, name: str, value: object) -> tuple[dict[str, str], dict[str, int]]:
+        """Return the digests by path. The states of generators come apart, since a look at a sample moves them."""
         self._digest(value, name, 0)
-        return self._by_path
+        return self._by_path, self._generators
 
     def _digest(self, value: Any, path: str, depth: int) -> str:
         if introspect.is_scalar(value):
             digest = hashlib.sha256(ascii(value).encode()).hexdigest()
+        elif kinds.is_generator(value):
+            digest, self._generators[path] = "a generator", kinds.generator_state(value)
         elif id(value) in self._seen:
             digest = self._seen[id(value)][1]
         else:
             self._seen[id(value)] = value, "a cycle"
             hashed = hashlib.sha256(type(value).__name__.encode())
+            attributes = []
             for number, (step, part) in enumerate(self._parts(value)):
                 if type(part) is memoryview:
                     hashed.update(part)
+                    continue
+                below = depth + 1 if step and number < _MOST_PARTS else _DEEPEST_PATH + 1
+                entry = f"{step!a}{self._digest(part, path + step, below)}".encode()
+                if step.startswith("."):  # The order in which attributes were set does not matter.
+                    attributes.append(entry)
                 else:
-                    below = depth + 1 if step and number < _MOST_PARTS else _DEEPEST_PATH + 1
-                    hashed.update(f"{step!a}{self._digest(part, path + step, below)}".encode())
+                    hashed.update(entry)
+            hashed.update(b"".join(sorted(attributes)))
             digest = hashed.hexdigest()
             self._seen[id(value)] = value, digest
         if depth <= _DEEPEST_PATH:
@@ -130,7 +144,7 @@ class _Digests:
         return digest
 
     def _parts(self, value: Any) -> Iterable[tuple[str, Any]]:
-        """What a value consists of, each with the step that leads to it, which is empty if it has no spelling."""
+        """Return what a value consists of, each with the step that leads to it, or "" if that has no spelling."""
         package = introspect.package_name(value)
         if introspect.is_definition(value) or isinstance(value, (types.ModuleType, types.CodeType)):
             return self._code_parts(value)
@@ -170,7 +184,7 @@ def _entry(key: object, item: object) -> list[tuple[str, Any]]:
 
 
 def _numbers_of(value: Any) -> list[Any] | None:
-    """The shape, type and bytes of an array or a tensor; None for anything else."""
+    """Return the shape, type and bytes of an array or a tensor; None for anything else."""
     np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor) and not value.is_meta and not value.is_nested:
         plain = value.detach().as_subclass(torch.Tensor).to_dense().cpu()
@@ -184,7 +198,7 @@ def _numbers_of(value: Any) -> list[Any] | None:
 
 
 def _state_of(value: Any) -> list[tuple[str, Any]]:
-    """What pickle would store of an object, or else its attributes."""
+    """Return what pickle would store of an object, or else its attributes."""
     if isinstance(value, os.PathLike):
         return [("", os.fspath(value))]
     reduced: Any
@@ -194,10 +208,9 @@ def _state_of(value: Any) -> list[tuple[str, Any]]:
         reduced = None, (), introspect.instance_dict(value)
     if isinstance(reduced, str):
         return [("", reduced.rpartition(".")[2]), ("", introspect.instance_dict(value).get("__wrapped__"))]
-    parts_given: list[Any] = list(reduced or ())
-    _, arguments, state, *items = [*parts_given, None]
-    parts = [("", arguments), *(("", list(each)) for each in items[:2] if each is not None)]
+    arguments, state, *items = (*reduced[1:], None)
+    parts = [("", arguments), *(("", list(each)) for each in filter(None, items[:2]))]
     if not isinstance(state, dict):
         return [*parts, ("", state)]
-    names = sorted((name for name in state if not kinds.is_private_cache(value, name)), key=str)
+    names = [name for name in state if not kinds.is_private_cache(value, name)]
     return [*((f".{name}", state[name]) for name in names), *parts]

@@ -105,8 +105,10 @@ def _refill(container: Any, items: Any) -> None:
         if is_a(container, dict):
             for key, value in items.items():
                 container[key] = value
+        elif is_a(container, set):
+            container.update(items)
         else:
-            (container.update if is_a(container, set) else container.extend)(items)
+            container.extend(items)
 
 
 def _reset_attributes(cls: type, members: dict[str, Any]) -> None:

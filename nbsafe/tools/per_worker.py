@@ -18,10 +18,11 @@ Made = TypeVar("Made")
 
 
 def per_worker(factory: Callable[..., Made], /, *args: Any, **kwargs: Any) -> Made:
-    """A stand-in for `factory(*args, **kwargs)`, which each process calls for itself when it first uses the object.
+    """Return a stand-in for `factory(*args, **kwargs)`, which each process calls for itself when it first uses the
+    object.
 
-    Attributes that are assigned to the stand-in are assigned in every process. What a method call changes stays
-    in the process that called it, so do such set-up inside the factory.
+    Attributes that are assigned to the stand-in are assigned in every process. What a method call changes stays in the
+    process that called it, so do such set-up inside the factory.
     """
     if not callable(factory):
         kind = type(factory).__name__
@@ -35,6 +36,8 @@ def per_worker(factory: Callable[..., Made], /, *args: Any, **kwargs: Any) -> Ma
 # Checkpoints name these two classes and hold these fields, so they are a part of the stored format.
 @dataclass
 class Recipe:
+    """How to make the object, and the attributes that were assigned to it since."""
+
     factory: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -58,6 +61,8 @@ class Recipe:
 
 
 class StandIn(lazy_object_proxy.Proxy):  # type: ignore[misc]
+    """A proxy that follows its recipe on first use, and pickles as that recipe."""
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         _stand_ins[id(self)] = self

@@ -168,8 +168,8 @@ class _Steps:
             function, file, line = identity.split("\0")[:3]
             if name := self._functions.get((file, int(line))):
                 return name
-            for note in notes if function in ("__call__", "forward") else ():
-                if note.startswith("c") and note[1:] in self._classes:
+            for note in notes:
+                if function in ("__call__", "forward") and note.startswith("c") and note[1:] in self._classes:
                     return note[1:]
         return READING
 

@@ -6,7 +6,7 @@ import collections
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,13 +90,15 @@ def scan(target: Any) -> Scan:
         in_code = "dataset" if is_dataset else f"{name if name.isidentifier() else 'loader'}.dataset"
         length = None if trial_runs.is_stream(loader) else len(loader.dataset)
         run = _Pass(loader, is_dataset=is_dataset)
+        progress = run.through_stream() if length is None else run.through_indices(length)
         try:
-            for _ in run.through_stream() if length is None else run.through_indices(length):
+            for _ in progress:
                 show(
                     f"scanning, {plural(len(run.problems), 'bad sample')} so far", run.scanned / length if length else 0
                 )
         except KeyboardInterrupt:
             run.was_interrupted = True
+            progress.close()
     problems = sorted(run.problems, key=lambda problem: problem.index)
     return Scan(origins.name_of(loader.dataset, in_code), problems, run.scanned, length, run.was_interrupted)
 
@@ -109,7 +111,7 @@ class _Pass:
         self.problems: list[Problem] = []
         self.scanned, self.was_interrupted = 0, False
 
-    def through_stream(self) -> Iterator[None]:
+    def through_stream(self) -> Generator[None]:
         iterator = iter(trial_runs.trial_of(self._loader, 1, itertools.repeat(CheckStream(_SAMPLES_AT_ONCE))))
         try:
             for self.scanned, problems, has_ended in iterator:
@@ -124,7 +126,7 @@ class _Pass:
         finally:
             abandon(iterator)
 
-    def through_indices(self, length: int) -> Iterator[None]:
+    def through_indices(self, length: int) -> Generator[None]:
         workers = self._loader.num_workers or min(_USUAL_WORKERS, os.cpu_count() or 1)
         crashing: set[int] = set()
         while self.scanned < length:

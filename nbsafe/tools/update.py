@@ -36,7 +36,7 @@ def update(loader: Any, **changes: Any) -> None:
 
 
 def _present_arguments(loader: Any, names: list[str], changes: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that would build this loader, less those that the changes replace by implication."""
+    """Return the arguments that would build this loader, less those that the changes replace by implication."""
     arguments = {name: getattr(loader, name) for name in names if hasattr(loader, name)}
     batches = arguments.pop("batch_sampler")
     if loader.batch_size is None and batches is not None:

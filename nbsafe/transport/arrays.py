@@ -115,14 +115,14 @@ class Regions:
 
 
 def pickles_like_an_array(cls: type) -> bool:
-    """False for a subclass with its own idea of pickling, which is then left to it."""
+    """Whether a subclass has left numpy's pickling as it is. If not, it is left to pickle itself."""
     models = [sys.modules["numpy"].ndarray, getattr(sys.modules.get("numpy.ma"), "MaskedArray", object)]
     names = "__reduce_ex__", "__reduce__", "__setstate__"
     return any(all(class_attribute(cls, name) is class_attribute(model, name) for name in names) for model in models)
 
 
 def region(address: int, length: int) -> memoryview:
-    """In a child: return its copy of what lay at this address in the sender."""
+    """Return a child's copy of what lay at this address in the sender."""
     mapping, offset = receiver.locate(address)
     return memoryview(mapping)[offset : offset + length]
 

@@ -24,7 +24,7 @@ def reduce_cache(wrapper: Any) -> Reduction:
 
 
 def entries_of(wrapper: Any) -> list[Entry]:
-    """Those with plain arguments and a result that can cross. A worker computes the others again."""
+    """Return the entries that have plain arguments and a result that can cross. A worker computes the others."""
     if not wrapper.cache_info().currsize:
         return []
     held, options = gc.get_referents(wrapper), wrapper.cache_parameters()
@@ -43,7 +43,10 @@ def entries_of(wrapper: Any) -> list[Entry]:
 
 
 def _arguments(key: Any, *, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A key is one argument, or all of them, then a marker and the keywords, then their types if typed."""
+    """Return the arguments of the call behind a cache's key.
+
+    A key is one argument, or all of them, then a marker and the keywords, then their types if typed.
+    """
     parts = key if type(key) is tuple else (key,)
     marker = next((at for at, part in enumerate(parts) if type(part) is object), None)
     if marker is None:

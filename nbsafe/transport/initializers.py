@@ -36,7 +36,10 @@ def _marks() -> dict[object, set[object]]:
 
 
 def _marks_of(value: object) -> set[object]:
-    """An edit of the value adds to these. A library that fills a cache as the value is read may only take some away."""
+    """Return checksums of a value's parts.
+
+    An edit of the value adds to these. A library that fills a cache as the value is read may only take some away.
+    """
     if introspect.is_definition(value):
         return {id(value)}
     return {fingerprint.summary(value), *fingerprint.by_path(reach_of({"": value}, follow_code=False)).items()}

@@ -31,7 +31,7 @@ _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__ge
 
 
 class _Empty:
-    pass
+    """Something to refer to weakly, which is gone at once."""
 
 
 def overrides(cls: type, *names: str) -> list[Any]:
@@ -104,7 +104,7 @@ def _reduce_weak_proxy(proxy: Any) -> Reduction:
 
 def _make_weak(make: Any, target: object) -> object:
     if target is None:
-        return (weakref.proxy if make is weakref.proxy else weakref.ref)(_Empty())
+        return weakref.proxy(_Empty()) if make is weakref.proxy else weakref.ref(_Empty())
     return make(_kept_alive(target))
 
 

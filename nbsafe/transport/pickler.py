@@ -48,6 +48,8 @@ class NeedsByValue(Exception):
 
 @dataclass
 class Options:
+    """What one pickle may use, and what it is to hold."""
+
     use_sidecars: bool = False
     # Without a segment, arrays go into the stream, and locks and queues go only by `reducers`.
     has_segment: bool = True
@@ -71,6 +73,8 @@ class Options:
 
 
 class Unpickler(pickle.Unpickler):
+    """Loads what `Pickler` made. A persistent id is itself the object that it stands for."""
+
     def persistent_load(self, stand_in: Any) -> Any:
         return stand_in
 

@@ -40,6 +40,8 @@ _lock = threading.RLock()
 
 
 class Segment:
+    """One block of shared memory, which holds a payload or its arrays."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders = 0

@@ -103,7 +103,7 @@ def keys() -> set[str]:
 
 
 def forget(*, only_unused: bool) -> None:
-    """In the kernel: drop all tables, or those whose datasets are gone."""
+    """Drop all of the kernel's tables, or those whose datasets are gone."""
     with _lock:
         for table in _sent:
             table.owners = [owner for owner in table.owners if owner() is not None]
@@ -162,18 +162,18 @@ def _kinds_if_immutable(items: list[Any]) -> set[type]:
 
 
 def keep_only(kept: Collection[str]) -> None:
-    """In a worker: drop the tables that the kernel has dropped."""
+    """Drop a worker's copies of the tables that the kernel has dropped."""
     for outdated in _built.keys() - kept:
         del _built[outdated]
 
 
 def built_keys() -> set[str]:
-    """In a worker: return the keys of the tables that it keeps."""
+    """Return the keys of the tables that a worker keeps."""
     return set(_built)
 
 
 def _copy_of(key: str, is_marshalled: bool, kept: set[str], content: memoryview) -> Any:
     keep_only(kept)
     if key not in _built:
-        _built[key] = (marshal.loads if is_marshalled else pickle.loads)(content)
+        _built[key] = marshal.loads(content) if is_marshalled else pickle.loads(content)
     return _built[key].copy()

@@ -11,6 +11,7 @@ import os
 import weakref
 from typing import Any
 
+from nbsafe import introspect
 from nbsafe.findings import NbSafeError
 
 Token = tuple[int, int]
@@ -36,7 +37,7 @@ def token_for(definition: object) -> Token:
 
 def remember(token: Token, definition: Any) -> Any:
     if id(definition) not in _by_id:
-        weakref.finalize(definition, _by_id.pop, id(definition), None).atexit = False
+        introspect.forget_with(definition, _by_id)
     _by_token[token], _by_id[id(definition)] = definition, token
     return definition
 

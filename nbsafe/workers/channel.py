@@ -43,7 +43,7 @@ def send(line: Any, message: object, descriptors: list[int] | None = None) -> No
 if sys.platform != "win32":
 
     def _send_descriptors(carrier: socket.socket, descriptors: list[int]) -> None:
-        """When the socket's buffer is full, macOS fails where Linux waits. The worker makes room as it reads."""
+        """Send descriptors, and try again while the socket's buffer is full, where macOS fails and Linux waits."""
         deadline = time.monotonic() + _SECONDS_FOR_ROOM
         while True:
             try:
@@ -68,7 +68,7 @@ def receive(line: Any) -> Any:
 
 
 def open_end(handle: int) -> Any:
-    """In a worker: the end that it inherited."""
+    """Open the end that a worker has inherited."""
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, False)
         return connection.PipeConnection(handle)

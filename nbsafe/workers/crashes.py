@@ -36,7 +36,7 @@ DESCRIPTOR_ADVICE = (
 
 
 def advice_for(error: BaseException) -> str:
-    """For an error that comes from the machine's limits and not from the user's code."""
+    """Return advice for an error that comes from the machine's limits, and nothing for any other."""
     text = " ".join(str(argument) for argument in error.args if type(argument) is str)
     if "read-only" in text and receiver.current.is_read_only:
         return READ_ONLY_ADVICE
@@ -56,7 +56,7 @@ def shared_memory_advice() -> str:
 
 
 def explain_worker(worker: int, pid: int, exit_code: int, last_words: Iterable[str]) -> str:
-    """It ends in torch's own words, which people search for and programs match."""
+    """Explain a loader worker's death, and end in torch's own words, which people search for and programs match."""
     stock = f"DataLoader worker (pid(s) {pid}) exited unexpectedly"
     if exit_code < 0:
         stock = f"DataLoader worker (pid {pid}) is killed by signal: {signal.strsignal(-exit_code)}. "
@@ -96,7 +96,7 @@ def explain(who: str, exit_code: int, last_words: Iterable[str] = ()) -> str:
 
 
 def stack_in(last_words: list[str], headings: tuple[str, ...] = ("Current thread", "Stack (")) -> str:
-    """faulthandler's frames for the first thread with such a heading, turned into the order and form of a traceback."""
+    """Turn faulthandler's frames for the first thread with such a heading into the form of a traceback."""
     starts = [at for at, line in enumerate(last_words) if line.startswith(headings)]
     matches = itertools.takewhile(bool, map(_FRAME.match, last_words[starts[0] + 1 :] if starts else []))
     lines: list[str] = []

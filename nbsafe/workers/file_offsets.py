@@ -19,8 +19,9 @@ from nbsafe.handles import descriptors, files
 
 
 def of_open_files(reach: Reach | None = None) -> dict[int, tuple[int, int]]:
-    """Each descriptor's offset and inode. It covers those of C libraries, and those that no walk would find."""
-    raws = (files.raw_file(node.obj) for node in (reach.nodes if reach else ()) if handles.reopener_for(type(node.obj)))
+    """Return the offset and inode of each file that is being read, also by C libraries."""
+    nodes = reach.nodes if reach else []
+    raws = (files.raw_file(node.obj) for node in nodes if handles.reopener_for(type(node.obj)))
     # Writers must go on sharing an offset, or they would overwrite each other.
     read_too = {raw.fileno() for raw in raws if raw is not None and not raw.closed and raw.mode == "rb+"}
     found = {}

@@ -23,7 +23,7 @@ class Lease:
     DupFd = channel.Passed
 
     def __init__(self, process: Any) -> None:
-        """It takes no worker until `begin`."""
+        """Prepare a lease, which takes no worker until `begin`."""
         self.returncode: int | None = None
         self.pid: int | None = None
         self.sentinel: Any = None
@@ -36,7 +36,10 @@ class Lease:
         self._lock = threading.RLock()
 
     def begin(self, make_job: Callable[[], object], segments: list[Segment]) -> None:
-        """`make_job` runs while handles can be passed to the worker. What it returns must load as a callable."""
+        """Take a worker, and give it its job.
+
+        `make_job` runs while handles can be passed to the worker. What it returns must load as a callable.
+        """
         self._worker = pool.lend()
         self._segments = segments
         for segment in segments:

@@ -21,7 +21,7 @@ if sys.platform == "win32":
     _kernel32.CreateEventW.restype = ctypes.c_void_p
 
     def _event(pid: int, request: str) -> int:
-        """It opens the event if that exists."""
+        """Create the named event, or open it if it exists."""
         return int(_kernel32.CreateEventW(None, False, False, f"nbsafe-{pid}-{request}") or 0)
 
     def _send(pid: int, request: str) -> None:

@@ -31,6 +31,8 @@ _COSTLY_EPOCHS = 3
 
 @dataclass(frozen=True)
 class Retirement:
+    """A worker that was ended, and why."""
+
     pid: int
     jobs_done: int
     reason: str
@@ -83,7 +85,7 @@ class Pool:
                 self.idle.append(self._launch())
 
     def start_missing(self, count: int) -> None:
-        """For an epoch that is starting: launch at once all that it lacks, and wait until they exist."""
+        """Launch at once all the workers that a starting epoch lacks, and wait until they exist."""
         with contextlib.ExitStack() as waiting:
             with self._lock, interrupts.deferred():
                 self._waiting_epochs += 1
@@ -205,7 +207,7 @@ class Pool:
                 self.warm_up(len(self.idle))
 
     def forget_after_fork(self) -> None:
-        """In a forked child: drop the kernel's workers, which it must neither use nor keep lines open to."""
+        """Drop the kernel's workers in a forked child, which must neither use them nor keep lines open to them."""
         for worker in (*self.idle, *self.lent, *self.templates.all):
             worker.popen.returncode = 0
             worker.close()

@@ -12,6 +12,8 @@ MODULES_OF_EVERY_JOB = ("torch", "nbsafe.loader.worker.preload")
 
 
 class Templates:
+    """The templates that are running, and the current one, from which new workers are forked."""
+
     def __init__(self) -> None:
         self.current: Template | None = None
         # The earlier ones too, which must stay for as long as they have a worker whose end they will report.
@@ -40,7 +42,7 @@ class Templates:
         return is_unused and self.are_in_use and self._may_have_libraries and bool(lacks)
 
     def note_failure(self, template: Template) -> None:
-        """It has refused to fork, or has died or hung before it did."""
+        """Note that a template has refused to fork, or has died or hung before it did."""
         if template is self.current:
             self.current = None
             if template.imported - set(MODULES_OF_EVERY_JOB):

@@ -45,7 +45,9 @@ NAME = "cannot-cross"
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    for node, refusal in subject.obstacles if subject.is_asked_for or not subject.is_forked else ():
+    if subject.is_forked and not subject.is_asked_for:
+        return
+    for node, refusal in subject.obstacles:
         # A lock made for fork is right under fork, and would be made for spawn wherever that is used.
         if refusal.rule == NAME and not (subject.is_forked and kinds.belongs_to_multiprocessing(type(node.obj))):
             yield subject.refusal(node, refusal)

@@ -39,10 +39,9 @@ list(DataLoader(Noise(), num_workers=2))
 from __future__ import annotations
 
 import contextlib
-import weakref
 from typing import Any
 
-from nbsafe import origins
+from nbsafe import introspect, origins
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import edges, generators, kinds, walk
@@ -92,7 +91,7 @@ class Repeats:
         if subject.is_stream:
             with contextlib.suppress(TypeError):
                 if id(subject.dataset) not in _reached:
-                    weakref.finalize(subject.dataset, _reached.pop, id(subject.dataset), None).atexit = False
+                    introspect.forget_with(subject.dataset, _reached)
                 self._reached = _reached.setdefault(id(subject.dataset), {})
         self._epoch = object()
 

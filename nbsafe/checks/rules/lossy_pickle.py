@@ -58,7 +58,9 @@ NAME = "lossy-pickle"
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    for node in () if subject.is_forked else subject.live_nodes():
+    if subject.is_forked:
+        return
+    for node in subject.live_nodes():
         for name, attribute in losses.properties_left_without(node.obj, subject.reach.live_words):
             if not all(_can_be_taken(link, subject) for link in node.lineage()):
                 continue
@@ -80,7 +82,7 @@ def _can_be_taken(link: Node, subject: Subject) -> bool:
 
 
 def findings_for(measured: list[object], subject: Subject) -> list[Finding]:
-    """One for each object, whose outcome a worker fills in if that object's length differs there."""
+    """Prepare a finding for each object, which a worker sends if that object's length differs there."""
     nodes = {id(node.obj): node for node in subject.reach.nodes} if measured else {}
     fix = "Write a function that makes and fills it, and assign nbsafe.per_worker(that_function) in its place."
     outcome = "Its pickle loses something: its length is {:,} in the notebook, and {:,} in a worker."

@@ -63,7 +63,7 @@ _SHORTEST_TEXT = 64
 
 
 def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
-    """The user's dicts, lists and cached functions that workers' code names."""
+    """Return the user's dicts, lists and cached functions that workers' code names."""
     if NAME in settings.ignore or instance_dict(subject.loader).get("persistent_workers"):
         return []
     loader, keeping = subject.loader_in_code, subject.update_command("persistent_workers=True")
@@ -99,7 +99,7 @@ def size_of(cache: Any) -> int:
 
 
 def was_filled(cache: Any, size_before: int) -> bool:
-    """In a worker, after its last batch."""
+    """Whether a worker has put data into a cache. It asks after its last batch."""
     if size_of(cache) < size_before + 2:
         return False
     if not is_a(cache, (dict, list)):

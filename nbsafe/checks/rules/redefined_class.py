@@ -74,7 +74,7 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 
 def _content(cls: type) -> dict[str, object]:
-    """Its methods' code and its plain values."""
+    """Return a class's code and plain values, in a form that can be compared."""
     return {
         name: [
             (introspect.code_signature(f.__code__), [d for d in f.__defaults__ or () if introspect.is_scalar(d)])

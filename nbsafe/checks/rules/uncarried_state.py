@@ -40,6 +40,7 @@ from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import edges
 from nbsafe.history.recorder import recorder
+from nbsafe.history.scopes import Function
 from nbsafe.history.statements import last_name
 from nbsafe.reductions import Refusal
 from nbsafe.state import switches
@@ -82,10 +83,11 @@ def _sets_in_another_order(subject: Subject) -> Iterator[Finding]:
         for node in subject.live_nodes()
         if node.step in ("attribute", "member", "global", "closure") and _is_a_set_of_several(node.obj)
     }
-    for function in subject.reach.live_functions if sets else ():
+    for function in subject.reach.live_functions:
         is_named = not sets.keys().isdisjoint(introspect.code_names(function.__code__).words)
-        tree = syntax.tree_of(function) if is_named else None
-        for use in _given_positions(tree) if tree else ():
+        if not is_named or (tree := syntax.tree_of(function)) is None:
+            continue
+        for use in _given_positions(tree):
             if (node := sets.pop(syntax.word_of(use), None)) and _has_another_order_there(node.obj):
                 yield Finding(
                     NAME,
@@ -103,13 +105,16 @@ def _is_a_set_of_several(obj: Any) -> bool:
 
 
 def _has_another_order_there(items: Any) -> bool:
-    """Numbers hash alike everywhere, but their order also depends on how the set was filled."""
+    """Whether a copy of a set has another order.
+
+    Numbers hash alike everywhere, but their order also depends on how the set was filled.
+    """
     order = list(items)
     return type(order[0]) is str or (all(map(introspect.is_scalar, order)) and list(set(order)) != order)
 
 
-def _given_positions(function: syntax.Function) -> Iterator[ast.expr]:
-    """What is gone through in a way that makes its order part of the result."""
+def _given_positions(function: Function) -> Iterator[ast.expr]:
+    """Yield each expression that is gone through in a way that makes its order part of the result."""
     nodes = list(ast.walk(function))
     calls = [node for node in nodes if isinstance(node, ast.Call) and last_name(node) in _IGNORE_ORDER]
     excused = {part for node in (*calls, *(n for n in nodes if isinstance(n, ast.Raise))) for part in ast.walk(node)}

@@ -24,6 +24,8 @@ _RUN_BY_WORKERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__cal
 
 
 class Loaders:
+    """The loaders that a notebook builds, and the findings for those that it uses."""
+
     def __init__(self) -> None:
         # What the notebook has set up so far.
         self.is_loaded, self._repair, self._ignore = False, True, ""

@@ -61,6 +61,8 @@ _HOOKS = ("prepare_data", "setup", "train_dataloader", "val_dataloader", "test_d
 
 
 class Names:
+    """Goes through a notebook's statements, and notes what each name may hold."""
+
     def __init__(self, platform: Rows) -> None:
         self.loaders, self._table, self._platform = Loaders(), Table(), platform
         # The definitions that were called, and the bound methods that a trainer would call.

@@ -51,7 +51,10 @@ class BatchPickler(reduction.ForkingPickler):
         return messages.reduce_from_child(obj, only_to_parent=True)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        """Sharing a tensor moves its whole storage, so one sample would take all of the dataset along."""
+        """Reduce a copy of a tensor that views the dataset's memory, and leave any other to torch.
+
+        Sharing a tensor moves its whole storage, so one sample would take all of the dataset along.
+        """
         if sys.platform == "win32" and tensor.is_cuda:
             raise RuntimeError("Windows cannot share a CUDA tensor between processes.")
         if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_cpu or tensor.requires_grad:
@@ -98,7 +101,7 @@ def _are_descriptors_short() -> bool:
 
 
 def _received(rebuild: Callable[..., torch.UntypedStorage], args: tuple[Any, ...]) -> torch.UntypedStorage:
-    """In the kernel. Each shared storage that the user keeps holds a descriptor, and a copy holds none."""
+    """Rebuild a shared storage in the kernel, and copy it if descriptors run short, since each holds one."""
     storage = rebuild(*args)
     return storage.clone() if _are_descriptors_short() else storage
 

@@ -25,6 +25,7 @@ _MOST_GROUPS = 4
 
 
 def install(patches: Patches, tell: Callable[[Finding], None]) -> None:
+    """Replace torch's collation of tensors, until `patches` is undone."""
     module = compat.private("torch.utils.data._utils:collate")
     stock, table = module.collate_tensor_fn, module.default_collate_fn_map
     told: set[str] = set()
@@ -61,7 +62,10 @@ def install(patches: Patches, tell: Callable[[Finding], None]) -> None:
 
 
 def _restore(table: dict[Any, Any], before: dict[Any, Any], module_count: int) -> None:
-    """MONAI, for one, adds its entry with every batch. An entry that an import added must stay."""
+    """Put torch's table of collate functions back.
+
+    MONAI, for one, adds its entry with every batch. An entry that an import added must stay.
+    """
     if len(sys.modules) == module_count:
         table.clear()
     table.update(before)
@@ -76,11 +80,16 @@ def _grouped(labels: list[str]) -> str:
     for position, label in enumerate(labels):
         positions.setdefault(label, []).append(position)
     groups = [f"{label} in {current_samples.at(where, len(labels))}" for label, where in positions.items()]
-    return "; ".join(groups[:_MOST_GROUPS]) + "; and others" * (len(groups) > _MOST_GROUPS)
+    if len(groups) > _MOST_GROUPS:
+        groups[_MOST_GROUPS:] = ["and others"]
+    return "; ".join(groups)
 
 
 def _field(module: Any) -> str:
-    """The path into a sample, read from the calls of `collate` that are under way. Each holds one level's batch."""
+    """Return the path into a sample, read from the calls of `collate` that are under way.
+
+    Each holds one level's batch.
+    """
     levels = []
     frame: Any = sys._getframe()
     while frame is not None:

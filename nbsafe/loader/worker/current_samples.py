@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafe import compat, introspect
+from nbsafe.findings import shortened
 from nbsafe.loader.worker import sample_names
 from nbsafe.patching import Patches
 
-_MOST_NAMED = 8
+_MOST_NAMED, _LONGEST_INDEX = 8, 80
 
 
 class _Indices(list[Any]):
@@ -26,6 +27,8 @@ class _Indices(list[Any]):
 
 @dataclass
 class _Fetch:
+    """The fetch that is under way."""
+
     indices: Any = None
     is_batch: bool = False
     dataset: Any = None
@@ -111,17 +114,16 @@ def _being_loaded(indices: list[Any], frames: list[types.FrameType]) -> list[Any
 
 
 def at(positions: list[int], batch_length: int) -> str:
-    """The samples at these positions of the batch that is being collated."""
+    """Return the samples at these positions of the batch that is being collated."""
     if _now.is_batch and hasattr(_now.indices, "__getitem__") and len(_now.indices) == batch_length:
         return _listed([_now.indices[position] for position in positions], "sample")
     return _listed(positions, "batch position")
 
 
 def _listed(indices: list[Any], noun: str) -> str:
-    more = f" and {len(indices) - _MOST_NAMED:,} more" * (len(indices) > _MOST_NAMED)
-    return f"{noun}{'s' * (len(indices) != 1)} {', '.join(map(_shown, indices[:_MOST_NAMED]))}{more}"
+    more = f" and {len(indices) - _MOST_NAMED:,} more" if len(indices) > _MOST_NAMED else ""
+    return f"{noun}{'' if len(indices) == 1 else 's'} {', '.join(map(_shown, indices[:_MOST_NAMED]))}{more}"
 
 
 def _shown(index: Any) -> str:
-    text = repr(index.tolist() if hasattr(index, "tolist") else index)
-    return text if len(text) <= 80 else text[:77] + "..."
+    return shortened(repr(index.tolist() if hasattr(index, "tolist") else index), _LONGEST_INDEX)

@@ -55,7 +55,7 @@ class WorkerFailure(ExceptionWrapper):
         return cls((None, NbSafeError(str(message)), None), "")
 
     def exception(self) -> BaseException:
-        """In the kernel: make the error again."""
+        """Make the error again, in the kernel."""
         message = "\n".join(filter(None, [self.exc_msg, self.where]))
         error = self._with_message(message) or self._with_a_note() or self._of_a_subclass(message)
         for note in self._notes:
@@ -75,7 +75,7 @@ class WorkerFailure(ExceptionWrapper):
         return error  # type: ignore[no-any-return]
 
     def _with_message(self, message: str) -> BaseException | None:
-        """Without its `__init__`, which may want other arguments than a message."""
+        """Make the error with this message, and without its `__init__`, which may want other arguments."""
         with contextlib.suppress(Exception):
             error = self._restored(self.exc_type.__new__(self.exc_type))
             error.args = (KeyErrorMessage(message) if isinstance(error, KeyError) else message,)
@@ -84,7 +84,7 @@ class WorkerFailure(ExceptionWrapper):
         return None
 
     def _with_a_note(self) -> BaseException | None:
-        """For a class with its own `__str__`, which has no room for the sample."""
+        """Make the error from its own arguments, with the sample in a note. That suits a class with a `__str__`."""
         with contextlib.suppress(Exception):
             arguments = pickle.loads(self._original or b"")
             try:
@@ -98,6 +98,7 @@ class WorkerFailure(ExceptionWrapper):
         return None
 
     def _of_a_subclass(self, message: str) -> BaseException:
+        """Make the error as an instance of a subclass that shows this message."""
         try:
             cls: Any = type(self.exc_type.__name__, (self.exc_type,), {"__str__": lambda _: message})
             return self._restored(cls.__new__(cls))

@@ -47,6 +47,8 @@ class Described:
 
 @dataclass
 class _Variable:
+    """A variable on its way to the kernel: its pickle if it has one, and else its `repr` and attributes."""
+
     text: str
     pickled: bytes | None
     attributes: dict[str, _Variable]
@@ -58,6 +60,8 @@ class _Variable:
 
 
 class _Bounded(io.BytesIO):
+    """A buffer that refuses to grow beyond the largest value."""
+
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > _LARGEST_VALUE:
             raise OverflowError
@@ -79,6 +83,8 @@ class _Copier(BatchPickler):
 
 
 class _Frame(NamedTuple):
+    """One frame of a worker's stack."""
+
     file: str
     function: str
     module: str
@@ -147,7 +153,7 @@ class Frames:
         )
 
     def traceback(self) -> types.TracebackType | None:
-        """In the kernel: make the traceback again."""
+        """Make the traceback again, in the kernel."""
         chain = None
         for frame in self._frames:
             chain = frame.made_again(chain)

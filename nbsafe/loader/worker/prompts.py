@@ -20,6 +20,8 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 @dataclass
 class Answer:
+    """What the user typed at a worker's prompt."""
+
     line: str
 
 

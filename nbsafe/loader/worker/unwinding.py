@@ -27,7 +27,10 @@ class Unwinding:
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
-        """A worker that is half set up must not serve, so this is interrupted only once the epoch has been given up."""
+        """Mark a block that the stop button may end only once the epoch has been given up.
+
+        A worker that is half set up must not serve.
+        """
         self._stage = "setting up"
         try:
             yield

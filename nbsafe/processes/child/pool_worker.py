@@ -41,7 +41,7 @@ def run(
 
 
 def task_in(message: bytes) -> tuple[int, int]:
-    """The job and the number of a task or a result that cannot be loaded.
+    """Return the job and the number of a task or a result that cannot be loaded.
 
     They are the first two numbers in its pickle.
     """
@@ -50,6 +50,8 @@ def task_in(message: bytes) -> tuple[int, int]:
 
 
 class _Tasks:
+    """Takes the place of a pool's task queue. It notes the task in hand, and fails one that cannot be loaded."""
+
     def __init__(self, queue: Any, results: Any, note: Any, pickler: Any) -> None:
         self._queue, self._results, self._note, self._pickler = queue, results, note, pickler
         self._writer = queue._writer
@@ -72,6 +74,8 @@ class _Tasks:
 
 
 class _Results:
+    """Takes the place of a pool's result queue."""
+
     def __init__(self, queue: Any, note: Any, pickler: Any) -> None:
         self._queue, self._note, self._pickler, self._reader = queue, note, pickler, queue._reader
 

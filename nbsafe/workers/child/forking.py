@@ -38,6 +38,8 @@ _THREADS_THAT_MAY_BE_LOST = frozenset({"jemalloc_bg_thd"})
 if sys.platform != "win32":
 
     class Forker:
+        """Forks workers, and keeps track of whether that is still safe."""
+
         def __init__(self) -> None:
             # For each living worker, the pipe on which the kernel hears of its end.
             self._reports: dict[int, int] = {}
@@ -56,12 +58,17 @@ if sys.platform != "win32":
 
         @contextlib.contextmanager
         def watching(self) -> Iterator[None]:
-            """For a block that imports, while its new objects are not frozen yet."""
+            """Watch a block that imports, for unseeded generators, threads and descriptors.
+
+            Its new objects must not be frozen yet.
+            """
             patches, seed, before = Patches(), random.Random.seed, dict(descriptors.open_descriptors())
 
             def seed_and_note(generator: Any, a: Any = None, *args: Any, **options: Any) -> None:
                 with contextlib.suppress(TypeError):  # a subclass that cannot be hashed
-                    (self._unseeded.add if a is None else self._unseeded.discard)(generator)
+                    self._unseeded.discard(generator)
+                    if a is None:
+                        self._unseeded.add(generator)
                 seed(generator, a, *args, **options)
 
             def draw_and_note(size: int) -> bytes:
@@ -81,7 +88,7 @@ if sys.platform != "win32":
             self._is_fit &= all(map(_may_be_shared, opened)) and not _has_threads()
 
         def fork(self, passed: list[int]) -> list[int] | None:
-            """In the new worker, returns its line, lifeline and journal. In the template, returns None."""
+            """Fork a worker. There it returns the line, lifeline and journal, and in the template None."""
             *workers_own, reports = passed
             if not self._is_fit:
                 _close(*passed)
@@ -132,12 +139,13 @@ def _other_threads() -> set[str]:
     names = set()
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # it has just ended
-            names.update([(task / "comm").read_text().strip()] * (task.name != str(os.getpid())))
+            if task.name != str(os.getpid()):
+                names.add((task / "comm").read_text().strip())
     return names
 
 
 def _may_be_shared(descriptor: int) -> bool:
-    """Workers would share a file's position, a socket's messages or a GPU's context. These have none of that."""
+    """Whether a descriptor has no position, messages or GPU context, which forked workers would share."""
     is_device = stat.S_ISCHR(os.fstat(descriptor).st_mode)
     return is_device and descriptors.path_of(descriptor) in ("/dev/null", "/dev/urandom", "/dev/random")
 

@@ -112,7 +112,7 @@ class Inspector:
         )
 
     def _watch(self, patches: Patches) -> None:
-        """From now on, note imports, the variables that they read, and on Windows new processes."""
+        """Note, from now on, imports, the variables that they read, and on Windows new processes."""
         read_variable = type(os.environ).__getitem__
 
         def read_and_note(environment: Any, name: str) -> Any:

@@ -24,7 +24,7 @@ class Output:
     """Redirects a child's output to its journal, until `patches` is undone."""
 
     def __init__(self, descriptor: int, patches: Patches, *, whole_lines: bool, is_forked: bool = False) -> None:
-        """With `whole_lines`, a flush sends no part of a line, so that several workers' lines do not mix."""
+        """Redirect now. With `whole_lines` a flush sends no part of a line, so that workers' lines do not mix."""
         self._descriptor = descriptor
         self._inherited_handlers: set[logging.Handler] | None = None
         # A forked child has the kernel's own handlers and streams. Only Jupyter's stream is replaced there, whose

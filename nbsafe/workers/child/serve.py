@@ -64,7 +64,7 @@ class _Ahead:
             tables.keep_only(*details)
 
     def _take_on(self, modules: list[str], surroundings: Surroundings, removed: set[str]) -> list[str]:
-        """A library may look for its settings in the environment or the folder as it is imported."""
+        """Take on the kernel's environment and folder, where a library may look for settings as it is imported."""
         first = self._first_environment
         surroundings.environment = {name: first[name] for name in first.keys() - removed} | surroundings.environment
         with contextlib.suppress(OSError):
@@ -76,7 +76,7 @@ class _Ahead:
 if sys.platform != "win32":
 
     def _serve_as_template(ahead: _Ahead, handle: int, lifeline: int) -> tuple[int, int, str]:
-        """It returns only in a forked worker, with that one's line, lifeline and folder."""
+        """Import and fork on request. It returns only in a forked worker, with its line, lifeline and folder."""
         life.arm_last_resort(lifeline)
         line, forker = channel.open_end(handle), forking.Forker()
         while True:
