@@ -205,10 +205,11 @@ def _state_of(value: Any) -> list[tuple[str, Any]]:
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:  # an open file, a lock and the like
-        reduced = None, (), introspect.instance_dict(value)
+        reduced = [None, (), introspect.instance_dict(value)]
     if isinstance(reduced, str):
         return [("", reduced.rpartition(".")[2]), ("", introspect.instance_dict(value).get("__wrapped__"))]
-    arguments, state, *items = (*reduced[1:], None)
+    given: list[Any] = [*reduced[1:], None]
+    arguments, state, *items = given
     parts = [("", arguments), *(("", list(each)) for each in filter(None, items[:2]))]
     if not isinstance(state, dict):
         return [*parts, ("", state)]
