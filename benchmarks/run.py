@@ -79,14 +79,14 @@ def in_turns(runs: int, contenders: list[str], take: Callable[[Any], list[float]
     return [list(map(statistics.median, zip(*figures, strict=True))) for figures in found.values()]
 
 
-def goals(wanted: argparse.Namespace) -> None:
+def under_spawn(wanted: argparse.Namespace) -> None:
     """Each ratio's two sides take turns, so that a busy machine slows both."""
-    table("measure", "nbsafe", "beside", "which takes", "ratio", "goal")
+    table("measure", "nbsafe", "beside", "which takes", "ratio")
 
-    def compare(measures: dict[str, float], contenders: list[str], runs: int, take: Any, **options: Any) -> None:
+    def compare(labels: list[str], contenders: list[str], runs: int, take: Any, **options: Any) -> None:
         ours, theirs = in_turns(runs, contenders, take, **options)
-        for (label, goal), our, their in zip(measures.items(), ours, theirs, strict=True):
-            row(label, our, contenders[1], their, our / their, goal or "")
+        for label, our, their in zip(labels, ours, theirs, strict=True):
+            row(label, our, contenders[1], their, our / their)
 
     def run_all(kernel: Any) -> list[float]:
         start = time.perf_counter()
@@ -115,18 +115,13 @@ def goals(wanted: argparse.Namespace) -> None:
         return [measure(kernel, "gigabytes")]
 
     forked, spawned = ["nbsafe", "fork"], ["nbsafe, spawning", "spawn"]
-    compare({"Run All, s": 1.3}, forked, 7, run_all, is_bare=True)
-    compare({"Run All where workers are spawned, s": 0.7}, spawned, 5, run_all, is_bare=True)
-    compare({"10 training epochs, s": 1.05}, forked, 3, train)
-    for data, speed, memory in (
-        ("tiny", 0.5, 1.5),
-        ("1 GB array", 0, 2),
-        ("1.28 M tuples", 0, 2.5),
-        ("1.28 M dicts", 5, 0),
-    ):
-        compare({f"{data}: later epoch, ms": speed, f"{data}: memory, GB": memory}, forked, 1, epochs(data))
-    compare({"tiny, with transformers and pandas: later epoch, ms": 0.5}, forked, 1, among_libraries)
-    compare({"four loaders at once on the array: memory, GB": 0}, forked, 1, four_loaders)
+    compare(["Run All, s"], forked, 7, run_all, is_bare=True)
+    compare(["Run All where workers are spawned, s"], spawned, 5, run_all, is_bare=True)
+    compare(["10 training epochs, s"], forked, 3, train)
+    for data in ("tiny", "1 GB array", "1.28 M tuples", "1.28 M dicts"):
+        compare([f"{data}: later epoch, ms", f"{data}: memory, GB"], forked, 1, epochs(data))
+    compare(["tiny, with transformers and pandas: later epoch, ms"], forked, 1, among_libraries)
+    compare(["four loaders at once on the array: memory, GB"], forked, 1, four_loaders)
 
 
 def startup(wanted: argparse.Namespace) -> None:
@@ -194,6 +189,17 @@ def throughput(wanted: argparse.Namespace) -> None:
             row(name, *medians, medians[0] / medians[1])
 
 
+def scan(wanted: argparse.Namespace) -> None:
+    """What `nbsafe.scan` takes beside an epoch of the same loader, in turns."""
+    table("scan, s", "epoch, s", "ratio")
+    with notebook("nbsafe") as kernel:
+        kernel.run(workloads.IMAGES, "import nbsafe, timeit", "loader = DataLoader(images, 32, num_workers=4)")
+        works = ["lambda: nbsafe.scan(loader)", "lambda: sum(1 for batch in loader)"] * 8
+        times = [measure(kernel, f"timeit.timeit({work}, number=1)") for work in works][2:]
+        scanning, epoch = statistics.median(times[::2]), statistics.median(times[1::2])
+        row(scanning, epoch, scanning / epoch)
+
+
 def training(wanted: argparse.Namespace) -> None:
     table("contender", "10 epochs, s")
     for label, contender, workers in [("num_workers=0", "fork", 0), *((name, name, 4) for name in wanted.only)]:
@@ -257,7 +263,19 @@ def cells(wanted: argparse.Namespace) -> None:
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
     section.__name__: section
-    for section in (goals, startup, under_fork, readiness, scaling, throughput, training, retirements, overheads, cells)
+    for section in (
+        under_spawn,
+        scan,
+        startup,
+        under_fork,
+        readiness,
+        scaling,
+        throughput,
+        training,
+        retirements,
+        overheads,
+        cells,
+    )
 }
 
 

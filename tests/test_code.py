@@ -56,7 +56,9 @@ CODE = {
             X = enum.auto()
             Y = enum.auto()
         Level = enum.IntEnum("Level", "LOW HIGH")
-        def sample(i): return Split("test").short(), list(Split)[i % 2], Flip(i), Level(1 + i % 2)
+        import datetime
+        class Day(datetime.date, enum.Enum): FIRST = 2020, 1, 2
+        def sample(i): return Split("test").short(), list(Split)[i % 2], Flip(i), Level(1 + i % 2), Day.FIRST.day
     """,
     "abstract and generic classes": """
         import abc, typing

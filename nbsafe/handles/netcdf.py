@@ -36,6 +36,7 @@ def _variables(group: Any) -> Iterator[Any]:
 
 
 def _source(root: Any, kind: str) -> tuple[str, Located | str]:
+    """Return a dataset's description, and its file or URL. Refuse one that is writable or in memory."""
     path = root.filepath()
     what = f"netCDF4 {kind} {descriptors.shown(path)}"
     if "://" in path:
@@ -97,7 +98,7 @@ def _look_up(group: Any, table: str, name: str) -> Any:
 def _plan_many_files(dataset: Any) -> Reopening:
     """Say how to open an MFDataset again.
 
-    It is plain Python around one dataset a file, but takes every attribute for a netCDF one.
+    It is plain Python around one dataset a file. Its attribute hooks go to netCDF, so its `__dict__` is used directly.
     """
     attributes = instance_dict(dataset)
     if not all(part.isopen() for part in attributes["_cdf"]):
@@ -112,7 +113,7 @@ def _plan_wrapper(wrapper: Any) -> Reopening:
 
 def _plan_joined_variable(variable: Any) -> Reopening:
     planned = _plan_many_files(instance_dict(variable)["_dset"])
-    if not planned.what:
+    if not planned.what:  # It is closed.
         return planned
     return Reopening(planned.what.replace("files,", "variable in files,"), _plan_wrapper(variable).reduce)
 

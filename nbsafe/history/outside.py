@@ -1,6 +1,7 @@
 """What a statement sets outside the notebook's names: the import path, the environment, and libraries' settings.
 
-The import path and each library's settings are recorded as if they were names, in angle brackets.
+The import path and each library's settings are recorded as if they were names, in angle brackets, as the shared random
+generators are.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ IMPORT_PATH = "<sys.path>"
 # What a cell sets in these is about the notebook's own process.
 _NO_SETTINGS = frozenset({"sys", "os", "warnings", "logging", "matplotlib", "IPython", "nbsafe", "multiprocessing", ""})
 # Most bare calls into the standard library, torch and numpy set nothing, such as `gc.collect()`.
-_SETTER = re.compile(r"set|use_|register|limit|enable|disable")
+_SETTER = re.compile(r"(?<!re)set|use_|register|limit|enable|disable")
 
 
 def library_of(name: str) -> str:
@@ -37,7 +38,7 @@ def library_of(name: str) -> str:
 
 
 def library_called(statement: Statement) -> str:
-    """Return the library whose settings a statement may change by being nothing but a call into it."""
+    """Return the package that a statement calls, if it is a bare call like `cv2.setNumThreads(0)`."""
     if statement.bare_call is None or (package := library_of(root_name(statement.bare_call))) in _NO_SETTINGS:
         return ""
     return package if package not in libraries.FOUNDATIONS or _SETTER.search(last_name(statement.bare_call)) else ""
@@ -55,12 +56,16 @@ class Surroundings:
         self._path, self._environment = list(sys.path), dict(instance_dict(os.environ)["_data"])
 
     def add_changes(self, step: Step, *, has_shown: bool) -> None:
+        """Record on a step what it has changed of these, and of libraries' settings. `has_shown`: it gave output."""
         if (now := instance_dict(os.environ)["_data"]) != self._environment:
             recorder.variables_set.update(os.fsdecode(name) for name, _ in now.items() - self._environment.items())
+        # As a setting, a step that cannot be repeated would cost every user of that library its place in a sidecar.
+        # Seeds and imports are recorded in their own ways.
         is_random = any(name.startswith("<") for name in step.binds | step.edits)
         if step.flaw or flaw_of(step.needs) or is_random or step.statement.kind == "import":
             return
         packages = set(map(library_of, step.statement.stored)) - _NO_SETTINGS
+        # A call that edits, reads or shows something was run for that, and not to set anything.
         if (called := library_called(step.statement)) and not (step.edits or step.reads_input or has_shown):
             packages.add(called)
             _note_if_compiled(step.statement, called)

@@ -38,9 +38,9 @@ _EMPTY = b""
 class Source:
     """What a module's text says. A worker imports the same text, though the file has been edited since."""
 
-    code: set[tuple[Any, ...]] = field(default_factory=set)
+    signatures: set[tuple[Any, ...]] = field(default_factory=set)
     imported: set[str] = field(default_factory=set)
-    imported_at_once: set[str] = field(default_factory=set)
+    imported_at_top: set[str] = field(default_factory=set)
     # The names that its statements bind whenever it is imported, and those that they may bind.
     always_bound: set[str] = field(default_factory=set)
     bound: set[str] = field(default_factory=set)
@@ -48,7 +48,7 @@ class Source:
 
     def contains(self, code: types.CodeType) -> bool:
         if code not in self._verdicts:
-            self._verdicts[code] = (code.co_name, introspect.code_signature(code)) in self.code
+            self._verdicts[code] = (code.co_name, introspect.code_signature(code)) in self.signatures
         return self._verdicts[code]
 
 
@@ -67,8 +67,8 @@ def _read(known: origins.ModuleText, package: str) -> Source:
     except (SyntaxError, ValueError):
         return source  # The worker's import will say what is wrong.
     source.imported = {name for node in ast.walk(tree) for name in _imported_by(node, package)}
-    source.imported_at_once = {name for node in tree.body for name in _imported_by(node, package)}
-    source.code = {(part.co_name, introspect.code_signature(part)) for part in introspect.code_objects(code)}
+    source.imported_at_top = {name for node in tree.body for name in _imported_by(node, package)}
+    source.signatures = {(part.co_name, introspect.code_signature(part)) for part in introspect.code_objects(code)}
     source.always_bound = {name for node in tree.body if is_simple(node) for name in bound_names(node)}
     source.bound = {name for node in tree.body for name in bound_names(node)}
     return source
@@ -105,7 +105,8 @@ def needed_with(names: Iterable[str]) -> list[str]:
 def _is_own(name: str) -> bool:
     """Whether a module is to be treated as the user's.
 
-    A large package counts as a library, and so is imported ahead, only while no import of it could do harm.
+    A large package counts as a library, and so is imported ahead. Once an import of it could do harm, it is noted as
+    the user's for good.
     """
     package = name.partition(".")[0]
     if not origins.is_own_module(name) and modules.is_editable(name) and not is_safe_to_import(package):
@@ -115,7 +116,7 @@ def _is_own(name: str) -> bool:
 
 def with_their_imports(names: set[str]) -> list[str]:
     """Add to these modules those that the user's own among them are sure to import, for an idle worker to import."""
-    return sorted(names.union(*(source_of(name).imported_at_once for name in needed_with(names))))
+    return sorted(names.union(*(source_of(name).imported_at_top for name in needed_with(names))))
 
 
 def is_safe_to_import(name: str) -> bool:
@@ -146,7 +147,7 @@ class Found(NamedTuple):
     file: str
     # None unless it is a package.
     folders: list[str] | None
-    # None if the file still has the text that the kernel imported.
+    # None if the file still has the text that the kernel imported, and empty if the module is copied.
     text: bytes | None = None
     harm: str = ""
 
@@ -164,7 +165,7 @@ def files(copied: Iterable[str] = ()) -> dict[str, Found]:
 
 
 def libraries_off_the_path(packages: Iterable[str]) -> dict[str, Found]:
-    """Return those that the path may not lead to again: a clone in the working folder, or what `torch.hub` imported.
+    """Return the packages that a worker may not find on its path, such as a clone or what `torch.hub` imported.
 
     The user's harmful modules are listed too, so that the `Finder` stops a library that would import one.
     """
@@ -193,7 +194,7 @@ class Finder:
             return None
         file, folders, text, harm = self._known[name]
         if harm and text != _EMPTY:
-            # Code would take an ImportError for a missing option, and go on with other data.
+            # Code would take an ImportError for a missing optional package, and go on with other data.
             raise NbSafeError(
                 f"A worker does not import {name}, since {harm}.\n"
                 f"Fix: write `import {name}` in the function that needs it, and workers get the notebook's copy."

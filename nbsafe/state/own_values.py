@@ -22,8 +22,9 @@ _MADE_WITH_A_CLASS = ("_abc_impl", "_field_defaults")
 
 
 def whole(name: str, wanted: Collection[str]) -> list[Edit]:
-    """Return an edit for each name of a module that is copied, with what may load other code or data last.
+    """Return an edit for each name of a module that is copied.
 
+    Plain values and modules come first, then definitions from files, and then the rest, whose loading may need those.
     A package holds all of its parts that the kernel imported. Only the `wanted` ones come along.
     """
     module = sys.modules[name]
@@ -33,14 +34,16 @@ def whole(name: str, wanted: Collection[str]) -> list[Edit]:
             return other in wanted
         return key not in _OF_THE_IMPORT and not key.startswith(("__annotat", "__warningregistry"))
 
-    def turn(edit: Edit) -> int:
+    def load_order(edit: Edit) -> int:
         (value,) = edit.value.values()
         if edges.is_plain(value) or is_a(value, types.ModuleType):
             return 0
         return 1 if introspect.is_definition(value) and not origins.is_notebook_code(value) else 2
 
     entries = list(vars(module).items())
-    return sorted((Edit("put", Place(name), {key: value}) for key, value in entries if is_sent(key, value)), key=turn)
+    return sorted(
+        (Edit("put", Place(name), {key: value}) for key, value in entries if is_sent(key, value)), key=load_order
+    )
 
 
 class Differences:
@@ -49,8 +52,8 @@ class Differences:
     def __init__(self, name: str) -> None:
         self._module, self._source = sys.modules[name], own_modules.source_of(name)
         libraries = [modules.loaded(other) for other in self._source.imported if not origins.is_own_module(other)]
-        self._borrowed = {id(value) for library in libraries for value in list(instance_dict(library).values())}
-        # Each with whether the import makes no such value.
+        self._library_globals = {id(value) for library in libraries for value in list(instance_dict(library).values())}
+        # Each edit, with True if a fresh import would lack its value.
         self.edits: dict[Edit, bool] = {}
         self._add_all(Place(name), vars(self._module))
         if deleted := self._source.always_bound - vars(self._module).keys() - {"*"}:
@@ -65,23 +68,30 @@ class Differences:
                 self._add(place, key, value)
 
     def _add(self, place: Place, key: str, value: Any) -> None:
-        is_global, put = not place.steps, Edit("put", place, {key: value})
+        """Add what a worker needs for one global, or for one member of a class."""
+        is_global = not place.steps
         # A `singledispatch` function keeps what was registered in a mapping proxy.
         registry = instance_dict(value).get("registry") if type(value) is types.FunctionType else None
         held = [value, *registry.values()] if type(registry) is types.MappingProxyType else [value]
-        is_new = edges.holds(held, self._is_new_code, 3) or (is_global and key not in self._source.bound)
-        code = introspect.functions_in(instance_dict(value).get("__wrapped__", value))
-        if code and (is_new or _has_entries(value)):
-            self.edits[put] = True
-        elif code and (not is_global or code[0].__name__ == key):
-            if self._is_from_the_file(value):
-                self.edits |= dict.fromkeys(_held_by(value, place / key), False)
-            elif is_global and not edges.holds(value, self._is_from_the_file, 2):
-                self.edits[put] = False
+        is_new = edges.holds(held, self._is_new_code) or (is_global and key not in self._source.bound)
+        functions = introspect.functions_in(instance_dict(value).get("__wrapped__", value))
+        if functions and (is_new or _is_a_filled_cache(value)):
+            self.edits[Edit("put", place, {key: value})] = True
+        # A function under another name than its own, as in `loader = read_png`, is a choice, and so counts as data.
+        elif functions and (not is_global or functions[0].__name__ == key):
+            self._add_old_function(place, key, value)
         elif (
             not key.startswith("__") and self._is_data(value) and (is_global or is_new or not _is_machinery(key, value))
         ):
-            self.edits[put] = is_new
+            self.edits[Edit("put", place, {key: value})] = is_new
+
+    def _add_old_function(self, place: Place, key: str, function: Any) -> None:
+        """Add what is needed for a function that the import also makes. Of the file's own, that is only its data."""
+        if self._is_from_the_file(function):
+            self.edits |= dict.fromkeys(_held_by(function, place / key), False)
+        # A decorator's wrapper around the file's code is made again by the import, and a class keeps its methods.
+        elif not place.steps and not edges.holds(function, self._is_from_the_file, depth=2):
+            self.edits[Edit("put", place, {key: function})] = False
 
     def _is_from_the_file(self, code: Any) -> bool:
         is_here = type(code) is types.FunctionType and code.__globals__ is vars(self._module)
@@ -95,10 +105,11 @@ class Differences:
     def _is_data(self, value: Any) -> bool:
         """Whether a value must be sent.
 
-        An object of the process, or one known by its identity, comes from the import.
+        A worker's own import makes those that belong to a process, and those that are known by identity, such as
+        a sentinel `object()` or a library's global.
         """
         is_closed_file = is_a(value, (io.FileIO, io.BufferedWriter, io.TextIOWrapper)) and value.closed
-        is_a_librarys = id(value) in self._borrowed and not introspect.is_scalar(value) and not callable(value)
+        is_a_librarys = id(value) in self._library_globals and not introspect.is_scalar(value) and not callable(value)
         return not (
             is_closed_file
             or is_a_librarys
@@ -126,6 +137,6 @@ def _held_by(function: types.FunctionType, place: Place) -> Iterator[Edit]:
             yield Edit("put", place / "__closure__" / Item(position), held)
 
 
-def _has_entries(value: Any) -> bool:
+def _is_a_filled_cache(value: Any) -> bool:
     is_cache = type(value) is functools._lru_cache_wrapper and origins.is_users_code(value.__wrapped__)
     return is_cache and bool(value.cache_info().currsize)

@@ -1,9 +1,12 @@
 """In a warm worker: put back what a job did to the libraries that stay imported.
 
 Everything is put back, since a global that is filled on first use may hold the training table when the next job
-wants the validation table. Two kinds of change stay. A library's threads, locks and event loops hold no data,
-and it would make new ones for every job. The private state of torch, numpy and the standard library stays for
-the reason that `libraries.py` gives.
+wants the validation table. These changes stay:
+
+- a library's threads, locks and event loops, which hold no data, and which it would make anew for every job;
+- a flag such as `_started` that is set together with one of those;
+- bookkeeping, the data of modules that describe the process, and the private state of torch, numpy and the standard
+  library, which has twins in C.
 """
 
 from __future__ import annotations
@@ -47,11 +50,13 @@ def _undo(snapshot: Snapshot, changes: list[Change]) -> list[object]:
 
 
 def _is_a_resource(change: Change) -> bool:
+    # For one entry, what was added is its value and then its key.
     added = change.added[:1] if change.key is not WHOLE else change.added
     return bool(added) and all(map(scope.is_resource, added))
 
 
 def _stays(change: Change) -> bool:
+    """Whether a change is of the last kind that stays. It never does if it holds the user's code."""
     is_private = any(type(step) is str and step.startswith("_") for step in change.place.steps)
     is_private_cache = is_private and scope.is_foundation(change.place.package)
     if not change.is_bookkeeping and not is_private_cache and scope.holds_data(change.place.module):

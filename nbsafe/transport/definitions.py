@@ -3,6 +3,9 @@
 A class is copied as it is now; its class statement is not run again. So no metaclass, `__init_subclass__`
 or `__set_name__` runs a second time, and whatever they did the first time comes with the copied dict.
 
+An object is made empty and then filled, since its parts may refer back to it. The filling is done by `Call`s in its
+state, which act as they are unpickled, so the state's setter is `nothing`.
+
 A function's globals are not a part of its state here: see `cell_globals.py`.
 """
 
@@ -53,13 +56,13 @@ def reduce_class(cls: type, stamp: int | None, last: object) -> Reduction:
     # Methods go first: a class attribute may be an instance, and loading that needs them.
     code = {name: value for name, value in members.items() if introspect.functions_in(value)}
     data = {name: value for name, value in members.items() if name not in code}
-    virtual = [ref() for ref in abc._get_dump(cls)[0]] if "_abc_impl" in entries else None  # type: ignore[attr-defined]
+    registered = [ref() for ref in abc._get_dump(cls)[0]] if "_abc_impl" in entries else None  # type: ignore[attr-defined]
     token = tokens.token_for(cls)
-    made = (token, type(cls), cls.__name__, cls.__bases__, given, virtual is not None)
+    made = (token, type(cls), cls.__name__, cls.__bases__, given, registered is not None)
     filling = (
         Call(_fill_class, cls, (token, "code"), stamp, code),
         Call(_fill_class, cls, (token, "data"), stamp, data),
-        Call(_finish_class, cls, token, list(members), virtual),
+        Call(_finish_class, cls, token, list(members), registered),
     )
     return _make_class, made, (filling, last), None, None, nothing
 
@@ -88,24 +91,30 @@ def reduce_cell(cell: types.CellType) -> Reduction:
 
 def reduce_enum_member(member: enum.Enum) -> Reduction:
     """Reduce a member of an enum that goes by value. Calling the class would need the members that it waits for."""
-    mixed_in: Any = next((base for base in (int, float, str, bytes, tuple) if isinstance(member, base)), None)
-    content = mixed_in.__getnewargs__(member) if mixed_in else ()
-    made = type(member), mixed_in or object, content, member._name_
+    base, content = _native_part(type(member)), ()
+    if hasattr(base, "__getnewargs__"):
+        content = base.__getnewargs__(member)
+    elif base.__reduce__ is not object.__reduce__:  # a date or a frozenset, for one
+        content = base.__reduce__(member)[1]
+    made = type(member), base, content, member._name_
     return _make_member, made, dict(vars(member)), None, None, _fill_member
 
 
 def set_global(name: str, value: object, stamp: int | None, namespace: dict[str, Any] | None = None) -> None:
-    """Set a global, by default the notebook's. The kernel's own are the true ones, and so are an initializer's."""
+    """Set a global, by default the notebook's. The kernel keeps its own, and a pool those that its initializer set."""
     if namespace is None:
         namespace = notebook.namespace
     if namespace is notebook.namespace and (notebook.is_kernel or name in receiver.current.initialized):
         return
-    if _is_news((id(namespace), name), stamp) or name not in namespace:
+    if _note_stamp((id(namespace), name), stamp) or name not in namespace:
         namespace[name] = value
 
 
-def _is_news(key: object, stamp: int | None) -> bool:
-    """Whether the sender has changed a value. A pool's tasks bring it again, and must not undo earlier tasks' work."""
+def _note_stamp(key: object, stamp: int | None) -> bool:
+    """Record a value's stamp, and return whether it differs from the last one. The first is no change.
+
+    Each of a pool's tasks brings the value again, and must not undo the work of earlier tasks.
+    """
     if stamp is None:
         return False
     earlier, receiver.current.stamps[key] = receiver.current.stamps.get(key, stamp), stamp
@@ -139,7 +148,7 @@ def _make_cell() -> types.CellType:
 
 
 def _make_class(
-    token: Token, metaclass: type, name: str, bases: tuple[type, ...], given: dict[str, Any], is_abstract: bool
+    token: Token, metaclass: type, name: str, bases: tuple[type, ...], given: dict[str, Any], uses_abcmeta: bool
 ) -> Any:
     if (existing := tokens.find(token)) is not None:
         return existing
@@ -148,14 +157,14 @@ def _make_class(
     with _without_subclass_hook(bases):
         cls = native.__new__(metaclass, name, bases, given)
     native.__init__(cls, name, bases, given)
-    if is_abstract:
+    if uses_abcmeta:
         abc._abc_init(cls)  # type: ignore[attr-defined]
     return tokens.remember(token, cls)
 
 
-def _native_part(metaclass: type) -> Any:
-    """Return a metaclass without its parts that are written in Python, which did their work in the kernel."""
-    return next(filter(introspect.is_compiled, mro(metaclass)))
+def _native_part(cls: type) -> Any:
+    """Return a class's nearest base that is written in C. Those in Python did their work in the kernel."""
+    return next(filter(introspect.is_compiled, mro(cls)))
 
 
 @contextlib.contextmanager
@@ -174,8 +183,9 @@ def _without_subclass_hook(bases: tuple[type, ...]) -> Iterator[None]:
 def _fill_class(cls: type, key: tuple[Token, str], stamp: int | None, members: dict[str, Any]) -> None:
     if tokens.is_ours(key[0]):
         return
-    is_changed, native = _is_news(key, stamp), _native_part(type(cls))
+    is_changed, native = _note_stamp(key, stamp), _native_part(type(cls))
     for name, value in members.items():
+        # `_abc_init` has put an empty set there.
         is_missing = name not in class_dict(cls) or name == "__abstractmethods__"
         # A structure's fields can be set only once.
         is_fixed = (id(cls), name) in receiver.current.initialized or (name == "_fields_" and not is_missing)
@@ -183,7 +193,7 @@ def _fill_class(cls: type, key: tuple[Token, str], stamp: int | None, members: d
             native.__setattr__(cls, name, value)
 
 
-def _finish_class(cls: type, token: Token, order: list[str], virtual: list[type] | None) -> None:
+def _finish_class(cls: type, token: Token, order: list[str], registered: list[type] | None) -> None:
     if tokens.is_ours(token):
         return
     # Code that goes through `vars(cls)`, to list a config's values or its steps, sees the same order.
@@ -193,8 +203,9 @@ def _finish_class(cls: type, token: Token, order: list[str], virtual: list[type]
             value = class_dict(cls)[name]
             native.__delattr__(cls, name)
             native.__setattr__(cls, name, value)
-    for subclass in filter(None, virtual or ()):
+    for subclass in filter(None, registered or ()):
         abc.ABCMeta.register(cls, subclass)  # type: ignore[arg-type]
+    # The class may name a sidecar that this process has not imported. Its names are then those of `__main__`.
     if (module := introspect.module_name(cls)) in notebook.sidecar_modules:
         sys.modules.setdefault(module, sys.modules["__main__"])
 

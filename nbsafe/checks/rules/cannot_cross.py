@@ -48,6 +48,6 @@ def check(subject: Subject) -> Iterator[Finding]:
     if subject.is_forked and not subject.is_asked_for:
         return
     for node, refusal in subject.obstacles:
-        # A lock made for fork is right under fork, and would be made for spawn wherever that is used.
+        # Forked workers inherit multiprocessing's locks, and under spawn the same code makes ones that can cross.
         if refusal.rule == NAME and not (subject.is_forked and kinds.belongs_to_multiprocessing(type(node.obj))):
             yield subject.refusal(node, refusal)

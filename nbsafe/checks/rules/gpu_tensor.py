@@ -52,11 +52,12 @@ def check(subject: Subject) -> Iterator[Finding]:
         else:
             outcome = refusal.reason if refusal else "Each worker takes its own share of the GPU's memory to use it."
         is_error = refusal is not None and not subject.is_forked and not node.is_guarded
-        fix = obstacles.GPU_FIX + (f" Here that is `{command}`." if (command := _moving(holder)) else "")
+        fix = obstacles.GPU_FIX + (f" Here that is `{command}`." if (command := _code_to_move(holder)) else "")
         yield Finding(NAME, "error" if is_error else "warning", holder.path, what, outcome, fix, place_of(holder))
 
 
-def _moving(node: Node) -> str:
+def _code_to_move(node: Node) -> str:
+    """Return a line that moves a tensor or model to the CPU, or nothing if no such line would be safe."""
     torch, parent = sys.modules["torch"], node.parent
     if parent and introspect.is_a(parent.obj, tuple):
         are_tensors = type(parent.obj) is tuple and all(introspect.is_a(each, torch.Tensor) for each in parent.obj)
@@ -65,5 +66,5 @@ def _moving(node: Node) -> str:
     it = fixes.expression_of(node)
     if introspect.is_a(node.obj, torch.Tensor):
         return it and f"{it} = {it}.cpu()"
-    # A model moves in place, and the notebook may be training this very one.
+    # A model moves in place, and the notebook may be training this very one. So it is copied, and a global is left.
     return f"{fixes.imports_for('copy')}{it} = copy.deepcopy({it}).cpu()" if it and node.step != "global" else ""

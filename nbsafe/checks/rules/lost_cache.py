@@ -53,13 +53,14 @@ from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import edges, kinds
+from nbsafe.graph.walk import Node
 from nbsafe.introspect import instance_dict, is_a
 from nbsafe.settings import settings
 from nbsafe.transport import obstacles
 
 NAME = "lost-cache"
 _MOST_WATCHED, _LONGEST_LIST = 32, 1_000_000
-_SHORTEST_TEXT = 64
+_SHORTEST_TEXT, _MOST_IN_A_RECORD = 64, 8
 
 
 def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
@@ -75,21 +76,26 @@ def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
     found = [
         (node.obj, Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node)))
         for node in subject.live_nodes()
-        if node.step in ("attribute", "member", "global") and not node.is_guarded and _may_be_a_cache(node.obj)
-        if node.step != "attribute" or (node.parent and origins.is_users_code(type(node.parent.obj)))
-        if not is_a(node.obj, (dict, list)) or node.label in subject.reach.live_words
-        if is_a(node.obj, dict) or not is_a(node.obj, list) or not node.obj or node.obj[-1] is None
+        if _may_be_a_cache(node, subject.reach.live_words)
     ]
     return [*found[:_MOST_WATCHED]]
 
 
-def _may_be_a_cache(obj: Any) -> bool:
+def _may_be_a_cache(node: Node, words_in_code: set[str]) -> bool:
+    obj = node.obj
+    is_own_attribute = node.step == "attribute" and node.parent and origins.is_users_code(type(node.parent.obj))
+    if node.is_guarded or not (is_own_attribute or node.step in ("member", "global")):
+        return False
     if type(obj) is functools._lru_cache_wrapper:
         return origins.is_notebook_code(obj.__wrapped__) and obj.cache_info().maxsize is None
-    return is_a(obj, (dict, list)) and edges.contents(obj, 1)[1] <= _LONGEST_LIST
+    if not is_a(obj, (dict, list)) or node.label not in words_in_code or edges.contents(obj, 1)[1] > _LONGEST_LIST:
+        return False
+    # A list that is to be filled is empty, or was made as `[None] * n`.
+    return is_a(obj, dict) or not obj or obj[-1] is None
 
 
 def size_of(cache: Any) -> int:
+    """Return how many entries would be lost with a cache."""
     if is_a(cache, dict):
         return dict.__len__(cache)
     if is_a(cache, list):
@@ -100,18 +106,20 @@ def size_of(cache: Any) -> int:
 
 def was_filled(cache: Any, size_before: int) -> bool:
     """Whether a worker has put data into a cache. It asks after its last batch."""
-    if size_of(cache) < size_before + 2:
+    if size_of(cache) < size_before + 2:  # One new entry is set-up on first use.
         return False
     if not is_a(cache, (dict, list)):
         return True
-    latest = next(item for item in reversed(dict.values(cache) if is_a(cache, dict) else cache) if item is not None)
+    items = dict.values(cache) if is_a(cache, dict) else cache
+    latest = next((item for item in reversed(items) if item is not None), None)
     return edges.holds([latest], _is_data, 3) and not edges.holds(latest, _is_a_handle, 1)
 
 
 def _is_data(value: Any) -> bool:
+    """Whether a value is large enough to be worth caching."""
     if introspect.is_exactly(value, list, tuple, dict):
-        items = list(itertools.islice(value.values() if type(value) is dict else value, _SHORTEST_TEXT))
-        return len(items) > 8 or any(
+        items = list(itertools.islice(value.values() if type(value) is dict else value, _MOST_IN_A_RECORD + 1))
+        return len(items) > _MOST_IN_A_RECORD or any(
             introspect.is_exactly(item, str, bytes) and len(item) >= _SHORTEST_TEXT for item in items
         )
     return not is_a(value, type) and introspect.package_name(value) != "builtins" and not kinds.is_a_value(value)
