@@ -73,7 +73,7 @@ class _Reporter:
 
     def tell(self, report: Report) -> None:
         """Show what is new in a report. What nbsafe has mended takes one line."""
-        news = [each for each in report if not is_ignored(each) and self.is_first_time(_key(each, report.name))]
+        news = [each for each in report if not is_ignored(each) and self.is_first_time(*_keys(each, report.name))]
         if problems := [each for each in news if each.severity != "repair"]:
             self.show(Report(report.name, problems))
         # A child process has only the kernel's repairs to tell again.
@@ -82,23 +82,24 @@ class _Reporter:
             more = f" and {len(mended) - _MOST_NAMED} more" if len(mended) > _MOST_NAMED else ""
             self.show(Page(f"taken care of in {report.name}: {', '.join(mended[:_MOST_NAMED])}{more}"))
 
-    def is_first_time(self, key: tuple[object, ...]) -> bool:
-        is_new = key not in self._told
-        self._told.add(key)
+    def is_first_time(self, *keys: tuple[object, ...]) -> bool:
+        """Note these keys, and return whether all were new."""
+        is_new = self._told.isdisjoint(keys)
+        self._told.update(keys)
         return is_new
 
     def forget(self) -> None:
         self._told.clear()
 
 
-def _key(finding: Finding, loader: str) -> tuple[object, ...]:
+def _keys(finding: Finding, loader: str) -> list[tuple[object, ...]]:
     """Return what a finding shares with those that would only repeat it."""
     if finding.severity == "warning" and finding.rule not in _DATA_IS_RIGHT:
-        return finding.rule, finding.path, loader, len(notebook.cells)
+        return [(finding.rule, finding.path, loader, len(notebook.cells))]
     # A cell that is run again has a new number, and the same text.
     numbers = set(map(int, re.findall(r"^cell (\d+)", finding.place)))
-    text = next((cell.source for cell in notebook.cells if cell.number in numbers), finding.place)
-    return finding.rule, finding.path, finding.what, text
+    texts = [cell.source for cell in notebook.cells if cell.number in numbers][-1:]
+    return [(finding.rule, finding.path, finding.what, where) for where in (finding.place, *texts)]
 
 
 reporter = _Reporter()

@@ -224,7 +224,8 @@ class Kernel:
         self.silently(IMPORTS)
         self.silently(HELPERS)
         if self.is_like_macos:
-            self.silently("torch.multiprocessing.set_sharing_strategy('file_system')")
+            # It is the platform's default there. As a plain call it would count as a setting of the notebook's.
+            self.silently("__import__('torch').multiprocessing.set_sharing_strategy('file_system')")
         return self
 
     def children(self):

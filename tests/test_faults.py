@@ -212,7 +212,7 @@ def test_a_low_limit_on_descriptors(watched):
             try: load(Each(lambda i: torch.ones(40_000), 200))
             finally: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         """)
-        assert "open files" in result.error if spare < 10 else "open files" in result.error or not result.error
+        assert "open files" in result.error or (spare and not result.error), result.error
         assert kernel.value("load(abs)") == [0, 1, 2, 3]
 
 

@@ -1,5 +1,7 @@
 """Errors, prompts and pictures from workers, and `scan` and `profile`."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.core
@@ -20,9 +22,7 @@ def test_an_error_has_the_users_frames_and_variables(nb):
     result = nb.execute("list(DataLoader(split, 2, num_workers=1))")
     assert result.error.endswith("on sample 1 (index 2 of its Rows, 2.png).\nTo load it: split[1]")
     assert "ValueError" in result.text and "nbsafe" not in result.text.replace("my 笔记", "")
-    assert '-> 7         except ValueError: return {"cat": 0}[name]' in result.text.replace(
-        "7 except", "7         except"
-    )
+    assert re.search(r"-> 7 +except ValueError: return", result.text)
     shown = nb.execute(
         "%debug", types=["p name, weights, lazy, self.files, self.pixels.size", "p self.pixels", "q"]
     ).text
@@ -102,6 +102,21 @@ def test_scan_accepts_what_the_collate_function_pads(spawn):
     assert spawn.value("len(nbsafe.scan(DataLoader(rows, 4)).problems)") == 19
 
 
+def test_scan_loads_samples_as_the_loader_would(spawn):
+    spawn.run("""
+        class Many(Dataset):
+            def __len__(self): return 9
+            def __getitems__(self, indices): return [1 / (i - 7) for i in indices]
+        def bad(*args, **options): return [p.index for p in nbsafe.scan(DataLoader(*args, **options)).problems]
+    """)
+    assert spawn.value("bad(Many(), 4)") == [7]
+    assert spawn.value("bad(Each(lambda ids: [1 / (i - 2) for i in ids]), None, sampler=[[0, 1], [2, 3]])") == [2]
+    assert spawn.value("bad([{'name': None if i == 3 else 'x'} for i in range(9)], 4)") == [3]
+    # All that the second worker sees at first is of the rarer shape.
+    assert spawn.value("bad([torch.ones(1 + (16 <= i < 32)) for i in range(99)], 4, num_workers=2)") == [*range(16, 32)]
+    assert "keys such as 'cat'" in spawn.fails("bad({'cat': 1}, sampler=['cat'])")
+
+
 def test_scan_of_a_stream_and_an_interrupted_one(spawn):
     spawn.run("class Stream(IterableDataset):\n    def __iter__(self): return (1 / (20 - n) for n in range(30))")
     assert spawn.value("[p.index for p in nbsafe.scan(Stream()).problems]") == [20]
@@ -113,7 +128,9 @@ def test_scan_of_a_stream_and_an_interrupted_one(spawn):
 def test_profile_names_the_steps(nb):
     nb.run("""
         class Slow:
-            def __call__(self, x): return time.sleep(0.03) or x
+            def __init__(self): self.by_target = {"image": self.apply}
+            def apply(self, x): return time.sleep(0.03) or x
+            def __call__(self, x): return self.by_target["image"](x)
         def quick(x): return x
         class Piped(Dataset):
             def __init__(self): self.steps = [quick, Slow()]

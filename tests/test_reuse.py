@@ -97,6 +97,8 @@ def test_the_same_processes_serve_every_loader(new_kernel):
     kernel.run("%nbsafe stop", "loader = DataLoader(range(2), num_workers=2)")
     assert wait_until(lambda: len(kernel.workers()) == 2)
     warm = {worker.pid for worker in kernel.workers()}
+    kernel.run("loader = DataLoader(range(3), num_workers=2)", "del loader")
+    assert len(kernel.workers()) == 2, "a loader that replaces another needs no workers of its own"
     assert kernel.value(PIDS) == warm == kernel.value(PIDS)
     assert kernel.value("__import__('multiprocessing').active_children()") == []
     assert kernel.value("len(set(load(lambda i: __import__('multiprocessing').current_process().name)))") == 2

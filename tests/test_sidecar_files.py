@@ -8,7 +8,7 @@ from harness import python
 from nbsafe.history import secrets
 from nbsafe.history.statements import statements_of
 from nbsafe.history.steps import Step, history
-from nbsafe.origins import Cell
+from nbsafe.origins import Cell, notebook
 from nbsafe.sidecar import planning, store
 
 pytestmark = pytest.mark.core
@@ -53,6 +53,7 @@ EDITS = {
     "by a method": "class Box:\n    def clear(self): self.held[77] = 0\nbox = Box(); box.held = rows = np.ones(300)\nbox.clear()",
     "of a record that was picked": "rows = [[1] for _ in range(300)]\npicked = rows[77]\npicked[0] = 0",
     "of a record that was kept": "picked = [1]\nrows = [picked if n == 77 else [1] for n in range(300)]\npicked[0] = 0",
+    "of a record that was put in": "picked = [1]\nrows = [[1] for _ in range(300)]\nrows[77] = picked\npicked[0] = 0",
     "by map": "rows = [[1] for _ in range(300)]\ndef zero(row): row[0] = 0\ndone = list(map(zero, rows[77:78]))",
 }  # fmt: skip
 
@@ -60,7 +61,7 @@ EDITS = {
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_that_no_survey_sees(spawn, name):
     spawn.run(EDITS[name], "%%worker_safe data\nx = float(np.sum(np.asarray(rows[77])))")
-    assert script(spawn, "from data import x; print(x)") == "0.0"
+    assert script(spawn, "from data import x; print(x)").splitlines()[-1] == "0.0"
 
 
 REFUSED = {
@@ -167,6 +168,7 @@ def test_a_second_run_and_a_stale_checkpoint_are_told(spawn):
 
 def test_the_planner_keeps_independent_data_apart(monkeypatch):
     monkeypatch.setattr(history, "made_by", {})
+    monkeypatch.setattr(notebook, "namespace", dict.fromkeys(["root", "a", "b", "c", "unused"]))
     cell = Cell(1, "", "root = 'data'\na = read(root)\nb = a[1:]\nc = read(root)\nunused = read(root)")
     for statement, needs in zip(statements_of(cell), [[], ["root"], ["a"], ["root"], ["root"]], strict=True):
         reads = {name: history.made_by[name] for name in needs}

@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from harness import wait_until
+from harness import USES_TEMPLATE, wait_until
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a template")
 POOL = "from nbsafe.workers.pool import pool"
@@ -81,7 +81,7 @@ def test_a_worker_that_an_epoch_waits_for_is_not_ended_as_idle(new_kernel, modul
     assert wait_until(lambda: not kernel.templates() + kernel.workers())
 
 
-@LINUX
+@pytest.mark.skipif(not USES_TEMPLATE, reason="the shared kernel has no template")
 def test_generators_that_an_import_made_are_as_in_new_interpreters(spawn, module):
     source = """
         import os, random, numpy

@@ -92,6 +92,16 @@ def sources(node: ast.AST) -> set[str]:
     return {name for child in ast.iter_child_nodes(node) for name in sources(child)}
 
 
+def used_whole(node: ast.AST) -> set[str]:
+    """Return the names whose very values a statement may put somewhere, and that it does not only take apart."""
+    parts = list(ast.walk(node))
+    taken_apart: set[object] = {
+        part.value for part in parts if isinstance(part, (ast.Attribute, ast.Subscript, ast.Starred))
+    }
+    taken_apart.update(getattr(part, field, None) for part in parts for field in ("iter", "func"))
+    return sources(node) & {part.id for part in parts if isinstance(part, ast.Name) and part not in taken_apart}
+
+
 def _aliases(scope: Scope) -> dict[str, list[ast.expr]]:
     """Return the expressions from which each name that the scope assigns gets its value."""
     if scope.aliases is None:

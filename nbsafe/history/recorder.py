@@ -48,6 +48,7 @@ class Recorder:
             if before:
                 changed.update(part for part, mark in before.marks.items() if now.marks.get(part, mark) != mark)
                 now.unexplored |= before.unexplored
+                now.given |= before.given
                 now.weights |= before.weights
         return changed
 

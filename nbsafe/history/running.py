@@ -190,6 +190,10 @@ class Run:
                 new.unexplored |= source.unexplored
                 if new.weights:
                     new.weights |= source.weights
+        for name in (binds | self._edits.spelled) & recorder.surveys.keys():
+            if recorder.surveys[name].unexplored and is_a(notebook.namespace[name], (list, tuple, dict)):
+                whole = filter(is_changeable, edits.used_whole(self.statement.node))
+                recorder.surveys[name].given.update(id(notebook.namespace[other]) for other in whole)
         return changed
 
     def _flaw_in_running(self, binds: set[str]) -> Flaw | None:

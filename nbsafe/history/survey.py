@@ -38,6 +38,8 @@ class Survey:
     blind: set[int] = field(default_factory=set)
     # The containers that hold objects which were not reached. They may be another value's, if this came from it.
     unexplored: set[int] = field(default_factory=set)
+    # The other values that were put into it whole, and that may lie among those objects.
+    given: set[int] = field(default_factory=set)
     # The parts that training changes.
     weights: set[int] = field(default_factory=set)
     classes: set[str] = field(default_factory=set)
@@ -47,7 +49,7 @@ class Survey:
     has_unseeded_generator: bool = False
 
     def holds_any(self, parts: set[int]) -> bool:
-        return not all(map(parts.isdisjoint, (self.marks, self.unexplored, self.weights)))
+        return not all(map(parts.isdisjoint, (self.marks, self.unexplored, self.given, self.weights)))
 
     def notebook_code(self) -> list[Any]:
         """Return the notebook's functions and classes that the value holds."""

@@ -123,6 +123,7 @@ def _begin(iterator: Any, loader: Any) -> None:
         with reporting.own_faults_skipped(f"the rule {stale_workers.NAME}"):
             stale_workers.remember(iterator, subject)
     if settings.repair:
+        warming.prepare_for_pairs()
         supervisor = vars(iterator)[_SUPERVISOR] = Supervisor(iterator, subject)
         _being_built.reference = weakref.ref(supervisor)
 
@@ -188,6 +189,7 @@ def end_cell() -> None:
     """Finish what the cell's epochs have left open."""
     while _unsettled:
         _unsettled.pop().settle()
+    warming.prepare_for_pairs()
 
 
 def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None:

@@ -14,8 +14,9 @@ from nbsafe.state import own_modules
 from nbsafe.transport import packing
 from nbsafe.workers.pool import pool
 
-# The loaders with warm workers that exist, by id, the latest last.
+# The loaders with warm workers that exist, by id, and the ids of those that `prepare_for_pairs` has not seen.
 _loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_new: set[int] = set()
 
 
 def prepare_for(loader: Any) -> None:
@@ -29,19 +30,25 @@ def prepare_for(loader: Any) -> None:
         importlib.import_module(name)
     own_modules.files()
     pool.need_modules(own_modules.with_their_imports(packing.modules_in(reach)))
+    _loaders[id(loader)] = loader
+    _new.add(id(loader))
+    _warm_up(workers_of(loader))
+
+
+def prepare_for_pairs() -> None:
+    """Have workers ready for two loaders at once, where a new one takes seconds to start.
+
+    A validation loader often runs inside a training epoch, whose workers are then busy. This waits for the end of the
+    cell or the start of an epoch, since a loader that is being built may be about to replace an older one.
+    """
+    has_news = any(key in _loaders for key in _new)
+    _new.clear()
+    by_dataset = {id(loader.dataset): workers_of(loader) for loader in _loaders.values()}
+    if has_news and len(by_dataset) > 1 and not pool.templates.are_in_use:
+        _warm_up(sum(sorted(by_dataset.values())[-2:]) - len(pool.lent))
+
+
+def _warm_up(count: int) -> None:
     # If processes cannot be started now, the epoch tries again, and can report.
     with contextlib.suppress(OSError), interrupts.deferred():
-        pool.warm_up(_workers_wanted(loader))
-
-
-def _workers_wanted(loader: Any) -> int:
-    """Return how many workers should be waiting: this loader's, and where a start takes seconds, also another's.
-
-    A validation loader often runs inside a training epoch, whose workers are then busy. A new loader for a dataset
-    that has one most likely takes the old one's place.
-    """
-    others = [other for other in _loaders.values() if other.dataset is not loader.dataset]
-    _loaders[id(loader)] = loader
-    if pool.templates.are_in_use:
-        return workers_of(loader)
-    return workers_of(loader) + max(0, max(map(workers_of, others), default=0) - len(pool.lent))
+        pool.warm_up(count)

@@ -144,6 +144,11 @@ class _Steps:
             step = node.obj.__func__ if type(node.obj) is types.MethodType else node.obj
             if node.is_dormant or node.step not in ("attribute", "item", "global", "part") or not callable(step):
                 continue
+            # The methods of a transform are no steps of their own.
+            if _is_a_method_of_a_step(node.obj) or (
+                type(step) is types.FunctionType and node.parent and _is_a_method_of_a_step(node.parent.obj)
+            ):
+                continue
             if isinstance(step, (type, torch.utils.data.Dataset, functools.partial)):
                 continue
             name = introspect.short_name(step)
@@ -172,6 +177,10 @@ class _Steps:
                 if function in ("__call__", "forward") and note.startswith("c") and note[1:] in self._classes:
                     return note[1:]
         return READING
+
+
+def _is_a_method_of_a_step(value: object) -> bool:
+    return type(value) is types.MethodType and callable(value.__self__) and not isinstance(value.__self__, type)
 
 
 def _is_a_list_of_steps(value: object) -> bool:

@@ -34,44 +34,64 @@ class CheckSamples(Errand):
     """Give the problems of these samples of a map-style dataset."""
 
     indices: list[int]
-    # Whether they must go into one batch with any other. A custom batch sampler may keep unlike ones apart.
-    are_batched: bool
+    # The samples among which each worker finds the typical one, with which every other must go into a batch.
+    # There are none if each is to be collated alone, since a custom batch sampler may keep unlike ones apart.
+    models: list[int]
     # Without a loader nothing says that the samples are meant to be alike, unless most of them are.
     may_all_differ: bool
+    # Whether the dataset is indexed by lists of indices.
+    takes_lists: bool
 
     def run(self, fetcher: Any, fetch: Fetch) -> list[Problem]:
-        dataset, problems, samples = fetcher.dataset, [], {}
-        for index in self.indices:
+        problems, samples = self._load(fetcher.dataset, self.indices)
+        misfits = self._misfits(fetcher, samples) if samples and fetcher.auto_collation else {}
+        return problems + [Problem(i, flaw, sample_names.file_of(fetcher.dataset, i)) for i, flaw in misfits.items()]
+
+    def _load(self, dataset: Any, indices: list[int]) -> tuple[list[Problem], dict[int, Any]]:
+        """Return the problems of the samples that are bad in themselves, and the other samples."""
+        problems, samples = [], {}
+        has_only_getitems = getattr(type(dataset), "__getitem__", None) in (None, torch.utils.data.Dataset.__getitem__)
+        for index in indices:
             try:
-                samples[index] = dataset[index]
+                if has_only_getitems:
+                    sample = dataset.__getitems__([index])[0]
+                else:
+                    sample = dataset[[index] if self.takes_lists else index]
             except Exception as error:
                 frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
                 problems.append(Problem(index, _said(error), sample_names.file_of(dataset, index, frames)))
-        flaws = {index: flaw for index, sample in samples.items() if (flaw := _flaw_in(sample))}
-        flaws |= self._misfits(fetcher, {index: sample for index, sample in samples.items() if index not in flaws})
-        return problems + [Problem(index, flaw, sample_names.file_of(dataset, index)) for index, flaw in flaws.items()]
+                continue
+            if flaw := _flaw_in(sample):
+                problems.append(Problem(index, flaw, sample_names.file_of(dataset, index)))
+            else:
+                samples[index] = sample
+        return problems, samples
 
     def _misfits(self, fetcher: Any, samples: dict[int, Any]) -> dict[int, str]:
         """Return the samples that cannot be collated with a typical one, each with the reason."""
-        if not samples or not fetcher.auto_collation:
-            return {}
-        if self.are_batched and _TYPICAL not in vars(fetcher):
-            vars(fetcher)[_TYPICAL] = self._typical_among(fetcher, list(samples.values()))
+        if self.models and _TYPICAL not in vars(fetcher):
+            models = self._load(fetcher.dataset, self.models)[1] or samples
+            vars(fetcher)[_TYPICAL] = self._typical_among(fetcher, list(models.values()))
         typical = vars(fetcher).get(_TYPICAL, [])
         if not typical and self.may_all_differ:
             return {}
-        if typical and not _collation_error(fetcher, [*copy.deepcopy(typical), *samples.values()]):
-            return {}
+        if typical:
+            # torch goes by a batch's first sample, so a None among strings fails only where it comes first.
+            are_alike = len({_fields_that_are_none(each) for each in (*typical, *samples.values())}) == 1
+            if are_alike and not _collation_error(fetcher, [*copy.deepcopy(typical), *samples.values()]):
+                return {}
+            # A collate function may have taken the samples apart.
+            samples = self._load(fetcher.dataset, list(samples))[1]
         found = {}
         for index, sample in samples.items():
-            # A collate function may have taken the samples apart.
-            sample = fetcher.dataset[index] if typical else sample
-            if error := _collation_error(fetcher, copy.deepcopy([*typical, sample])):
+            orders = [*typical, sample], [sample, *typical]
+            if error := next(filter(None, (_collation_error(fetcher, copy.deepcopy(each)) for each in orders)), ""):
                 difference = _difference(typical[0], sample) if typical else ""
                 found[index] = f"cannot be collated with the rest: {difference or error}"
         return found
 
     def _typical_among(self, fetcher: Any, samples: list[Any]) -> list[Any]:
+        """Return the sample that goes with most others, in a list. It is empty if they need not be alike."""
         if not _collation_error(fetcher, copy.deepcopy(samples)):
             return copy.deepcopy(samples[:1])
         fits = [sum(not _collation_error(fetcher, copy.deepcopy([one, other])) for other in samples) for one in samples]
@@ -120,6 +140,10 @@ def _flaw_in(sample: Any) -> str:
         if not is_finite:
             return f"{path} holds NaN or infinity"
     return ""
+
+
+def _fields_that_are_none(sample: Any) -> frozenset[str]:
+    return frozenset(path for path, value in batch_fields.fields_of(sample, copies=False) if value is None)
 
 
 def _collation_error(fetcher: Any, samples: list[Any]) -> str:

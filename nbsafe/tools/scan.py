@@ -14,7 +14,7 @@ import torch
 
 from nbsafe import origins
 from nbsafe.checks.subject import is_loader
-from nbsafe.findings import BadArgument, NbSafeError, plural
+from nbsafe.findings import BadArgument, NbSafeError, plural, shortened
 from nbsafe.loader.patches import abandon
 from nbsafe.loader.worker import sample_names
 from nbsafe.pages import Page, Shown, Table
@@ -22,7 +22,7 @@ from nbsafe.reporting import reporter
 from nbsafe.tools import trial_runs
 from nbsafe.tools.sample_checks import CheckSamples, CheckStream, Problem
 
-_USUAL_WORKERS, _SAMPLES_AT_ONCE = 4, 16
+_USUAL_WORKERS, _SAMPLES_AT_ONCE, _MODELS = 4, 16, 5
 _MOST_SHOWN_OF_A_CAUSE, _MOST_CAUSES, _MOST_SPELLED_OUT = 5, 8, 200
 
 
@@ -107,7 +107,7 @@ class _Pass:
     """One pass over a dataset. Its methods yield whenever there is progress to show."""
 
     def __init__(self, loader: Any, *, is_dataset: bool) -> None:
-        self._loader, self._is_dataset = loader, is_dataset
+        self._loader, self._is_dataset, self._takes_lists = loader, is_dataset, False
         self.problems: list[Problem] = []
         self.scanned, self.was_interrupted = 0, False
 
@@ -128,31 +128,36 @@ class _Pass:
 
     def through_indices(self, length: int) -> Generator[None]:
         workers = self._loader.num_workers or min(_USUAL_WORKERS, os.cpu_count() or 1)
+        self._takes_lists = _takes_lists(self._loader)
         crashing: set[int] = set()
         while self.scanned < length:
+            spread = range(0, length, -(-length // _MODELS)) if (self._loader.batch_size or 1) > 1 else range(0)
+            models = [index for index in spread if index not in crashing]
             starts = range(self.scanned, length, _SAMPLES_AT_ONCE)
             chunks = ([i for i in range(at, min(at + _SAMPLES_AT_ONCE, length)) if i not in crashing] for at in starts)
             under_way: collections.deque[list[int]] = collections.deque()
             try:
-                for problems in trial_runs.trial_of(self._loader, workers, self._errands(chunks, under_way)):
+                for problems in trial_runs.trial_of(self._loader, workers, self._errands(chunks, models, under_way)):
                     under_way.popleft()
                     self.problems += problems
                     self.scanned = min(self.scanned + _SAMPLES_AT_ONCE, length)
                     yield
             except NbSafeError as error:
-                if not error.death or not (found := self._find_a_crash([i for chunk in under_way for i in chunk])):
+                if not error.death or not (found := self._find_a_crash([*itertools.chain(*under_way), *models])):
                     raise
                 crashing.add(found.index)
                 self.problems.append(found)
 
-    def _errands(self, chunks: Iterator[list[int]], under_way: collections.deque[list[int]]) -> Iterator[CheckSamples]:
+    def _errands(
+        self, chunks: Iterator[list[int]], models: list[int], under_way: collections.deque[list[int]]
+    ) -> Iterator[CheckSamples]:
         for chunk in chunks:
             under_way.append(chunk)
-            yield CheckSamples(chunk, are_batched=(self._loader.batch_size or 1) > 1, may_all_differ=self._is_dataset)
+            yield CheckSamples(chunk, models, may_all_differ=self._is_dataset, takes_lists=self._takes_lists)
 
     def _find_a_crash(self, suspects: list[int]) -> Problem | None:
         """Load these samples one at a time, until one ends its worker."""
-        errands = [CheckSamples([index], are_batched=False, may_all_differ=True) for index in suspects]
+        errands = [CheckSamples([index], [], may_all_differ=True, takes_lists=self._takes_lists) for index in suspects]
         survived = 0
         try:
             for _ in trial_runs.trial_of(self._loader, 1, errands, prefetch_factor=1):
@@ -163,3 +168,14 @@ class _Pass:
                 index, f"crashes its worker: {error.death}", sample_names.file_of(self._loader.dataset, index)
             )
         return None
+
+
+def _takes_lists(loader: Any) -> bool:
+    """Whether the sampler gives the dataset a list of indices at a time. Refuse one whose keys are no positions."""
+    key = next(trial_runs.indices_of(loader, 1), [0])
+    if loader.batch_sampler is not None:
+        key = next(iter(key), 0)
+    is_list = isinstance(key, list) or bool(getattr(key, "ndim", 0))
+    if not hasattr(key[0] if is_list else key, "__index__"):
+        raise BadArgument(f"nbsafe.scan goes by positions, but this sampler gives keys such as {shortened(repr(key))}")
+    return is_list

@@ -9,10 +9,12 @@ import builtins
 import collections
 import functools
 import queue
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from nbsafe.patching import Patches
+from nbsafe.state import scope
 from nbsafe.workers.child.output import Output
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -33,6 +35,9 @@ class Prompts:
         # What the kernel has sent for torch's loop while an answer was awaited.
         self._put_aside: collections.deque[Any] = collections.deque()
         patches.set(builtins, "input", self._input)
+        # A forked worker inherits the hook of the kernel's debugger, to which no front end is attached here.
+        if scope.is_the_kernels(sys.breakpointhook):
+            patches.set(sys, "breakpointhook", sys.__breakpointhook__)
         patches.when_imported("pdb", functools.partial(self._take_turns, patches))
 
     def _input(self, prompt: object = "", /) -> str:
