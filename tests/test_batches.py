@@ -93,7 +93,7 @@ def test_a_repair_takes_one_line_once_and_wrong_data_is_said_under_each_cell(spa
     )
     assert spawn.run(cell, "rows = list(loader)") == ""
     spawn.run("class Stream(IterableDataset):\n    def __iter__(self): return iter(range(2))")
-    assert spawn.run("loader = DataLoader(Stream(), num_workers=2)", "# loader", "print(loader and 1)") == "1\n"
+    assert spawn.run("loader = DataLoader(Stream(), num_workers=2)", "# loader", "print(loader.batch_size)") == "1\n"
     for _ in range(2):
         assert spawn.run("for epoch in range(2): list(loader)").count("repeated-stream") == 1
 

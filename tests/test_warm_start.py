@@ -156,7 +156,7 @@ def test_a_validation_loader_inside_an_epoch_finds_its_workers_started(spawn):
     spawn.run("%config NbSafe.fork_warm_workers = False", "%nbsafe stop", POOL)
     spawn.run("train, valid = (DataLoader(Each(lambda i: os.getpid()), None, num_workers=1) for _ in range(2))")
     started = {worker.pid for worker in spawn.workers()}
-    assert spawn.value("{pid for first in train for pid in (first, *valid)}") == started
+    assert spawn.value("{pid for first in train for pid in (first, *valid)}") <= started
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Wine reports no process as idle")

@@ -42,6 +42,7 @@ import contextlib
 from typing import Any
 
 from nbsafe import introspect, origins
+from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import edges, generators, kinds, walk
@@ -88,7 +89,9 @@ class Repeats:
             "epoch": any("seed" in word.lower() for word in words) or hasattr(type(subject.dataset), "set_epoch"),
         }
         self._reached: dict[tuple[str, int], object] = {}
+        self._places: dict[str, str] = {}
         if subject.is_stream:
+            self._places = {node.path: place_of(node) for node in subject.reach.nodes if kinds.is_generator(node.obj)}
             with contextlib.suppress(TypeError):
                 if id(subject.dataset) not in _reached:
                     introspect.forget_with(subject.dataset, _reached)
@@ -106,4 +109,4 @@ class Repeats:
             return []
         outcome = f"It is copied with its state, and drew the same numbers in more than one {where}."
         fix = "Make it at the start of __iter__, as in `rng = np.random.default_rng(torch.initial_seed())`."
-        return [Finding(NAME, "warning", path, "random generator", outcome, fix)]
+        return [Finding(NAME, "warning", path, "random generator", outcome, fix, self._places.get(path, ""))]
