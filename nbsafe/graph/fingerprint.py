@@ -22,7 +22,7 @@ from nbsafe.introspect import is_a
 from nbsafe.origins import notebook
 
 _MOST_BYTES_EXACT, _MOST_BYTES_SUMMED, _WORDS_SAMPLED = 4 << 20, 64 << 20, 16_384
-_MOST_ITEMS_EXACT, _ITEMS_SAMPLED = 20_000, 256
+_MOST_ITEMS_EXACT, _ITEMS_SAMPLED, _MOST_IN_ORDER = 20_000, 256, 100_000
 _ROW = 4099  # a prime, so that rows of usual sizes which trade places change the column sums
 # This version of marshal writes no references, so equal data gives equal bytes.
 _WITHOUT_REFERENCES = 2
@@ -30,7 +30,7 @@ _WITHOUT_REFERENCES = 2
 
 def of_value(value: object, reach: Reach) -> int:
     """Return one number for a value and for what a walk from it reached."""
-    return hash((summary(value), *(mark for node in reach.nodes for _, mark in _marks(node))))
+    return hash((summary(value), *(mark for node in reach.nodes for _, mark in _marks(node, sys.maxsize))))
 
 
 def by_path(reach: Reach) -> dict[str, int]:
@@ -39,7 +39,7 @@ def by_path(reach: Reach) -> dict[str, int]:
     for node in reach.nodes:
         if not node.is_dormant and not any(map(_is_library_business, node.lineage())):
             path = node.path
-            for ending, mark in _marks(node):
+            for ending, mark in _marks(node, _MOST_IN_ORDER):
                 found[path + ending] = hash((found.get(path + ending), mark))
     for label, value in reach.module_globals.items():
         found.setdefault(f"global {label}", summary(value))
@@ -65,8 +65,11 @@ def _is_library_business(link: Node) -> bool:
     return kinds.is_private_cache(link.parent.obj, link.label) or kinds.is_a_value(link.parent.obj)
 
 
-def _marks(node: Node) -> Iterator[tuple[str, int]]:
-    """Yield the marks of one object, each with what to add to its path."""
+def _marks(node: Node, most_in_order: int) -> Iterator[tuple[str, int]]:
+    """Yield the marks of one object, each with what to add to its path.
+
+    In a list of up to `most_in_order` items, any that is replaced or moved changes the mark.
+    """
     obj = node.obj
     if is_a(obj, types.ModuleType) or kinds.belongs_to_multiprocessing(type(obj)) or kinds.is_a_value(obj):
         return
@@ -81,20 +84,20 @@ def _marks(node: Node) -> Iterator[tuple[str, int]]:
         if type(obj) is types.FunctionType:
             yield "", hash(tuple(summary(value) for _, value in introspect.closure(obj)))
         elif edges.contents(obj, 1)[1]:
-            yield "", _of_contents(obj)
+            yield "", _of_contents(obj, most_in_order)
         for step, label, value in edges.attributes(obj):
             if not kinds.is_private_cache(obj, label):
                 yield walk.step_text(step, label), summary(value)
 
 
-def _of_contents(obj: Any) -> int:
+def _of_contents(obj: Any, most_in_order: int) -> int:
     """Mark the items of a container that has some."""
     held, size = edges.contents(obj, None)
     order: tuple[int, ...] = ()
     if size > _MOST_ITEMS_EXACT:
         held = edges.contents(obj, _ITEMS_SAMPLED)[0]
-        if is_a(obj, list):
-            order = tuple(map(id, list.__iter__(obj)))
+        if is_a(obj, list) and size <= most_in_order:
+            order = tuple(map(object.__hash__, list.__iter__(obj)))  # As `id`, but no audit hook is called.
     elif _begins_with_plain_data(obj):
         with contextlib.suppress(ValueError):
             return zlib.crc32(marshal.dumps(obj, _WITHOUT_REFERENCES))

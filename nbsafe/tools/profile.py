@@ -10,6 +10,7 @@ import collections
 import functools
 import re
 import time
+import traceback
 import types
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,8 @@ from nbsafe.tools import trial_runs
 from nbsafe.transport.reach import reach_of
 
 READING, COLLATION = "reading", "collation"
-_INTERVAL_SECONDS = 1e-4
+# Noting a stack takes time for each frame, and a forked worker's stack begins with all of the kernel's.
+_INTERVAL_FOR_EACH_FRAME = 2e-5
 _SOUNDS_LIKE_READING = re.compile(r"load|read|open")
 _MOST_SHOWN = 20
 
@@ -117,7 +119,8 @@ class _Profiled(Errand):
         if (steps := vars(fetcher).get("_nbsafe_steps")) is None:
             steps = vars(fetcher)["_nbsafe_steps"] = _Steps(fetcher.dataset)
             fetcher.collate_fn = functools.partial(_collating, fetcher.collate_fn)
-        with Profiler(_INTERVAL_SECONDS, async_mode="disabled") as profiler:
+        depth = sum(1 for _ in traceback.walk_stack(None))
+        with Profiler(_INTERVAL_FOR_EACH_FRAME * depth, async_mode="disabled") as profiler:
             fetch(self.indices)
         assert profiler.last_session is not None
         times = dict.fromkeys([READING, *steps.in_pipelines, COLLATION], 0.0)
