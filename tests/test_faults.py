@@ -105,7 +105,8 @@ def test_a_fault_while_idle(watched, fault):
     kernel = watched.kernel
     if kernel.method == "fork":
         pytest.skip("forked workers are never idle")
-    kernel.run("PERSISTENT = False", FAULTY, "epoch()")
+    kernel.run("PERSISTENT = False", FAULTY, "epoch()", "from nbsafe.workers.pool import pool")
+    assert wait_until(lambda: not kernel.value("pool.is_warming_up()"))
     for worker in kernel.workers():
         getattr(worker, fault)()
     assert wait_until(lambda: fault == "suspend" or not kernel.workers())
