@@ -1,6 +1,7 @@
 """Errors, prompts and pictures from workers, and `scan` and `profile`."""
 
 import re
+import sys
 
 import pytest
 
@@ -45,7 +46,10 @@ STOPS = """
 
 @pytest.mark.parametrize("stop", ["breakpoint()", "import pdb; pdb.set_trace()"])
 def test_workers_take_turns_at_a_prompt(nb, stop):
-    nb.run(STOPS.format(stop=stop), "%config NbSafe.stall_seconds = 0.2")
+    # Wine cannot show whether a worker that imports pdb is busy.
+    nb.run(
+        STOPS.format(stop=stop), "load(abs)", f"%config NbSafe.stall_seconds = {0 if sys.platform == 'win32' else 0.5}"
+    )
     shown = nb.run("rows = load(sample)", types=["p 'at', i", "!box[0] = 7", "c", "p 'at', i", "c"])
     assert nb.value("rows") == [0, 7, 2, 3]
     assert [line for line in shown.splitlines() if line.startswith(("(", "> "))][1::2] == ["('at', 1)", "('at', 2)"]

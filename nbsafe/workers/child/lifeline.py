@@ -77,6 +77,7 @@ def programs_of(pid: int) -> list[Any]:
     """Return the processes that a worker has started, less torch's manager of shared memory.
 
     That one serves the kernel too, which aborts if it is gone. It frees what is left, and ends by itself.
+    Windows has no such manager.
     """
     import psutil
 
@@ -84,7 +85,7 @@ def programs_of(pid: int) -> list[Any]:
     with contextlib.suppress(psutil.Error):
         for program in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if not program.name().startswith("torch_shm"):
+                if sys.platform == "win32" or not program.name().startswith("torch_shm"):
                     found.append(program)
     return found
 
