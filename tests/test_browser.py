@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -133,11 +134,11 @@ def test_a_prompt_the_debugger_the_stop_button_and_a_restart(lab, page):
     expect(page.locator(".jp-DebuggerBugButton[aria-pressed='true']")).to_be_visible()
     page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
     outputs = page.locator(".jp-OutputArea")
-    for line, echoed in (("!box[0] = 7", None), ("continue", "!box[0] = 7")):
-        if echoed:
-            expect(outputs.filter(has_text=echoed)).to_be_visible()
+    for prompts, line in enumerate(["!box[0] = 7", "continue"], 1):
+        # The box of an earlier prompt stays for a moment.
+        expect(outputs.filter(has_text=re.compile(rf"(\(Pdb\).*){{{prompts}}}", re.DOTALL))).to_be_visible()
         page.locator(".jp-Stdin-input").fill(line)
-        page.keyboard.press("Enter")
+        page.locator(".jp-Stdin-input").press("Enter")
     expect(outputs.filter(has_text="got [0, 7]")).to_contain_text("debugger True")
 
     expect(outputs.filter(has_text="asleep!")).to_be_visible()

@@ -103,13 +103,14 @@ def test_logurus_records_reach_the_kernels_sinks(spawn):
 
 
 @pytest.mark.parametrize(
-    ("cell", "repeats"),
+    "cell",
     [
-        ("import faker\nfake = faker.Faker(); fake.seed_instance(0)\ndef sample(i): return fake.name()", True),
-        ("import albumentations as A\nsteps = A.Compose([A.Resize(2, 2), A.Normalize()])\ndef sample(i): return steps(image=np.ones((4, 4, 3), 'uint8'))", False),
+        "import faker\nfake = faker.Faker(); fake.seed_instance(0)\ndef sample(i): return fake.uuid4()",
+        "import albumentations as A\nsteps = A.Compose([A.GaussNoise(p=1)], seed=0)\ndef sample(i): return steps(image=np.full((4, 4, 3), 99, 'uint8'))['image'].tobytes()",
     ],
-    ids=["Faker", "a validation pipeline"],
+    ids=["Faker", "albumentations"],
 )  # fmt: skip
-def test_a_generator_is_reported_only_if_its_copies_repeat_data(nb, cell, repeats):
+def test_a_librarys_generator_never_repeats(nb, cell):
     nb.run("os.environ['NO_ALBUMENTATIONS_UPDATE'] = '1'", cell)
-    assert ("copied-generator" in nb.run("load(sample); None")) == repeats
+    assert nb.run("drawn = load(sample) + load(sample)") == ""
+    assert nb.value("len(set(drawn))") == 8
