@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import secrets
 import shutil
 import subprocess
@@ -31,7 +30,7 @@ np.save("images.npy", np.zeros((400, 8, 8)))""",
 
 train_loader = torch.utils.data.DataLoader(Images({"scale": lambda x: x / 255}), 16, num_workers=2)""",
     "len(list(train_loader))",
-    "%nbsafe tune train_loader --seconds 16",
+    "%nbsafe tune train_loader --seconds 12",
     """train_loader.dataset.steps["<b>$x$ and $y$"] = (i for i in range(3))
 %nbsafe check train_loader""",
     "%nbsafe workers",
@@ -63,7 +62,11 @@ def lab(request, tmp_path):
         about = json.loads(next(tmp_path.glob(".RUNTIME/jpserver-*.json")).read_text())
         yield f"{about['url']}doc/tree/train.ipynb?token={about['token']}", psutil.Process(server.pid)
     finally:
+        # JupyterLab can wait for ever on a kernel that its debugger holds.
+        processes = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
         server.terminate()
+        for process in psutil.wait_procs(processes, timeout=10)[1]:
+            process.kill()
         server.wait(DEADLINE)
 
 
@@ -134,16 +137,16 @@ def test_a_prompt_the_debugger_the_stop_button_and_a_restart(lab, page):
     expect(page.locator(".jp-DebuggerBugButton[aria-pressed='true']")).to_be_visible()
     page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
     outputs = page.locator(".jp-OutputArea")
-    for prompts, line in enumerate(["!box[0] = 7", "continue"], 1):
-        # The box of an earlier prompt stays for a moment.
-        expect(outputs.filter(has_text=re.compile(rf"(\(Pdb\).*){{{prompts}}}", re.DOTALL))).to_be_visible()
-        page.locator(".jp-Stdin-input").fill(line)
-        page.locator(".jp-Stdin-input").press("Enter")
+    for line in ("!box[0] = 7", "continue"):
+        # The box of an earlier prompt stays for a moment, with its text.
+        expect(box := page.locator(".jp-Stdin-input")).to_have_value("")
+        box.fill(line)
+        box.press("Enter")
     expect(outputs.filter(has_text="got [0, 7]")).to_contain_text("debugger True")
 
     expect(outputs.filter(has_text="asleep!")).to_be_visible()
     page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
     expect(outputs.filter(has_text="KeyboardInterrupt")).to_be_visible()
     assert (before := workers())
-    page.evaluate("void jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     assert wait_until(lambda: not any(map(runs, before)), 30)

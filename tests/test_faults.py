@@ -87,9 +87,10 @@ def assert_next_epoch_works(kernel):
     assert kernel.value("epoch()") == list(range(6))
 
 
-# Pickling happens in the kernel, which an exit or a kill there would simply end.
+# Pickling happens in the kernel, which a kill there would simply end. An exit differs from a kill only in its message.
 @pytest.mark.parametrize(
-    ("stage", "fault"), [(s, f) for s in STAGES for f in FAULTS if s != "pickling" or f in ("raise", "hang")]
+    ("stage", "fault"),
+    [(s, f) for s in STAGES for f in FAULTS if (s, f) != ("pickling", "kill") and (f != "exit" or s == "fetching")],
 )
 def test_a_fault_at_each_stage(watched, stage, fault):
     kernel = watched.kernel
