@@ -109,7 +109,9 @@ def test_reports_in_light_and_dark_themes(page):
 
 
 DEBUGGED = [
-    *CELLS[:2],
+    "import multiprocessing; multiprocessing.set_start_method('spawn')",
+    "%load_ext nbsafe",
+    "import time, torch",
     """def sample(i):
     box = [i]
     if i == 1: breakpoint()
@@ -138,10 +140,11 @@ def test_a_prompt_the_debugger_the_stop_button_and_a_restart(lab, page):
     page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
     outputs = page.locator(".jp-OutputArea")
     for line in ("!box[0] = 7", "continue"):
-        # The box of an earlier prompt stays for a moment, with its text.
-        expect(box := page.locator(".jp-Stdin-input")).to_have_value("")
+        (box := page.locator(".jp-Stdin-input")).wait_for(timeout=DEADLINE * 1000)
         box.fill(line)
         box.press("Enter")
+        # JupyterLab keeps a used box for half a second, beside the next one.
+        page.wait_for_timeout(2500)
     expect(outputs.filter(has_text="got [0, 7]")).to_contain_text("debugger True")
 
     expect(outputs.filter(has_text="asleep!")).to_be_visible()
