@@ -40,7 +40,7 @@ def notebook(contender: str, *, is_bare: bool = False) -> Iterator[Any]:
     method, first_cell, options = CONTENDERS[contender]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.py").write_text(workloads.DATASET)
-        kernel = Kernel(folder, method, extension=False)
+        kernel = Kernel(folder, method, extension=False, template=True)
         try:
             dataset = (
                 workloads.DATASET
@@ -228,7 +228,7 @@ def overheads(wanted: argparse.Namespace) -> None:
         times = []
         for _ in range(5):
             with tempfile.TemporaryDirectory() as folder:
-                kernel = Kernel(folder, None, extension=False)
+                kernel = Kernel(folder, None, extension=False, template=True)
                 kernel.run(before, "from time import perf_counter as now")
                 kernel.run("start = now()\n%load_ext nbsafe\nfigure = now() - start")
                 times.append(kernel.value("figure") * 1000)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from nbsafe import introspect
 from nbsafe.checks.rules import copied_generator
 from nbsafe.checks.subject import is_trial
 from nbsafe.graph import generators
@@ -59,17 +60,25 @@ def next_index(stock: Method, iterator: Any) -> Any:
     position = held.get("_sampler_iter_yielded", held[_POSITION])
     held[_POSITION] += 1
     seed = (held[_EPOCH_SEED] + position * _STRIDE) % _SEEDS
-    shared = generators.shared()
-    put_back = generators.keep(shared.values())
-    try:
-        generators.seed(shared, seed ^ _STRIDE)
+    if position and _draws_only_at_first(held["_index_sampler"]):
         indices = stock(iterator)
-    finally:
-        put_back()
+    else:
+        put_back = generators.keep((shared := generators.shared()).values())
+        try:
+            generators.seed(shared, seed ^ _STRIDE)
+            indices = stock(iterator)
+        finally:
+            put_back()
     fetcher = held.get("_dataset_fetcher")
     if fetcher is not None and not isinstance(fetcher, FetcherInKernel):
         iterator._dataset_fetcher = FetcherInKernel(fetcher)
     return Seeded(indices, seed, copied_generator.paths_left_alone(), puts_back=fetcher is not None)
+
+
+def _draws_only_at_first(sampler: object) -> bool:
+    """Whether it is torch's own, which uses the shared generators only for an epoch's first indices."""
+    inner = introspect.instance_dict(sampler).get("sampler", sampler)
+    return introspect.package_name(sampler) == introspect.package_name(inner) == "torch"
 
 
 def save_seed(stock: Method, iterator: Any) -> Any:
