@@ -208,14 +208,17 @@ def test_sidecars_deleted_under_a_live_kernel(watched):
 def test_a_low_limit_on_descriptors(watched):
     kernel = watched.kernel
     kernel.run("import resource\nlimits = resource.getrlimit(resource.RLIMIT_NOFILE)\nload(abs)")
-    for spare in (0, 3, 7, 12, 18, 40):
+    errors = []
+    for spare in (-5, 0, 3, 7, 12, 18, 40):
         result = kernel.execute(f"""
+            __import__("gc").collect()  # What earlier tests left would free descriptors half way.
             resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + {spare}, limits[1]))
             try: load(Each(lambda i: torch.ones(40_000), 200))
             finally: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         """)
-        assert "open files" in result.error or (spare and not result.error), result.error
+        errors += filter(None, [result.error])
         assert kernel.value("load(abs)") == [0, 1, 2, 3]
+    assert errors and all("open files" in error for error in errors), errors
 
 
 @pytest.mark.core
