@@ -148,3 +148,14 @@ def test_a_file_that_is_mapped_without_a_flush(tmp_path):
     assert (path.read_bytes(), own[:], read[:]) == (b"Abc", b"AbC", b"Abc")
     with pytest.raises(OSError, match="Bad file descriptor"):
         segments.map_without_flush(-5, 3, mmap.ACCESS_READ)
+
+
+def test_an_interrupt_does_nothing_to_a_worker_that_waits(spawn):
+    shown = spawn.run("""
+        from nbsafe.workers import pokes
+        batches = iter(DataLoader(Each(lambda i: os.getpid(), 6), None, num_workers=1))
+        pid = next(batches)
+        time.sleep(0.5); pokes.interrupt(pid); time.sleep(0.5)
+        assert list(batches) == [pid] * 5
+    """)
+    assert "Interrupted" not in shown

@@ -11,11 +11,17 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
+from collections.abc import Callable
+
+# On Windows an interrupt ends any wait for a pipe or a lock with InterruptedError, even if its handler does nothing.
+# So there it is raised only while this says that the user's code runs, and that code ends by taking the lock.
+wants_interrupt: Callable[[], bool] = bool
+interrupting = threading.Lock()
 
 if sys.platform == "win32":
     import _winapi
     import ctypes
-    import threading
 
     _kernel32 = ctypes.WinDLL("kernel32")
     _kernel32.CreateEventW.restype = ctypes.c_void_p
@@ -34,10 +40,12 @@ if sys.platform == "win32":
 
         def answer() -> None:
             while True:
-                if _winapi.WaitForMultipleObjects(events, False, _winapi.INFINITE) == 0:
-                    signal.raise_signal(signal.SIGINT)
-                else:
+                if _winapi.WaitForMultipleObjects(events, False, _winapi.INFINITE):
                     faulthandler.dump_traceback(journal)
+                    continue
+                with interrupting:
+                    if wants_interrupt():
+                        signal.raise_signal(signal.SIGINT)
 
         threading.Thread(target=answer, name="nbsafe-pokes", daemon=True).start()
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from nbsafe.findings import NbSafeError
 from nbsafe.patching import Patches
+from nbsafe.workers import pokes
 
 _SECONDS_FOR_THE_KERNEL = 0.3
 
@@ -24,6 +25,7 @@ class Unwinding:
     def __init__(self, patches: Patches, done: Any) -> None:
         self._done, self._stage = done, ""
         patches.on_undo(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_interrupt))
+        patches.set(pokes, "wants_interrupt", lambda: bool(self._stage) and done.is_set())
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -35,7 +37,12 @@ class Unwinding:
         try:
             yield
         finally:
-            self._stage = ""
+            self._leave_users_code()
+
+    def _leave_users_code(self) -> None:
+        self._stage = ""
+        with pokes.interrupting:  # An interrupt that is on its way arrives here, where it does no harm.
+            pass
 
     def _on_interrupt(self, number: int, frame: object) -> None:
         if self._stage == "fetching" or (self._stage and self._done.is_set()):
@@ -51,7 +58,7 @@ class Unwinding:
                 self._stage = "fetching"
                 return fetch(*args)
             finally:
-                self._stage = ""
+                self._leave_users_code()
         except KeyboardInterrupt:
             # The kernel is about to end the epoch, and the next batch should not be begun before it has.
             deadline = time.monotonic() + _SECONDS_FOR_THE_KERNEL
