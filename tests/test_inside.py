@@ -32,7 +32,8 @@ def test_an_error_has_the_users_frames_and_variables(nb):
 
 
 def test_a_sample_that_is_none_is_named(nb):
-    assert "on sample 1, which is None" in nb.fails("list(DataLoader([1, None, 2], 3, num_workers=1))")
+    # They are tuples since `torch.tensor([1, None])` corrupts the heap under Wine, also without nbsafe.
+    assert "on sample 1, which is None" in nb.fails("list(DataLoader([(1,), None, (2,)], 3, num_workers=1))")
 
 
 STOPS = """
@@ -164,3 +165,11 @@ def test_a_mistaken_argument_gets_one_line(spawn, line):
     spawn.run("loader = DataLoader([1])")
     result = spawn.execute(f"%nbsafe {line}")
     assert result.error.startswith("UsageError") and "Traceback" not in result.text
+
+
+@pytest.mark.parametrize("tool", ["scan", "profile", "compare", "tune"])
+@pytest.mark.parametrize("option", ["sampler=once", "batch_sampler=([i] for i in once)"])
+def test_a_tool_does_not_use_up_a_sampler_that_is_a_generator(spawn, tool, option):
+    spawn.run(f"once = (i for i in range(4)); loader = DataLoader(Each(abs), {option})")
+    assert "list(...)" in spawn.fails(f"nbsafe.{tool}(loader)")
+    assert spawn.value("list(once)") == [0, 1, 2, 3]

@@ -43,8 +43,10 @@ def prepare_for_pairs() -> None:
     """
     has_news = any(key in _loaders for key in _new)
     _new.clear()
+    if not has_news or pool.templates.are_in_use:
+        return
     by_dataset = {id(loader.dataset): workers_of(loader) for loader in _loaders.values()}
-    if has_news and len(by_dataset) > 1 and not pool.templates.are_in_use:
+    if len(by_dataset) > 1:
         _warm_up(sum(sorted(by_dataset.values())[-2:]) - len(pool.lent))
 
 

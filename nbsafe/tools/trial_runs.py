@@ -51,10 +51,7 @@ def trial_of(loader: Any, workers: int, errands: Iterable[Errand] | None = None,
     parts = vars(trial)
     parts.update(vars(loader))
     if errands is None:
-        # It gets samplers of its own, since some count their epochs. One that cannot be copied is used as it is.
-        with contextlib.suppress(Exception):
-            kept = {id(loader.dataset): loader.dataset}
-            parts["sampler"], parts["batch_sampler"] = copy.deepcopy((loader.sampler, loader.batch_sampler), kept)
+        parts["sampler"], parts["batch_sampler"] = _own_samplers(loader)
     else:
         parts["sampler" if loader.batch_sampler is None else "batch_sampler"] = errands
         parts.update(in_order=True, pin_memory=False, _IterableDataset_len_called=None)
@@ -65,6 +62,16 @@ def trial_of(loader: Any, workers: int, errands: Iterable[Errand] | None = None,
     parts["prefetch_factor"] = (loader.prefetch_factor or 2) if workers else None
     parts.update(options, check_worker_number_rationality=lambda: None)
     return trial
+
+
+def _own_samplers(loader: Any) -> tuple[Any, Any]:
+    """Return copies of a loader's samplers, since some count their epochs. If there can be none, return its own."""
+    samplers = loader.sampler, loader.batch_sampler
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(samplers, {id(loader.dataset): loader.dataset})
+    if any(isinstance(sampler, Iterator) for sampler in samplers):
+        raise BadArgument("this loader's sampler is an iterator, which a trial would use up. Fix: pass list(...) of it")
+    return samplers
 
 
 def as_without_workers(loader: Any, errands: Iterable[Errand], **options: Any) -> Any:
