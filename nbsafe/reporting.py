@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
-from nbsafe.findings import Finding, Report
+from nbsafe.findings import BadArgument, Finding, NbSafeError, Report
 from nbsafe.origins import notebook
 from nbsafe.pages import Page
 from nbsafe.settings import settings
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _MOST_NAMED = 3
 # Their warnings are about speed or other machines, and are said once. The others are said under each cell.
 _DATA_IS_RIGHT = frozenset(
@@ -60,6 +64,25 @@ def own_faults_skipped(what: str) -> Iterator[None]:
                 "to nbsafe's issue tracker.",
                 file=sys.stderr,
             )
+
+
+def without_own_frames(tool: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make a tool raise its refusals, and errors from the user's code, without nbsafe's frames."""
+
+    @functools.wraps(tool)
+    def run(*args: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        __tracebackhide__ = True
+        try:
+            return tool(*args, **options)
+        except Exception as error:
+            trace = error.__traceback__
+            while trace and str(trace.tb_frame.f_globals.get("__name__")).startswith(("nbsafe.", "contextlib")):
+                trace = trace.tb_next
+            if trace or isinstance(error, (NbSafeError, BadArgument)):
+                error.__traceback__ = trace
+            raise
+
+    return run
 
 
 class _Reporter:

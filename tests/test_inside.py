@@ -173,3 +173,10 @@ def test_a_tool_does_not_use_up_a_sampler_that_is_a_generator(spawn, tool, optio
     spawn.run(f"once = (i for i in range(4)); loader = DataLoader(Each(abs), {option})")
     assert "list(...)" in spawn.fails(f"nbsafe.{tool}(loader)")
     assert spawn.value("list(once)") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("call", ["nbsafe.tune(loader, 3)", "%nbsafe profile loader", "nbsafe.compare(loader)"])
+def test_an_error_in_a_trial_shows_only_the_users_frames(spawn, call):
+    spawn.run("def sample(i): return 1 / i\nloader = DataLoader(Each(sample))")
+    shown = spawn.execute(call).text
+    assert "return 1 / i" in shown and not re.search(r"nbsafe[\\/]", shown)

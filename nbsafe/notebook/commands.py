@@ -17,6 +17,7 @@ import nbsafe
 from nbsafe.findings import BadArgument
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
+from nbsafe.reporting import without_own_frames
 from nbsafe.sidecar import registry
 
 # The commands that take a loader, each with its options and what reads their values.
@@ -31,6 +32,7 @@ COMMANDS = (*_TOOLS, "workers", "stop", "clean")
 
 
 def install(patches: Patches, shell: Any) -> None:
+    @without_own_frames
     def nbsafe(line: str) -> Any:
         """Look at the notebook's loaders, workers and sidecars.
 

@@ -21,6 +21,7 @@ from nbsafe.findings import BadArgument, plural
 from nbsafe.graph import generators
 from nbsafe.loader.errands import FetcherInKernel, Seeded
 from nbsafe.pages import Page, Shown
+from nbsafe.reporting import without_own_frames
 from nbsafe.tools import batch_fields, keeping, trial_runs
 
 Batch = dict[str, Any]
@@ -64,6 +65,7 @@ class Comparison(Shown):
         return Page(f"{self.name} gives other data with workers", (), [where, *notes], "error")
 
 
+@without_own_frames
 def compare(loader: Any, batches: int = 4) -> Comparison:
     """Load a loader's first `batches` batches with and without workers, and compare them field by field.
 

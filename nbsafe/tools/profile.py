@@ -23,7 +23,7 @@ from nbsafe.graph import edges
 from nbsafe.loader.errands import Errand, Fetch
 from nbsafe.loader.patches import abandon
 from nbsafe.pages import Bar, Page, Shown, Table
-from nbsafe.reporting import reporter
+from nbsafe.reporting import reporter, without_own_frames
 from nbsafe.tools import trial_runs
 from nbsafe.transport.reach import reach_of
 
@@ -75,6 +75,7 @@ class Profile(Shown):
         return Page(headline, [Table(["step", "", "share", "per sample"], rows)], [note])
 
 
+@without_own_frames
 def profile(loader: Any, seconds: float = 10) -> Profile:
     """Load a loader's batches in one worker, for `seconds` or one epoch, and say where the time goes.
 

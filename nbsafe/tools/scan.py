@@ -18,7 +18,7 @@ from nbsafe.findings import BadArgument, NbSafeError, plural, shortened
 from nbsafe.loader.patches import abandon
 from nbsafe.loader.worker import sample_names
 from nbsafe.pages import Page, Shown, Table
-from nbsafe.reporting import reporter
+from nbsafe.reporting import reporter, without_own_frames
 from nbsafe.tools import trial_runs
 from nbsafe.tools.sample_checks import CheckSamples, CheckStream, Problem
 
@@ -73,6 +73,7 @@ class Scan(Shown):
         )
 
 
+@without_own_frames
 def scan(target: Any) -> Scan:
     """Load each sample of a DataLoader or a dataset once, and list those that are bad.
 

@@ -16,7 +16,7 @@ from nbsafe.loader import warming
 from nbsafe.loader.errands import Errand, Fetch
 from nbsafe.loader.patches import abandon
 from nbsafe.pages import Bar, Page, Shown, Table
-from nbsafe.reporting import reporter
+from nbsafe.reporting import reporter, without_own_frames
 from nbsafe.tools import batch_fields, trial_runs
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
@@ -102,6 +102,7 @@ class Tuning(Shown):
         )
 
 
+@without_own_frames
 def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None) -> Tuning:
     """Measure a loader with several worker counts for about `seconds` in all, and recommend one.
 
