@@ -17,10 +17,13 @@ KILLED = "exited with code" if sys.platform == "win32" else "was killed"
 FAULTS = {"raise": "injected", "exit": "exited with code 7", "kill": KILLED, "hang": "KeyboardInterrupt"}
 
 FAULTY = """
-    import psutil
+    import pathlib, psutil
+    # A file says where to fail. A changed environment variable would cost new workers, and each takes seconds.
+    ORDER = pathlib.Path("order").absolute()
+    ORDER.write_text("")
     def reach(stage):
-        if stage != os.environ.get("STAGE"): return
-        fault = os.environ["FAULT"]
+        where, _, fault = ORDER.read_text().partition(" ")
+        if stage != where: return
         if fault == "raise": raise ValueError("injected")
         if fault == "exit": os._exit(7)
         if fault == "kill": psutil.Process().kill()
@@ -83,7 +86,7 @@ def watched(request, tmp_path_factory):
 
 
 def assert_next_epoch_works(kernel):
-    kernel.run("os.environ.pop('STAGE', None); nbsafe.update(loader)")
+    kernel.run("ORDER.write_text(''); nbsafe.update(loader)")
     assert kernel.value("epoch()") == list(range(6))
 
 
@@ -96,7 +99,7 @@ def test_a_fault_at_each_stage(watched, stage, fault):
     kernel = watched.kernel
     if kernel.method == "fork" and stage in ("pickling", "loading"):
         pytest.skip("fork has no such stage")
-    kernel.run(f"PERSISTENT = {stage == 'fetching'}", FAULTY, f"os.environ.update(STAGE={stage!r}, FAULT={fault!r})")
+    kernel.run(f"PERSISTENT = {stage == 'fetching'}", FAULTY, f"ORDER.write_text('{stage} {fault}')")
     assert FAULTS[fault] in kernel.fails("epoch()", on_text=kernel.interrupt_on("hanging"))
     assert_next_epoch_works(kernel)
 
