@@ -89,9 +89,9 @@ def is_editable(name: str) -> bool:
 
 def is_own(name: str) -> bool:
     """Whether the imported module `name` is the user's."""
-    return (module := loaded(name)) is not None and is_own_file(
-        name, instance_dict(module).get("__spec__"), file_of(module)
-    )
+    if name.partition(".")[0] in _NEVER_OWN or (module := loaded(name)) is None:
+        return False
+    return is_own_file(name, instance_dict(module).get("__spec__"), file_of(module))
 
 
 def is_own_file(name: str, spec: object, path: str) -> bool:

@@ -93,7 +93,7 @@ def is_a_value(obj: object) -> bool:
 
 def is_private_cache(owner: object, name: object) -> bool:
     """Whether an attribute is one that a library fills as the notebook merely reads its objects."""
-    return str(name).startswith("_") and "cache" in str(name) and not origins.is_users_code(type(owner))
+    return type(name) is str and "cache" in name and name[0] == "_" and not origins.is_users_code(type(owner))
 
 
 def is_stand_in(cls: type) -> bool:

@@ -63,7 +63,10 @@ def survey(value: object) -> Survey:
         obj = waiting.popleft()
         if id(obj) in found.marks:
             continue
-        held, extra = _look_into(obj, found) if id(type(obj)) not in _CONTAINERS or obj else ([], None)
+        if id(type(obj)) in _CONTAINERS and not obj:  # Each layer of a model has a dozen.
+            found.marks[id(obj)] = 0
+            continue
+        held, extra = _look_into(obj, found)
         found.marks[id(obj)] = hash((extra, *map(brief, held)))
         if held:
             budget -= len(held) + _COST_OF_AN_OBJECT
@@ -86,7 +89,7 @@ def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
     """Return what the object holds, and whatever else belongs to its mark."""
     cls = type(obj)
     if id(cls) in _CONTAINERS:
-        return _items(obj, found), len(obj)
+        return _items(obj, len(obj), found), len(obj)
     if introspect.is_definition(obj):
         return _parts_of_code(obj, found), None
     package = introspect.package_name(obj)
@@ -104,7 +107,7 @@ def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
         found.weights.add(id(obj))
     held = [value for _, name, value in edges.attributes(obj) if not kinds.is_private_cache(obj, name)]
     if size := edges.contents(obj, 1)[1]:
-        held += _items(obj, found)
+        held += _items(obj, size, found)
     elif package not in ("builtins", "types", "collections", "pandas") and introspect.is_compiled(cls):
         found.blind.add(id(obj))
         found.has_compiled_state = True
@@ -113,10 +116,10 @@ def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
     return held, size
 
 
-def _items(container: Any, found: Survey) -> list[Any]:
-    is_long = edges.contents(container, 1)[1] > _LONGEST_SEEN_WHOLE
+def _items(container: Any, size: int, found: Survey) -> list[Any]:
+    is_long = size > _LONGEST_SEEN_WHOLE
     items = [item for _, _, item in edges.contents(container, _SAMPLE if is_long else None)[0]]
-    found.has_text |= any(type(item) is str for item in items[:2])
+    found.has_text = found.has_text or any(type(item) is str for item in items[:2])
     if is_long:
         found.blind.add(id(container))
         if not all(map(edges.is_flat, items)):
