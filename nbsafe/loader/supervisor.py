@@ -26,6 +26,7 @@ from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, expect_reader
 from nbsafe.loader.worker.failures import FRAMES
 from nbsafe.origins import notebook
 from nbsafe.workers import crashes, pokes
+from nbsafe.workers.pool import pool
 
 # Looking after every batch would slow a loader whose batches take microseconds.
 _JOURNAL_SECONDS = 0.005
@@ -66,8 +67,7 @@ class Supervisor:
         self._aborted = ""
         self._is_shutting_down = self._is_hurried = self._have_unwound = False
         self._lock, self._owner = threading.RLock(), os.getpid()
-        # For an iterator that outlives `%unload_ext`, or lives until the kernel's exit.
-        weakref.finalize(iterator, self._finish)
+        weakref.finalize(iterator, self._finish_if_nobody_will)
 
     def expects(self, process: Any) -> bool:
         """Return whether a process that is about to start is one of its iterator's workers."""
@@ -247,6 +247,14 @@ class Supervisor:
             with contextlib.suppress(OSError, ValueError):
                 connection.wait([member.waitable, self._results.reader], min(left, SLICE_SECONDS))
             self._results.discard_pending()
+
+    def _finish_if_nobody_will(self) -> None:
+        """Finish for an iterator that outlives `%unload_ext`, or lives until the kernel's exit.
+
+        The collector calls this before the iterator's `__del__`, which gives workers time to end the batch in hand.
+        """
+        if self._iterator() is not None or not pool.is_open:
+            self._finish()
 
     def _finish(self) -> None:
         """Let go of the workers and the result queue. It may be called any number of times."""
