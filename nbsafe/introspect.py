@@ -11,9 +11,9 @@ import dis
 import functools
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 MISSING: Any = object()
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
@@ -25,6 +25,7 @@ _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_v
 _TYPE_FIELDS = type.__dict__
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _LONGEST_WORD = 80
+_Answer = TypeVar("_Answer")
 
 
 def is_a(obj: object, kind: type | tuple[type, ...]) -> bool:
@@ -43,6 +44,20 @@ def is_scalar(obj: object) -> bool:
 def forget_with(obj: object, table: dict[int, Any]) -> None:
     """Take an object's id out of a table when the object goes. A weak dict would hash it, and so run its code."""
     weakref.finalize(obj, table.pop, id(obj), None).atexit = False
+
+
+def once_for_each_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
+    """Cache a function of a class by the class's id, for as long as the class lives. An answer must not hold it."""
+    known: dict[int, _Answer] = {}
+
+    @functools.wraps(function)
+    def cached(cls: type) -> _Answer:
+        if (key := id(cls)) not in known:
+            known[key] = function(cls)
+            forget_with(cls, known)
+        return known[key]
+
+    return cached
 
 
 def type_field(cls: type, name: str) -> Any:
@@ -79,6 +94,7 @@ def members(cls: type) -> dict[str, Any]:
     return {name: member for name, member in entries if not name.startswith("__") or functions_in(member)}
 
 
+@once_for_each_class
 def is_compiled(cls: type) -> bool:
     """Whether no class statement made it. One from Rust or C++ may be a heap type, but its methods give it away."""
     flags = type_field(cls, "__flags__")

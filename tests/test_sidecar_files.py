@@ -64,6 +64,15 @@ def test_an_edit_that_no_survey_sees(spawn, name):
     assert script(spawn, "from data import x; print(x)").splitlines()[-1] == "0.0"
 
 
+@pytest.mark.parametrize("edit", ["table.update(k{0}={0})", "table['k{0}'] = {0}"])
+def test_a_generated_cell_of_edits_to_one_value(spawn, edit):
+    lines = 400
+    spawn.run("table = {}\n" + "\n".join(map(edit.format, range(lines))), "%%worker_safe data\nx = dict(table)")
+    assert script(spawn, "from data import x; print(list(x.values()))") == str(list(range(lines)))
+    steps = "__import__('sys').modules['nbsafe.history.steps'].history.made_by['table']"
+    assert spawn.value(f"sum(len(step.needs) for step in {steps})") < 100 * lines
+
+
 REFUSED = {
     "writes files": "x = []\nfor name in ['kept.txt']:\n    if len(x) > 5: os.remove(name)\n    x.append(name)",
     "which has changed since": "np.save('a.npy', [1])\nx = np.load('a.npy') * 2\nnp.save('a.npy', [*x, 0])",

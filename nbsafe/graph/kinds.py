@@ -15,8 +15,6 @@ from nbsafe.introspect import is_a
 
 _Entry = TypeVar("_Entry")
 _MOST_BITS_OF_A_SEED = 96
-# By id, since hashing a class runs its metaclass's code.
-_lineages: dict[int, list[str]] = {}
 # `multiprocess` is the copy of multiprocessing that Hugging Face's datasets uses.
 _MULTIPROCESSING = re.compile(
     r"multiprocess(ing)?\.(.*\.)?((synchronize|queues|connection|sharedctypes|heap|managers)\.|AuthenticationString)"
@@ -47,13 +45,10 @@ def of_the_process(cls: type = object) -> dict[int, tuple[str, str]]:
     return {id(value): (module, name) for value, module, name in found if cls is object or cls is type(value)}
 
 
+@introspect.once_for_each_class
 def lineage(cls: type) -> list[str]:
     """Return the full names of a class and of its bases, such as "numpy.ndarray"."""
-    if (names := _lineages.get(key := id(cls))) is None:
-        names = [f"{introspect.module_name(base)}.{introspect.short_name(base)}" for base in introspect.mro(cls)]
-        _lineages[key] = names
-        introspect.forget_with(cls, _lineages)
-    return names
+    return [f"{introspect.module_name(base)}.{introspect.short_name(base)}" for base in introspect.mro(cls)]
 
 
 def is_from(cls: type, *prefixes: str) -> bool:

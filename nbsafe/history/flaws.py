@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from nbsafe.history.statements import Statement, running_nodes
+from nbsafe.history.statements import Statement
 from nbsafe.history.steps import Flaw
 
 PLOTS, TRAINS = "plots", "trains"
@@ -38,7 +38,7 @@ def of_text(statement: Statement, names_read: frozenset[str]) -> Flaw | None:
         return because(statement, "is a magic or a shell command", fix)
     if names_read & COMPUTED_NAMES:
         return because(statement, "uses names that are computed as it runs", f"spell the names out, or {_STORE}")
-    if any(isinstance(part, (ast.Await, ast.AsyncFor, ast.AsyncWith)) for part in running_nodes(statement.node)):
+    if any(isinstance(part, (ast.Await, ast.AsyncFor, ast.AsyncWith)) for part in statement.parts):
         return because(statement, "awaits, which a module cannot do")
     return None
 

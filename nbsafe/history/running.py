@@ -24,7 +24,7 @@ from nbsafe.history import chance, edits, effects, flaws, harm, lambdas, outside
 from nbsafe.history.recorder import recorder
 from nbsafe.history.scopes import Reach
 from nbsafe.history.statements import Statement, last_name, root_name
-from nbsafe.history.steps import Flaw, Step, before_replacements, flaw_of, history
+from nbsafe.history.steps import MANY_STEPS, Flaw, Step, before_replacements, flaw_of, history
 from nbsafe.history.writing import add_steps, is_changeable, versions
 from nbsafe.introspect import code_names, is_a, is_scalar
 from nbsafe.origins import notebook
@@ -265,7 +265,7 @@ class Run:
             return
         seeded = chance.seeded_in(self._scopes) | set(filter(chance.is_freshly_seeded, moved))
         for stream in sorted(moved - seeded):
-            if (earlier := history.made_by.get(stream)) and not flaw_of(earlier):
+            if stream in history.made_by and not flaw_of(earlier := history.to_read(stream)):
                 step.reads[stream] = earlier
                 continue
             if not (stream == "<torch>" and self._reads_a_loader_in_order()):
@@ -292,7 +292,8 @@ class Run:
                 read = {part.id for part in ast.walk(value) if isinstance(part, ast.Name)}
                 name = root_name(target)
                 is_alone = all(each.isidentifier() for each in step.edits) and not step.binds and not self._calls
-                if is_plain and is_alone and not read & step.edits and step.edits == {name} and name in step.reads:
+                has_few_steps = name in step.reads and len(history.made_by[name]) <= MANY_STEPS
+                if is_plain and is_alone and has_few_steps and not read & step.edits and step.edits == {name}:
                     step.replaces = ast.unparse(target)
                     step.reads[name] = before_replacements(step.reads[name], step.replaces)
 

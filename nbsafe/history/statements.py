@@ -50,18 +50,21 @@ class Statement:
         """The call that the statement consists of, if it is nothing else."""
         return self.node.value if isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Call) else None
 
+    @functools.cached_property
+    def parts(self) -> list[ast.AST]:
+        """The nodes that run with it, which the bodies of its functions do not."""
+        return list(_running_nodes(self.node))
+
     @property
     def computes(self) -> bool:
         """Whether it may run code. A plain definition does not, and neither does `b = [a]`."""
         kinds = ast.Call if self.kind == "definition" else (ast.Call, ast.Attribute, ast.Subscript, *_RUN_METHODS)
-        return any(
-            isinstance(part, kinds) or getattr(part, "decorator_list", None) for part in running_nodes(self.node)
-        )
+        return any(isinstance(part, kinds) or getattr(part, "decorator_list", None) for part in self.parts)
 
     @functools.cached_property
     def stored(self) -> frozenset[str]:
         """The names to whose attributes or items it assigns."""
-        parts = (part for part in running_nodes(self.node) if isinstance(part, (ast.Attribute, ast.Subscript)))
+        parts = (part for part in self.parts if isinstance(part, (ast.Attribute, ast.Subscript)))
         return frozenset(root_name(part) for part in parts if not isinstance(part.ctx, ast.Load))
 
     @functools.cached_property
@@ -70,9 +73,8 @@ class Statement:
 
     def is_temporary(self, name: str) -> bool:
         """Whether it binds a name only for its own use, as a loop does its variable."""
-        parts = list(running_nodes(self.node))
-        own = [part.target for part in parts if isinstance(part, ast.For)]
-        own += [part.optional_vars for part in parts if isinstance(part, ast.withitem) and part.optional_vars]
+        own = [part.target for part in self.parts if isinstance(part, ast.For)]
+        own += [part.optional_vars for part in self.parts if isinstance(part, ast.withitem) and part.optional_vars]
         return any(name in bound_names(target) for target in own)
 
     def uses(self, *, lazy_annotations: bool) -> Uses:
@@ -225,13 +227,12 @@ def is_builtin(name: str) -> bool:
     return hasattr(builtins, name) and name not in ("get_ipython", "display")
 
 
-def running_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield the parts of a statement that run with it, which the bodies of its functions do not."""
+def _running_nodes(node: ast.AST) -> Iterator[ast.AST]:
     yield node
     for field, value in ast.iter_fields(node):
         if field != "body" or not isinstance(node, (*FUNCTIONS, ast.Lambda)):
             for child in _nodes_in(value):
-                yield from running_nodes(child)
+                yield from _running_nodes(child)
 
 
 def _nodes_in(field: object) -> list[ast.AST]:

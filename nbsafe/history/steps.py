@@ -19,6 +19,8 @@ from nbsafe.history.imports import Import
 from nbsafe.history.statements import Statement
 
 _indices = itertools.count()
+# From this many steps behind one name on, a statement no longer goes through them all. A generated cell has thousands.
+MANY_STEPS = 200
 
 
 class Flaw(NamedTuple):
@@ -106,6 +108,11 @@ class History:
     def clear(self) -> None:
         self.made_by.clear()
         self.futures.clear()
+
+    def to_read(self, name: str) -> list[Step]:
+        """Return the steps to link to for a name's value. The last of many will do, if it links to the others."""
+        steps = self.made_by[name]
+        return steps[-1:] if len(steps) > MANY_STEPS and name in steps[-1].reads and not steps[-1].replaces else steps
 
     def add(self, step: Step) -> None:
         step.flaw = step.flaw or flaw_of(step.needs)

@@ -49,7 +49,12 @@ class Survey:
     has_unseeded_generator: bool = False
 
     def holds_any(self, parts: set[int]) -> bool:
-        return not all(map(parts.isdisjoint, (self.marks, self.unexplored, self.given, self.weights)))
+        return not (
+            self.marks.keys().isdisjoint(parts)
+            and self.unexplored.isdisjoint(parts)
+            and self.given.isdisjoint(parts)
+            and self.weights.isdisjoint(parts)
+        )
 
     def notebook_code(self) -> list[Any]:
         """Return the notebook's functions and classes that the value holds."""

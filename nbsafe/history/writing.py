@@ -28,7 +28,7 @@ def is_changeable(name: str) -> bool:
 def versions(statement: Statement, names: Iterable[str], spelled: frozenset[str]) -> dict[str, list[Step]]:
     """Return the steps behind the names that a statement read, and behind the settings of the libraries among them."""
     found = {
-        name: history.made_by[name] for name in (*names, *outside.settings_behind(names)) if name in history.made_by
+        name: history.to_read(name) for name in (*names, *outside.settings_behind(names)) if name in history.made_by
     }
     for name in spelled - found.keys():
         is_new = name in statement.names and not IPYTHONS_NAME.fullmatch(name)
@@ -41,7 +41,7 @@ def add_steps(step: Step, uses: Uses) -> list[Step]:
     """Add a statement's steps to the history, and return them."""
     node = step.statement.node
     step.later, step.annotated = uses.later, uses.annotated
-    step.omitted = tuple(filter(statements.only_displays, statements.running_nodes(node)))  # type: ignore[arg-type]
+    step.omitted = tuple(filter(statements.only_displays, step.statement.parts))  # type: ignore[arg-type]
     steps = [step]
     if isinstance(node, (ast.Import, ast.ImportFrom)) and not step.flaw:
         steps = list(_imports(step))

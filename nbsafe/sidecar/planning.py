@@ -19,7 +19,7 @@ from nbsafe import origins
 from nbsafe.history import flaws, lambdas
 from nbsafe.history.imports import Import
 from nbsafe.history.outside import settings_behind
-from nbsafe.history.statements import FUNCTIONS, is_builtin, running_nodes
+from nbsafe.history.statements import FUNCTIONS, is_builtin
 from nbsafe.history.steps import Flaw, Step, flaw_of, history
 from nbsafe.modules import stamp_of
 from nbsafe.origins import notebook
@@ -172,8 +172,7 @@ def _is_data(step: Step) -> bool:
 
 
 def _defines(step: Step) -> bool:
-    parts = running_nodes(step.statement.node)
-    return step.is_definition or any(isinstance(part, (*FUNCTIONS, ast.ClassDef)) for part in parts)
+    return step.is_definition or any(isinstance(part, (*FUNCTIONS, ast.ClassDef)) for part in step.statement.parts)
 
 
 def _cut_into_groups(result: Plan, steps: list[Step]) -> None:
@@ -188,8 +187,8 @@ def _cut_into_groups(result: Plan, steps: list[Step]) -> None:
                 if step.lambdas or is_builtin(name):  # Its lambdas become functions at the top of the file.
                     code += writers[name]
     result.behind_code = _closure(code, waits_for.__getitem__)
-    cheap = [step for step in steps if not any(map(_is_data, _closure([step], waits_for.__getitem__)))]
-    on_import = result.behind_code.union(cheap)
+    costly = _closure(filter(_is_data, steps), lambda step: (other for other in steps if step in waits_for[other]))
+    on_import = result.behind_code | (set(steps) - costly)
     result.on_import.steps = [step for step in steps if step in on_import]
 
     linked = {step: waits_for[step] - on_import for step in steps if step not in on_import}

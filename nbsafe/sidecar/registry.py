@@ -178,8 +178,8 @@ class Sidecar:
         if not self.is_named:
             importlib.import_module(SIDECAR_PACKAGE)
         # typing.get_type_hints and dataclasses look names up in the module's own dict.
-        words = {word for step in self.plan.steps for word in re.findall(r"\w+", step.statement.cell.source)}
-        for name in words & notebook.namespace.keys():
+        sources = {step.statement.cell.source for step in self.plan.steps}
+        for name in notebook.namespace.keys() & re.findall(r"\w+", "\n".join(sources)):
             value = notebook.namespace[name]
             if is_a(value, (type, types.ModuleType)) or introspect.package_name(value) in ("typing", "types"):
                 vars(module)[name] = value

@@ -242,8 +242,6 @@ def _is_the_interpreters(container: Any) -> bool:
     return is_namespace or any(container is own for own in (sys.modules, sys.path, sys.meta_path, sys.argv))
 
 
-# By id, since hashing a class runs its metaclass's code.
-_kinds: dict[int, str] = {}
 _KINDS_BY_BASE: tuple[tuple[Any, str], ...] = (
     (types.FunctionType, "function"),
     (type, "class"),
@@ -258,15 +256,9 @@ _KINDS_BY_BASE: tuple[tuple[Any, str], ...] = (
 )
 
 
+@introspect.once_for_each_class
 def _kind_of(cls: type) -> str:
     """Return how the instances of a class are watched."""
-    if (known := _kinds.get(key := id(cls))) is None:
-        known = _kinds[key] = _classify(cls)
-        introspect.forget_with(cls, _kinds)
-    return known
-
-
-def _classify(cls: type) -> str:
     for base, kind in _KINDS_BY_BASE:
         if issubclass(cls, base):
             return kind
