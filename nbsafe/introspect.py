@@ -144,6 +144,13 @@ def package_name(obj: object) -> str:
     return module_name(obj).partition(".")[0]
 
 
+def library_of(obj: object) -> str:
+    """Return the package of a module, a function or a class. It is empty for anything else."""
+    if is_a(obj, types.ModuleType):
+        return str(instance_dict(obj).get("__name__")).partition(".")[0]
+    return package_name(obj) if is_definition(obj) else ""
+
+
 def qualified_name(obj: object) -> str:
     """Return the `__qualname__` of a function or class, or of an instance's class."""
     if type(obj) is types.FunctionType:

@@ -18,6 +18,8 @@ def fetch(path, download=False):
     if download: Path(path).write_text("data")
 def read(path, mode="r"): return open(path, mode)
 def save_nothing(): pass
+class Scratch:
+    def __del__(self): shutil.rmtree("scratch")
 class Store:
     def __init__(self, fresh=False):
         if fresh: self.empty()
@@ -41,6 +43,9 @@ HARMFUL = [
     'fetch("a", download=True)',
     'fetch("a", NEVER)',
     'list(map(fetch, "ab", "ab"))',
+    "list(map(os.remove, 'ab'))",
+    "import functools; functools.partial(shutil.rmtree, ignore_errors=True)",
+    "Scratch()",
     "Store(fresh=True)",
     "store = Store(); store.empty()",
 ]

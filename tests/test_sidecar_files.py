@@ -79,6 +79,12 @@ REFUSED = {
     "after a change of folder": "os.mkdir('in'); os.chdir('in'); np.save('a.npy', [1])\nx = np.load('a.npy')\nos.chdir('..')",
     "something else each time": "def drawn(seed=None): return np.random.default_rng(seed).random()\nx = drawn()",
     "set of strings": "class Pets:\n    def __init__(self, names): self.classes = list(set(names))\nx = Pets('abc')",
+    "a set of strings": "pets = np.array(['a', 'b'])\nx = np.vectorize({p: i for i, p in enumerate(set(pets))}.get)(pets).tolist()",
+    "of strings, whose": "pets, cats = {'a', 'b', 'c'}, {'a'}\nx = list(pets - cats)",
+    "whose order differs": "x = np.array(list(set('abc').difference('a')))",
+    "each time": "def load():\n    start = time.time(); took = time.time() - start; print(took); return took\nx = load()",
+    "go another way": "if __name__ == '__main__': x = 1\nelse: x = 2",
+    "read in, which has changed": "os.mkdir('in'); np.save('in/a', 1)\nx = os.listdir('in')\ntime.sleep(0.05); np.save('in/b', 1)",
     "no seed repeats": "x = [int(batch) for batch in DataLoader(range(4), shuffle=True)]",
 }  # fmt: skip
 
@@ -92,6 +98,10 @@ FAIR = {
     "an unshuffled loader": "x = 0\nfor batch in DataLoader(range(4), 2): x += int(batch.sum())",
     "a branch that makes a temporary folder": "import tempfile\nx = 6 if len('a') else tempfile.mkdtemp()",
     "data that was trained on": "rows = torch.full((2, 1), 3.0)\nnet = torch.nn.Linear(1, 1)\nfor batch in DataLoader(rows): net(batch).sum().backward()\nx = int(rows.sum())",
+    "a set of numbers": "names, out = list('abcd'), {0}\nx = np.sum(list(set(range(len(names))) - out))",
+    "a time that is printed": "def load():\n    start = time.time(); took = time.time() - start; print(took, file=sys.stderr); return 6\nx = load()",
+    "a display in a function": "def load():\n    display(); return 6\nx = load()",
+    "a checkpoint beside the data": "os.mkdir('in'); np.save('in/a', 1)\nx = 6 * ('a.npy' in os.listdir('in'))\ntime.sleep(0.05); torch.save(1, 'in/b.pt')",
     "data that was saved": "rows = np.full(2, 3)\nnp.save('rows.npy', rows)\nx = int(rows.sum())",
 }  # fmt: skip
 
@@ -99,7 +109,7 @@ FAIR = {
 @pytest.mark.parametrize("name", FAIR)
 def test_what_is_harmless_is_not_refused(spawn, name):
     assert "not in the sidecar" not in spawn.run(FAIR[name], "%%worker_safe data\ny = x")
-    assert script(spawn, "from data import y; print(y)") == "6"
+    assert script(spawn, "from data import y; print(y)").splitlines()[-1] == "6"
 
 
 @pytest.mark.parametrize("use", ["", "\ndef first(): return order[0]"])
@@ -113,6 +123,56 @@ seed(); expected = draws(); seed()
 from data import order
 print(order, draws() == expected)"""
     assert script(spawn, source) == f"{spawn.value('order')} True"
+
+
+def test_a_module_that_does_harm_is_not_imported(spawn, module):
+    module(spawn, "import shutil\nshutil.rmtree('runs', ignore_errors=True)\nSIZE = 3", installed=False)
+    (spawn.folder / "runs").mkdir()
+    shown = spawn.run("%%worker_safe data\nx, y = lib.SIZE, 1\nz = 2", "%nbsafe compare data")
+    assert "x, y are not in the sidecar" in shown and "line 2, could change files" in shown
+    assert script(spawn, "from data import z; print(z)") == "2" and (spawn.folder / "runs").exists()
+
+
+def test_a_module_that_seeds_leaves_the_importer_alone(spawn, module):
+    module(spawn, "import random\nrandom.seed(42)\nSIZE = 3", installed=False)
+    spawn.run("%%worker_safe data\nx = lib.SIZE")
+    source = "import random; before = random.getstate(); from data import x; print(x, random.getstate() == before)"
+    assert script(spawn, source) == "3 True"
+
+
+def test_a_setting_of_a_library_below_the_one_in_use(spawn, module):
+    lower = module(spawn, "IS_LENIENT = False", installed=True).stem
+    spawn.run("lib.IS_LENIENT = True")
+    module(spawn, f"import {lower}\ndef read(): return {lower}.IS_LENIENT", installed=True)
+    spawn.run("%%worker_safe data\nx = lib.read()")
+    assert script(spawn, "import sys; sys.path.append('site-packages'); from data import x; print(x)") == "True"
+
+
+def test_a_variable_that_a_cell_set_is_asked_for(spawn):
+    spawn.run("os.environ['ROWS_SPLIT'] = 'val'", "%%worker_safe data\nx = os.getenv('ROWS_SPLIT', 'train')")
+    assert "had the notebook's ROWS_SPLIT" in spawn.run("%nbsafe compare data", "del os.environ['ROWS_SPLIT']")
+    source = "try:\n    from data import x\nexcept AssertionError as error:\n    print(error)"
+    assert script(spawn, source) == "Set ROWS_SPLIT, as the notebook did."
+
+
+def test_a_result_of_a_function_that_plots_is_refused_aloud(spawn):
+    spawn.run("class Axes:\n    hist = staticmethod(len)\ndef load(): Axes().hist('a'); return 1")
+    assert "x is not in the sidecar" in spawn.run("%%worker_safe data\nx = load()")
+
+
+def test_secrets_in_other_spellings(spawn):
+    shown = spawn.run("""
+        OTHER_API_KEY = "in another cell 1"
+        def login(user, password): return password
+        # %%
+        %%worker_safe data
+        # password = "in a comment"
+        zip_pwd, page = b"in bytes", 2
+        x = [zip_pwd, login("me", "by position"), str("in another cell 1"), f"/rows?token=inaquery0123456789&p={page}"]
+    """)
+    text = (spawn.folder / "data.py").read_text(encoding="utf-8") + shown
+    assert not any(part in text for part in ("in another", "in a comment", "in bytes", "by position", "inaquery"))
+    assert "gives a script the same data" in spawn.run("%nbsafe compare data")
 
 
 def test_no_secret_is_written(spawn):
@@ -139,13 +199,17 @@ def test_no_secret_is_written(spawn):
         ("key = os.environ.get('WANDB_KEY', '0123456789abcdef0123')", True),
         ("def connect(password='x'): pass", True),
         ("user, pwd = 'me', 'x'", True),
+        ("db_pass, API_KEYS = '', ['x']", True),
+        ("get(url, auth=('me', 'x'))", True),
+        ("connect('DRIVER=a;UID=me;PWD=x;')", True),
+        ("query, url = 'select 1 where a;password=?', f'/rows?api_key={key}'", False),
         ("eos_token, label_key = '<|endoftext|>', 'category_id'", False),
         ("md5 = '0123456789abcdef0123456789abcdef'", False),
         ("url = f'postgres://{user}:{password}@host'", False),
     ],
 )
 def test_what_counts_as_a_secret(source, is_secret):
-    assert bool(secrets.typed_in(ast.parse(source).body[0])) is is_secret
+    assert bool(secrets.within(ast.parse(source).body[0])) is is_secret
 
 
 def test_a_formatter_is_no_edit_and_a_file_that_cannot_be_replaced_stops_no_cell(spawn):

@@ -84,7 +84,7 @@ REPORTED = {
     "goes through a set": ("counts = __import__('collections').Counter()\nfor text in ('abc', 'bcd'): counts.update(set(text))", "counts"),
     "set of strings": ("rare = list(dict.fromkeys('abc').keys() - {'a'})", "rare"),
     "draws random numbers": ("import random\nrandom.seed(0)\nopen('draws_too.py', 'w').write('import random; random.random()')\nimport draws_too\ndrawn = random.random()", "drawn"),
-    "outside any statement": ("import threading\nbox = []\nthreading.Timer(0.3, box.append, [1]).start()\n# %%\ntime.sleep(1)", "box"),
+    "could not see it": ("import threading\nbox = []\nthreading.Timer(0.3, box.append, [1]).start()\n# %%\ntime.sleep(1)", "box"),
     "`%run`": ("open('setup.py', 'w').write('N = 1')\n%run setup.py", "N"),
     "downloads": ("""
         import http.server, threading, urllib.request

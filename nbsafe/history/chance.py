@@ -29,9 +29,11 @@ _SEEDERS = {
     "<numpy>": r"numpy\..*\.seed",
     "<torch>": r"torch\.(random\.)?manual_seed",
 }
+_CLOCKS = re.compile(r"time\.(time|perf_counter|monotonic)(_ns)?|(datetime|pandas)\..*\.(now|today|utcnow)")
+_PRINTS = frozenset({"print", "info", "debug"})
 _DIFFERENT_EACH_TIME = re.compile(
-    r"time\.(time|perf_counter|monotonic)(_ns)?|(os|posix|nt)\.(getpid|urandom)|torch\.(random\.)?seed|uuid\.uuid[14]"
-    r"|(datetime|pandas)\..*\.(now|today|utcnow)|secrets\.\w+|random\.SystemRandom|hash|input|getpass\.\w+"
+    r"(os|posix|nt)\.(getpid|urandom)|torch\.(random\.)?seed|uuid\.uuid[14]"
+    r"|secrets\.\w+|random\.SystemRandom|hash|input|getpass\.\w+"
 )
 _UNLESS_GIVEN_A_SEED = re.compile(r"random\.(Random|(Random\.)?seed)|numpy\..*\.(default_rng|RandomState|seed)")
 _IGNORE_ORDER = frozenset({"sorted", "set", "frozenset", "len", "sum", "min", "max", "any", "all"})
@@ -108,13 +110,31 @@ def unrepeatable_call(scopes: list[Scope]) -> str:
         for call in scope.calls:
             name = scope.dotted(call)
             has_no_seed = all(map(scope.is_none, [*call.args, *(keyword.value for keyword in call.keywords)]))
+            if _CLOCKS.fullmatch(name) and not _is_only_printed(call, scope):
+                return name
             if _DIFFERENT_EACH_TIME.fullmatch(name) or (has_no_seed and _UNLESS_GIVEN_A_SEED.fullmatch(name)):
                 return name
     return ""
 
 
-def sets_gone_through(scope: Scope) -> Iterator[bool]:
-    """Yield, for each set whose order becomes part of this code's result, whether it is known to hold strings."""
+def _is_only_printed(call: ast.Call, scope: Scope) -> bool:
+    """Whether a call's result goes to prints and nowhere else, perhaps by way of a function's variables."""
+    prints = (each for each in scope.calls if scope.is_bare(each) and last_name(each) in _PRINTS)
+    harmless = {part for each in prints for part in ast.walk(each)}
+    uses: list[ast.AST] = [call]
+    for use in uses:
+        if use in harmless:
+            continue
+        target = next((name for name, value in scope.assigned.items() if use in ast.walk(value)), "")
+        if not scope.is_local(target):
+            return False
+        harmless.add(use)
+        uses += [p for p in scope.parts if isinstance(p, ast.Name) and p.id == target and isinstance(p.ctx, ast.Load)]
+    return True
+
+
+def sets_gone_through(scope: Scope) -> Iterator[ast.expr]:
+    """Yield each set whose order becomes part of this code's result."""
     orderless = [
         part
         for part in scope.parts
@@ -122,11 +142,8 @@ def sets_gone_through(scope: Scope) -> Iterator[bool]:
     ]
     excused = {inner for part in orderless for inner in ast.walk(part) if inner is not part}
     for source in (source for part in scope.parts if part not in excused for source in _gone_through(part, scope)):
-        if introspect.is_exactly(value := scope.value(source), set, frozenset):
-            if type(next(iter(value), None)) is str:
-                yield True
-        elif _makes_a_set(scope.assigned.get(last_name(source), source) if scope.is_function else source):
-            yield False
+        if found := _set_behind(scope.assigned.get(last_name(source), source) if scope.is_function else source, scope):
+            yield found
 
 
 def _gone_through(part: ast.AST, scope: Scope) -> list[ast.expr]:
@@ -136,14 +153,21 @@ def _gone_through(part: ast.AST, scope: Scope) -> list[ast.expr]:
         case ast.Call(ast.Attribute(receiver, "update" | "extend"), arguments):
             return arguments if introspect.is_a(scope.value(receiver), (list, dict)) else []
         case ast.Call(
-            ast.Name("list" | "tuple" | "enumerate" | "zip" | "iter") | ast.Attribute(attr="join"), arguments
+            ast.Name("list" | "tuple" | "enumerate" | "zip" | "iter" | "map" | "filter")
+            | ast.Attribute(attr="join" | "fromkeys"),
+            arguments,
         ):
             return arguments
     return []
 
 
-def _makes_a_set(node: ast.expr) -> bool:
-    if isinstance(node, ast.BinOp):
-        return _makes_a_set(node.left) or (isinstance(node.left, ast.Call) and last_name(node.left) == "keys")
-    is_called = isinstance(node, ast.Call) and last_name(node) in ("set", "frozenset")
-    return is_called or isinstance(node, (ast.Set, ast.SetComp))
+def _set_behind(node: ast.expr, scope: Scope) -> ast.expr | None:
+    """Return the expression if it is a set. If it combines sets, return the first."""
+    match node:
+        case ast.Set() | ast.SetComp() | ast.Call(ast.Name("set" | "frozenset")):
+            return node
+        case ast.BinOp(ast.Call(ast.Attribute(attr="keys"))):
+            return node
+        case ast.BinOp(operand) | ast.Call(ast.Attribute(operand)):
+            return _set_behind(operand, scope)
+    return node if introspect.is_exactly(scope.value(node), set, frozenset) else None

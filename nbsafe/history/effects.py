@@ -7,6 +7,7 @@ files that a statement names are looked at after it.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
@@ -22,7 +23,8 @@ from nbsafe import modules
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 
-_READS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+_LISTINGS = "os.listdir", "os.scandir"
+_READS = frozenset({"open", "sqlite3.connect", *_LISTINGS})
 _WRITES = frozenset({"os.rename", "os.remove", "os.rmdir", "os.symlink", "os.link", "os.truncate"})
 _OUTSIDE = {
     "socket.connect": "network",
@@ -168,8 +170,30 @@ def _note(effects: Effects, event: str, details: tuple[Any, ...]) -> None:
         effects._before.setdefault(os.path.abspath(path), before)
     elif not modules.is_installed_file(path):
         effects.kinds.add("read")
-        # A folder's own stamp changes with every file that is saved beside the data, and a database's with its journal.
-        effects.inputs.setdefault(path, modules.stamp_of(path) if event == "open" else None)
+        stamp = modules.stamp_of(path)
+        if stamp and event in _LISTINGS:
+            stamp = stamp[0], time.time_ns()
+        # A database's stamp changes with its journal.
+        effects.inputs.setdefault(path, None if event == "sqlite3.connect" else stamp)
+
+
+def has_changed(path: str, stamp: tuple[int, int]) -> bool:
+    """Whether an input would now give other data. A folder's stamp is its own time, and that of its listing.
+
+    Checkpoints and notebooks are saved beside the data, so in a folder only new files of its usual kind count.
+    """
+    now = modules.stamp_of(path)
+    if not now or not os.path.isdir(path):
+        return now != stamp
+    older, newer = collections.Counter[str](), set()
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(path) if now[0] != stamp[0] else ():
+            if entry.is_file() and (kind := os.path.splitext(entry.name)[1]) not in (".py", ".ipynb"):
+                if entry.stat().st_ctime_ns > stamp[1]:
+                    newer.add(kind)
+                else:
+                    older[kind] += 1
+    return any(kind in newer for kind, _ in older.most_common(1))
 
 
 def _caches() -> tuple[str, ...]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 
-from nbsafe.history.statements import Statement
+from nbsafe.history.statements import Statement, is_main_guard
 from nbsafe.history.steps import Flaw
 
-PLOTS, TRAINS = "plots", "trains"
+PLOTS, TRAINS, IS_GUARDED = "plots", "trains", "would go another way in an imported module"
 COMPUTED_NAMES = frozenset({"globals", "locals", "eval", "exec", "get_ipython"})
 _STORE = (
     'save it with torch.save({name}, "{name}.pt"), and read it in a statement of its own: '
@@ -38,6 +38,8 @@ def of_text(statement: Statement, names_read: frozenset[str]) -> Flaw | None:
         return because(statement, "is a magic or a shell command", fix)
     if names_read & COMPUTED_NAMES:
         return because(statement, "uses names that are computed as it runs", f"spell the names out, or {_STORE}")
+    if any(map(is_main_guard, statement.parts)):
+        return because(statement, IS_GUARDED, "take what makes {name} out of that `if`")
     if any(isinstance(part, (ast.Await, ast.AsyncFor, ast.AsyncWith)) for part in statement.parts):
         return because(statement, "awaits, which a module cannot do")
     return None
@@ -57,7 +59,7 @@ def differs_each_time(statement: Statement, function: str) -> Flaw:
 
 
 def unseen(name: str) -> Flaw:
-    return Flaw(f"{name} was changed outside any statement, as a thread or a widget does", _STORE)
+    return Flaw(f"{name} was changed where nbsafe could not see it, as by a thread, a widget or a module", _STORE)
 
 
 def no_source(name: str) -> Flaw:

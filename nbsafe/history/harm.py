@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.history.scopes import Reach, Scope
-from nbsafe.history.statements import last_name
+from nbsafe.history.statements import last_name, root_name
 from nbsafe.introspect import MISSING
 
 WRITES, CHANGES_A_DATABASE, RUNS_A_PROGRAM = "writes files", "changes a database", "runs another program"
@@ -50,7 +51,17 @@ def harmful_statement(tree: ast.Module, namespace: dict[str, Any]) -> ast.stmt |
 
 def harm_in(scopes: list[Scope]) -> str:
     """Return the first harm that this code could do, in words. It is empty if there is none."""
-    return next(filter(None, (of(call, scope) for scope in scopes for call in scope.calls)), "")
+    return next(filter(None, (of(call, scope) for scope in scopes for call in _calls_in(scope))), "")
+
+
+def _calls_in(scope: Scope) -> Iterator[ast.Call]:
+    """Yield a scope's calls, and one for each function that it hands on, as in `map(os.remove, files)`."""
+    for call in scope.calls:
+        yield call
+        for given in (*call.args, *(keyword.value for keyword in call.keywords)):
+            is_named = isinstance(given, (ast.Name, ast.Attribute))
+            if is_named and (callable(scope.value(given)) or root_name(given) in scope.imported):
+                yield ast.Call(given, [], [])
 
 
 def draws(call: ast.Call, scope: Scope) -> bool:

@@ -7,6 +7,7 @@ generators are.
 from __future__ import annotations
 
 import ast
+import functools
 import os
 import re
 import sys
@@ -31,10 +32,7 @@ _SETTER = re.compile(r"(?<!re)set|use_|register|limit|enable|disable")
 def library_of(name: str) -> str:
     """Return the package of the module, or of the imported function or class, that a name stands for."""
     value = notebook.namespace.get(name)
-    if is_a(value, types.ModuleType):
-        return str(instance_dict(value).get("__name__")).partition(".")[0]
-    is_imported = introspect.is_definition(value) and not origins.is_notebook_code(value)
-    return introspect.package_name(value) if is_imported else ""
+    return "" if origins.is_notebook_code(value) else introspect.library_of(value)
 
 
 def library_called(statement: Statement) -> str:
@@ -47,6 +45,22 @@ def library_called(statement: Statement) -> str:
 def settings_behind(names: Iterable[str]) -> set[str]:
     """Return the recorded settings of the libraries among these names."""
     return {f"<settings of {library_of(name)}>" for name in names} & history.made_by.keys()
+
+
+def settings_below(names: Iterable[str]) -> set[str]:
+    """Return the recorded settings of the libraries that those among these names import, as torchvision does Pillow."""
+    used = (other for package in set(map(library_of, names)) for other in _imported_by(package, len(sys.modules)))
+    return {f"<settings of {package}>" for package in used} & history.made_by.keys()
+
+
+@functools.lru_cache(maxsize=256)
+def _imported_by(package: str, module_count: int) -> set[str]:
+    """Return the libraries that a library's modules hold. The count is there to outdate the cache."""
+    if not package or package in libraries.FOUNDATIONS:
+        return set()
+    parts = (module for name, module in list(sys.modules.items()) if str(name).partition(".")[0] == package)
+    held = (value for part in parts for value in list(instance_dict(part).values()))
+    return set(map(introspect.library_of, held)) - libraries.FOUNDATIONS - {package}
 
 
 class Surroundings:

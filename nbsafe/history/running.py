@@ -55,7 +55,7 @@ class Run:
         self._harm = harm.harm_in(self._scopes)
         self._draws = any(harm.draws(*call) for call in self._calls)
         self._unrepeatable = chance.unrepeatable_call(self._scopes)
-        self._sets = [known for scope in self._scopes for known in chance.sets_gone_through(scope)]
+        self._look_at_sets()
         self._stores = edits.Edits(self._scopes, counts_bare_calls=False)
         self._edits = edits.Edits(self._scopes, counts_bare_calls=True)
         for call, scope in self._calls:
@@ -67,6 +67,19 @@ class Run:
         self._effects = self._watch.enter_context(effects.watching())
         if (statement.bare_call and self._edits.doubted - self._stores.doubted) or outside.library_called(statement):
             self._watch.enter_context(effects.noting_prints(self._effects))
+
+    def _look_at_sets(self) -> None:
+        """Note whether it goes through a set of strings, or through one whose items only its results will show."""
+        self._has_unseen_set = self._has_set_of_strings = False
+        # A method that is given the set's order, as `map` is, may leave none of its strings in the result.
+        result = getattr(self.statement.node, "value", None)
+        may_hide_them = isinstance(getattr(result, "func", result), ast.Attribute)
+        for scope in self._scopes:
+            for source in chance.sets_gone_through(scope):
+                is_unseen = scope.value(source) is introspect.MISSING
+                self._has_unseen_set |= is_unseen
+                if not is_unseen or (may_hide_them and not scope.is_function):
+                    self._has_set_of_strings |= any(seen.has_text for seen in recorder.seen(edits.sources(source)))
 
     def _code_in(self, names: set[str]) -> list[Any]:
         return [code for seen in recorder.seen(names) for code in seen.notebook_code()]
@@ -126,6 +139,7 @@ class Run:
         elif self._draws or "picture" in self._effects.kinds:
             doubted_parts = stored_parts
         in_text = recorder.holders_of(doubted_parts) | unsure
+        in_text.update(self._receiver_of_a_count())
         in_text.update(filter(is_changeable, self.statement.stored & self._uses.at_once))
         observed = recorder.holders_of(changed)
         recorder.look_again(observed - recorder.just_seen)
@@ -166,6 +180,17 @@ class Run:
         shown, receiver = notebook.namespace.get("_"), root_name(self.statement.bare_call)
         is_a_count = type(shown) is int and any(seen.has_compiled_state for seen in recorder.seen([receiver]))
         return "output" not in self._effects.kinds and (is_a_count or shown is notebook.namespace.get(receiver))
+
+    def _receiver_of_a_count(self) -> set[str]:
+        """Recognize `added = tokenizer.add_tokens(words)`: compiled code that answers a collection with a number."""
+        match self.statement.node:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name(receiver)), [given])):
+                is_compiled = any(seen.has_compiled_state for seen in recorder.seen([receiver]))
+                if is_compiled and type(notebook.namespace.get(name)) is int:
+                    value = self._scopes[0].value(given)
+                    if isinstance(given, (ast.List, ast.ListComp)) or is_a(value, list):
+                        return {receiver}
+        return set()
 
     def _parts_changed(self, in_text: edits.Edits) -> set[int]:
         """Return the parts of values that these edits may have changed unseen."""
@@ -213,8 +238,8 @@ class Run:
             harm.RUNS_A_PROGRAM: seen.has_run_a_program,
             flaws.PLOTS: self._draws or "picture" in seen.kinds or _open_figures() - self._figures,
             self._harm: self._harm,
-            "goes through a set of strings, whose order differs in each process": any(self._sets)
-            or (self._sets and any(each.has_text for each in results)),
+            "goes through a set of strings, whose order differs in each process": self._has_set_of_strings
+            or (self._has_unseen_set and any(each.has_text for each in results)),
         }
         for cause, holds in causes.items():
             if holds:
@@ -249,7 +274,7 @@ class Run:
         has_loop = any(isinstance(part, (ast.For, ast.While)) for scope in self._scopes[1:] for part in scope.parts)
         is_large = any(seen.blind or seen.unexplored for seen in results) or any(map(_gives_samples, step.binds))
         step.makes_data = bool(self._calls) and (has_loop or is_large)
-        step.variables = frozenset(self._words & recorder.variables_set)
+        step.variables = frozenset(filter(str.isidentifier, self._words & recorder.variables_set))
         made = lambdas.made_by(self.statement, self._code_in(set(step.binds | step.edits)), self._older_code)
         step.lambdas = {node: weakref.ref(function) for node, function in made.items()}
 
@@ -270,7 +295,7 @@ class Run:
                 continue
             if not (stream == "<torch>" and self._reads_a_loader_in_order()):
                 step.flaw = step.flaw or flaws.unseeded(self.statement, stream)
-            step.has_idle_draws = True
+            step.idle_streams |= {stream}
             moved.remove(stream)
         step.binds |= seeded
         step.edits |= moved

@@ -16,11 +16,11 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.history.imports import imports_in
-from nbsafe.history.statements import FUNCTIONS, first_line, last_name, root_name
+from nbsafe.history.statements import FUNCTIONS, first_line, is_main_guard, last_name, root_name
 from nbsafe.introspect import MISSING, instance_dict, is_a
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__enter__", "__exit__")
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__enter__", "__exit__", "__del__")
 _MOST_SCOPES = 200
 
 
@@ -61,7 +61,7 @@ class Scope:
     def _outcome(self, test: ast.expr) -> bool | None:
         """Whether a condition holds, or None if that may differ from run to run."""
         match test:
-            case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            case _ if is_main_guard(test):
                 return None if self.namespace is origins.notebook.namespace else False
             case ast.Name(name) if self._locals.get(name, MISSING) is not MISSING:
                 return bool(self._locals[name])

@@ -67,9 +67,9 @@ class Statement:
         parts = (part for part in self.parts if isinstance(part, (ast.Attribute, ast.Subscript)))
         return frozenset(root_name(part) for part in parts if not isinstance(part.ctx, ast.Load))
 
-    @functools.cached_property
+    @property
     def secrets(self) -> dict[ast.expr, str]:
-        return secrets.typed_in(self.node)
+        return secrets.within(self.node)
 
     def is_temporary(self, name: str) -> bool:
         """Whether it binds a name only for its own use, as a loop does its variable."""
@@ -88,15 +88,15 @@ class Statement:
 
     def __str__(self) -> str:
         """Quote the statement, as a message does."""
-        text = ast.unparse(self.node)
-        for secret in self.secrets:
+        text, hidden = ast.unparse(self.node), self.secrets
+        for secret in hidden:
             text = text.replace(ast.unparse(secret), "...")
         text, _, rest = text.partition("\n")
         match self.node:
             case (
                 ast.Expr(ast.Call(_, [ast.Constant(str(name)), *_]))
                 | ast.Assign(value=ast.Call(_, [ast.Constant(str(name)), *_]))
-            ) if "get_ipython()" in text and not self.secrets:
+            ) if "get_ipython()" in text and not hidden:
                 text = f"!{name}" if ".system(" in text or ".getoutput(" in text else f"%{name}"
         shown = shortened(f"{text} ..." if rest else text)
         return f"`{shown}` (cell {self.cell.number}, line {self.first_line})"
@@ -223,8 +223,8 @@ def compiled(node: ast.stmt) -> types.CodeType:
 
 
 def is_builtin(name: str) -> bool:
-    # IPython adds these two to the builtins, and a plain interpreter lacks them.
-    return hasattr(builtins, name) and name not in ("get_ipython", "display")
+    """Whether a sidecar has this name without any statement. IPython adds `get_ipython`, which a script lacks."""
+    return hasattr(builtins, name) and name != "get_ipython"
 
 
 def _running_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -300,6 +300,14 @@ def only_displays(node: ast.AST) -> bool:
                 for part in ast.walk(call)
                 if isinstance(part, ast.Call)
             )
+    return False
+
+
+def is_main_guard(node: ast.AST) -> bool:
+    """Whether it is the test `__name__ == "__main__"`."""
+    match node:
+        case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            return True
     return False
 
 

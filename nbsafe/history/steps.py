@@ -58,11 +58,11 @@ class Step:
     # Whether it read files or the environment, which may be absent where the sidecar is imported.
     reads_input: bool = False
     # How the files that it read stood then, by their absolute paths.
-    inputs: dict[str, tuple[int, int] | None] = field(default_factory=dict)
+    inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
     # Whether it builds a dataset, an array or the like, which an import should not wait for.
     makes_data: bool = False
-    # Whether it drew random numbers that its results do not depend on.
-    has_idle_draws: bool = False
+    # The shared random generators that it moves, though its results do not depend on their earlier state.
+    idle_streams: frozenset[str] = frozenset()
     # What it assigns to, if it only replaces an attribute or an item without reading the object: `cfg.size = 4`.
     replaces: str = ""
     # The environment variables that a cell had set, and that it names.
@@ -85,8 +85,7 @@ class Step:
     @property
     def streams(self) -> set[str]:
         """The shared random generators that it seeds or draws from."""
-        found = {"<random>", "<numpy>", "<torch>"} & (self.binds | self.edits)
-        return found | {"<torch>"} if self.has_idle_draws else found
+        return {"<random>", "<numpy>", "<torch>"} & (self.binds | self.edits | self.idle_streams)
 
     @property
     def is_definition(self) -> bool:

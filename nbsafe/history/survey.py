@@ -102,6 +102,7 @@ def _look_into(obj: Any, found: Survey) -> tuple[list[Any], object]:
         return [], None
     names = kinds.lineage(cls)
     found.classes.update(names)
+    found.has_text |= package == "pandas" and "String" in names[0]
     if (mark := _mark_of_numbers(obj, names, found)) is not None:
         return [], mark
     if "pandas.core.indexes.base.Index" in names or "pandas.Index" in names:  # It never changes.
@@ -154,6 +155,7 @@ def _mark_of_numbers(obj: Any, names: list[str], found: Survey) -> object:
             whole = base
         address = plain.__array_interface__.__get__(whole)["data"][0]
         mark = plain.shape.__get__(obj), plain.dtype.__get__(obj).str
+        found.has_text |= plain.dtype.__get__(obj).kind in "US"
     elif "torch.Tensor" in names:
         torch = sys.modules["torch"]
         with torch._C.DisableTorchFunction():

@@ -81,8 +81,8 @@ def _what_survives(step: Step) -> list[Step]:
     Those are the modules that it imported, and what an `if` or `try` defined.
     """
     statement, survivors = step.statement, []
-    has_ended = not (step.flaw and step.flaw.cause.endswith("half way"))
-    if statements.blocks(statement.node) and statement.kind != "other" and has_ended:
+    would_repeat = not (step.flaw and step.flaw.cause.endswith(("half way", flaws.IS_GUARDED)))
+    if statements.blocks(statement.node) and statement.kind != "other" and would_repeat:
         omitted = tuple(filter(statements.is_side_effect, statements.leaves(statement.node)))
         rest = dataclasses.replace(statement, node=statements.without(statement.node, omitted))
         uses = rest.uses(lazy_annotations=history.has_lazy_annotations)

@@ -58,7 +58,7 @@ class Likeness:
         later = {name for step in plan.behind_code for name in step.later}
         self._builtins = later - plan.held.keys()
         # These read the notebook's namespace by a computed name, or differ from one process to the next.
-        is_dynamic = bool(later & {"globals", "eval", "exec", "hash"})
+        is_dynamic = bool(later & {"globals", "eval", "exec", "hash", "display"})
         is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
         is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
         is_plain = all(step.is_observed and (step.imported or is_repeatable(step.statement.node)) for step in steps)

@@ -16,13 +16,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from nbsafe import origins
-from nbsafe.history import flaws, lambdas
-from nbsafe.history.imports import Import
-from nbsafe.history.outside import settings_behind
+from nbsafe.history import effects, flaws, lambdas
+from nbsafe.history.imports import Import, imports_in
+from nbsafe.history.outside import settings_behind, settings_below
 from nbsafe.history.statements import FUNCTIONS, is_builtin
 from nbsafe.history.steps import Flaw, Step, flaw_of, history
-from nbsafe.modules import stamp_of
 from nbsafe.origins import notebook
+from nbsafe.state import import_harm, own_modules
 
 # Gives the module from which another cell's definition can be imported, or None if it has to be copied.
 Lend = Callable[[str], str | None]
@@ -96,7 +96,7 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
 
     def want(name: str, *, is_needed: bool = True) -> None:
         steps = history.made_by.get(name, [])
-        flaw = flaw_of(steps) or _changed_input(steps)
+        flaw = flaw_of(steps) or _flaw_by_now(steps)
         if steps and not flaw:
             result.held[name] = steps
             take(name, steps)
@@ -108,9 +108,11 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
     while waiting:
         step = waiting.pop()
         result.read_later |= step.later
+        for module in _own_modules_run_by(step) if step.imported else ():
+            step.idle_streams |= import_harm.streams_moved.get(module, set())
         for name, steps in step.reads.items():
             take(name, steps)
-        for name in sorted(step.later | settings_behind(step.later)):
+        for name in sorted(step.later | settings_behind(step.later) | settings_below([*step.reads, *step.later])):
             want(name)
         for name in sorted(step.annotated):
             want(name, is_needed=False)
@@ -122,14 +124,27 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
     return sorted(found, key=lambda step: step.index)
 
 
-def _changed_input(steps: list[Step]) -> Flaw | None:
-    """Find a file that these steps rest on, and that no longer holds what they read."""
+def _flaw_by_now(steps: list[Step]) -> Flaw | None:
+    """Find a file that these steps rest on: data that has changed since, or a module that must not run again."""
     for step in sorted(_closure(steps, lambda step: step.needs), key=lambda step: step.index):
+        for harm in filter(None, map(import_harm.of, _own_modules_run_by(step))):
+            fix = "move that into a function, call it from a cell, and restart the kernel"
+            return flaws.because(step.statement, f"is not safe to repeat: {harm}", fix)
         for path, stamp in step.inputs.items():
-            if stamp_of(path) != stamp:
-                fix = "run that statement again. If the notebook saves over this file, save under another name"
+            if effects.has_changed(path, stamp):
+                fix = "run that statement again. If the notebook saves to it, save elsewhere"
                 return flaws.because(step.statement, f"read {os.path.basename(path)}, which has changed since", fix)
     return None
+
+
+def _own_modules_run_by(step: Step) -> list[str]:
+    """Return the user's modules whose top level a step's import statements would run."""
+    entries = (
+        [step.imported] if step.imported else [e for part in ast.walk(step.statement.node) for e in imports_in(part)]
+    )
+    return (
+        own_modules.needed_with(name for entry in entries for name in (entry.module, entry.dotted)) if entries else []
+    )
 
 
 def _writers(steps: list[Step]) -> dict[str, list[Step]]:
@@ -215,7 +230,7 @@ def _list_names(result: Plan, steps: list[Step]) -> None:
             group.names.append(name)
         elif not last.imported or name in notebook.namespace:
             group.outdated.append(name)
-        imports = {step.imported for step in writing if step.imported and not step.reads}
+        imports = {step.imported for step in writing if step.imported and not step.reads and not step.streams}
         is_plain = all(step.imported in imports for step in writing)
         if is_plain and (len(imports) == 1 or not any(entry.attribute for entry in imports)):
             result.imports |= imports

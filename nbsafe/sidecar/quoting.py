@@ -16,7 +16,6 @@ from nbsafe.sidecar.planning import Plan
 # A line of the file, with the cell number and line that it came from.
 Line = tuple[str, tuple[int, int] | None]
 _NOT_A_COMMENT_ON_CODE = re.compile(r"#\s*(nbsafe:|@|%%)")
-_SHORTEST_SECRET_SOUGHT = 6
 
 
 def plain(text: str) -> list[Line]:
@@ -47,12 +46,12 @@ class Quoter:
         self.lacking = plan.missing.keys() & plan.read_later if plan.is_named else set()
         # The name of each secret, by the environment variable that stands for it.
         self.variables: dict[str, str] = {}
-        self._variable_of: dict[str, str] = {}
+        self.variable_of: dict[str, str] = {}
         for node, name in (pair for step in plan.steps for pair in step.statement.secrets.items()):
-            if (text := secrets.text_of(node)) not in self._variable_of:
+            if (text := secrets.text_of(node)) not in self.variable_of:
                 base = re.sub(r"\W", "_", name).upper()
                 candidates = itertools.chain([base], (f"{base}_{number}" for number in itertools.count(2)))
-                self._variable_of[text] = variable = next(each for each in candidates if each not in self.variables)
+                self.variable_of[text] = variable = next(each for each in candidates if each not in self.variables)
                 self.variables[variable] = name
 
     def moved_lambdas(self, step: Step, *, is_indented: bool) -> list[list[Line]]:
@@ -79,7 +78,11 @@ class Quoter:
         changes |= {function: self._lambda_names[function] for function in step.lambdas}
         rest = rows[(node.end_lineno or 1) - 1].encode()[node.end_col_offset :].decode()
         source = self._source(node, step, changes) + (rest if rest.strip().startswith("#") else "")
-        return self._lines("\n".join([*comments, source]), step, first, is_indented)
+        # Without the variable a default would be taken in silence.
+        needed = [] if step.is_definition else sorted(step.variables)
+        checks = [f'assert "{name}" in os.environ, "Set {name}, as the notebook did."' for name in needed]
+        lines = self._lines("\n".join([*comments, source]), step, first, is_indented)
+        return [("    " * is_indented + check, None) for check in checks] + lines
 
     def _as_def(self, node: ast.Lambda, step: Step, is_indented: bool) -> list[Line]:
         body = self._source(node.body, step, {})
@@ -90,11 +93,7 @@ class Quoter:
 
     def _source(self, node: ast.stmt | ast.expr, step: Step, changes: dict[ast.stmt | ast.expr, str]) -> str:
         """Return a node's text, with these changes and a read of the environment for each secret."""
-        for part in ast.walk(node):
-            text = secrets.text_of(part)
-            is_repeated = len(text) >= _SHORTEST_SECRET_SOUGHT and text in self._variable_of
-            if isinstance(part, ast.expr) and (part in step.statement.secrets or is_repeated):
-                changes[part] = f'os.environ["{self._variable_of[text]}"]'
+        changes |= {secret: self._read_of(secret) for secret in step.statement.secrets.keys() & ast.walk(node)}
         for name in self.lacking & step.later:
             changes |= dict.fromkeys(_global_reads(node, name), f"_this_module.{name}")
         source = step.statement.cell.source.encode()  # Columns are counted in bytes.
@@ -115,12 +114,18 @@ class Quoter:
                 position = span(part)[1]
         return "".join(pieces) + source[position:end].decode()
 
+    def _read_of(self, secret: ast.expr) -> str:
+        """Return the code that gets a secret from the environment. For an f-string the variable has `{}` in it."""
+        read = f'os.environ["{self.variable_of[secrets.text_of(secret)]}"]'
+        match secret:
+            case ast.Constant(bytes()):
+                return f"os.fsencode({read})"
+            case ast.JoinedStr(parts) if fields := [part for part in parts if isinstance(part, ast.FormattedValue)]:
+                return f"{read}.format({', '.join(ast.unparse(ast.JoinedStr([field])) for field in fields)})"
+        return read
+
     def _lines(self, source: str, step: Step, first: int, is_indented: bool) -> list[Line]:
-        # What is left of a secret now stands in a comment, or inside a longer string.
-        for text in self._variable_of:
-            if len(text) >= _SHORTEST_SECRET_SOUGHT:
-                source = re.sub(rf"(?m)(#.*){re.escape(text)}", r"\1...", source)
-        source = secrets.KNOWN_FORM.sub("...", source)
+        source = secrets.blanked(source)
         # Indenting a line inside a string would change the string.
         strings = [part for part in ast.walk(ast.parse(source)) if isinstance(part, (ast.Constant, ast.JoinedStr))]
         fixed = {number for part in strings for number in range(part.lineno, part.end_lineno or 0)}

@@ -87,6 +87,8 @@ class Text:
     origins: dict[int, tuple[int, int]]
     # The environment variables that a script needs, each with the name of the secret that it stands for, if any.
     variables: dict[str, str]
+    # The value of each of those that stands for a secret.
+    secrets: dict[str, str]
 
 
 def render(plan: Plan, name: str | None) -> Text:
@@ -116,6 +118,8 @@ class _Writer:
         if plan.is_named and lazy:
             offered = [_quoted(name) for name in plan.wanted if name in plan.held]
             self._add("# ruff: noqa: F822\n" + _listed("__all__ = [", offered, "]"), 1)
+        if "display" in plan.read_later - plan.held.keys() - plan.missing.keys():
+            self._add("display = print  # Only a notebook has display().", 1)
         if self._quoter.lacking:
             self._imports.add(Import("sys", "", "sys"))
             self._add("_this_module = sys.modules[__name__]", 1)
@@ -191,8 +195,9 @@ class _Writer:
             self._add(f'def __getattr__(name):\n    """{purpose}."""{body}')
 
     def text(self, name: str | None) -> Text:
-        variables = dict.fromkeys(sorted(v for s in self._plan.steps for v in s.variables if v.isidentifier()), "")
-        if secrets := self._quoter.variables:
+        variables = dict.fromkeys(sorted(name for step in self._plan.steps for name in step.variables), "")
+        variables |= self._quoter.variables
+        if any("os.environ" in line for block, _ in self._blocks for line, _ in block) and variables:
             self._imports.add(Import("os", "", "os"))
         blocks = [block for block in [(plain("\n".join(import_lines(self._imports))), 1), *self._blocks] if block[0]]
         lines: list[Line] = []
@@ -205,11 +210,14 @@ class _Writer:
                 lines += [("", None)] * max(gap, gap_before, is_comment)
             lines += block
             gap_before = gap
-        header, body = _header(name, variables | secrets), "".join(f"{line}\n" for line, _ in lines)
+        header, body = _header(name, variables), "".join(f"{line}\n" for line, _ in lines)
         source = store.sealed(header, body) if name else header + body
         offset = source.count("\n") - len(lines) + 1
         return Text(
-            source, {offset + at: origin for at, (_, origin) in enumerate(lines) if origin}, variables | secrets
+            source,
+            {offset + at: origin for at, (_, origin) in enumerate(lines) if origin},
+            variables,
+            {name: text for text, name in self._quoter.variable_of.items()},
         )
 
 

@@ -92,7 +92,11 @@ def _learn_fresh_state(packages: set[str], carried: Carried) -> None:
 
     One that the notebook has a name for may have been set up, though it is not in use here.
     """
-    named = {_package_of(value) for name, value in list(notebook.namespace.items()) if not str(name).startswith("_")}
+    named = {
+        introspect.library_of(value)
+        for name, value in list(notebook.namespace.items())
+        if not str(name).startswith("_")
+    }
     standard = witness.unseen & sys.stdlib_module_names
     late = (witness.unseen - standard) & (packages | named)
     witness.take(standard | late)
@@ -106,18 +110,14 @@ def _learn_fresh_state(packages: set[str], carried: Carried) -> None:
         carried.unknown = dict.fromkeys(sorted(late & packages), type(error).__name__)
 
 
-def _package_of(value: object) -> str:
-    if is_a(value, types.ModuleType):
-        return str(instance_dict(value).get("__name__")).partition(".")[0]
-    return introspect.package_name(value) if introspect.is_definition(value) else ""
-
-
 def _plugins_of(libraries: set[str], in_use: set[str]) -> list[str]:
     """Return the small packages that the notebook imported and that build on a library in use, as hdf5plugin does.
 
     They may have changed it in C.
     """
-    named = {_package_of(value) for value in list(notebook.namespace.values()) if is_a(value, types.ModuleType)}
+    named = {
+        introspect.library_of(value) for value in list(notebook.namespace.values()) if is_a(value, types.ModuleType)
+    }
     snapshots = [witness.snapshots[package] for package in sorted(named - in_use) if package in witness.snapshots]
     return [
         snapshot.package

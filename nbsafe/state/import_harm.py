@@ -13,18 +13,22 @@ import sys
 from collections.abc import Iterator
 
 from nbsafe import origins
-from nbsafe.history import effects, harm
+from nbsafe.history import chance, effects, harm
 from nbsafe.introspect import instance_dict
 
 # What each module's latest import was seen to do, in words. A child learns it from its parent.
 seen: dict[str, str] = {}
+# The shared random generators that each module's latest import seeded or drew from.
+streams_moved: dict[str, set[str]] = {}
 
 
 @contextlib.contextmanager
 def watching(name: str, file: str) -> Iterator[None]:
-    """Note what the import in this block does to files, and whether it runs a program."""
+    """Note what the import in this block does to files and generators, and whether it runs a program."""
+    streams = chance.Streams()
     with effects.watching() as found:
         yield
+    streams_moved[name] = streams.moved()
     # A first import may make what a reload only finds, so nothing is ever taken back.
     if found.has_written:
         seen[name] = f"{os.path.basename(file)} wrote {found.written[0]} as it was imported"

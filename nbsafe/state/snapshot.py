@@ -183,7 +183,7 @@ class Snapshot:
             return
         match _kind_of(type(value)):
             case "module":
-                self.dependencies.add(str(places.namespace_of(value).get("__name__")).partition(".")[0])
+                self.dependencies.add(introspect.library_of(value))
             case "class":
                 self._add_class(place, value)
             case "function":

@@ -69,7 +69,13 @@ def compare_module(name: str) -> ModuleComparison:
         output = Path(folder, "digests.json")
         command = [sys.executable, "-B", "-c", _SCRIPT, str(Path(__file__).parents[2]), str(output), name, *names]
         done = subprocess.run(
-            command, cwd=sidecar.path.parent, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            command,
+            env=os.environ | sidecar.text.secrets,
+            cwd=sidecar.path.parent,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
         )
         if done.returncode:
             last_line = done.stderr.strip().rpartition("\n")[2] or f"Python ended with code {done.returncode}."
@@ -86,6 +92,8 @@ def compare_module(name: str) -> ModuleComparison:
         return ModuleComparison(False, f"{name}.py differs from the notebook in {', '.join(notes)}", [*notes.values()])
     own = ", ".join(each for each in names if not introspect.is_a(namespace[each], types.ModuleType))
     remarks = [f"{path} is a random generator, and will draw other numbers there." for path in moved]
+    if variables := ", ".join(sidecar.text.variables):
+        remarks.append(f"The script had the notebook's {variables} in its environment, as yours must.")
     return ModuleComparison(True, f"{name}.py gives a script the same data as the notebook has: {own}", remarks)
 
 
@@ -213,5 +221,8 @@ def _state_of(value: Any) -> list[tuple[str, Any]]:
     parts = [("", arguments), *(("", list(each)) for each in filter(None, items[:2]))]
     if not isinstance(state, dict):
         return [*parts, ("", state)]
-    names = [name for name in state if not kinds.is_private_cache(value, name)]
+    # scikit-learn notes the `id` of an attribute, to see whether that has been replaced.
+    addresses = set(map(id, state.values()))
+    names = [name for name, part in state.items() if not (type(part) is int and part in addresses)]
+    names = [name for name in names if not kinds.is_private_cache(value, name)]
     return [*((f".{name}", state[name]) for name in names), *parts]
