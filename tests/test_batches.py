@@ -1,5 +1,6 @@
 """Batches that are right with no option set, `seed_batches`, and how often things are said."""
 
+import re
 import sys
 
 import pytest
@@ -50,6 +51,70 @@ def test_seed_batches_gives_one_run_at_any_worker_count(nb, batch_size):
     assert nb.value("len({number for batch, _ in alone for number in batch})") == 2 * 6 * 8
     for options in ("num_workers=1", "num_workers=2, persistent_workers=True"):
         assert nb.value(f"run(batch_size={batch_size}, {options}) == alone"), options
+
+
+HIDDEN = """
+    import functools
+    made, spawning = nbsafe.per_worker(np.random.default_rng, 0), np.random.default_rng(0)
+    @functools.cache
+    def cached(): return np.random.default_rng(0)
+    cached()
+    def draw(i):
+        from {module} import noise
+        return [made.random(), spawning.spawn(1)[0].random(), cached().random(), noise()]
+    del lib
+"""
+
+
+def test_generators_that_a_walk_does_not_meet(nb, module):
+    helper = module(nb, "import random\nrng = random.Random(0)\ndef noise(): return rng.random()", installed=False)
+    nb.run(HIDDEN.format(module=helper.stem))
+    assert nb.value("len({number for epoch in range(2) for row in load(draw) for number in row})") == 2 * 4 * 4
+
+
+def test_seed_batches_reaches_a_generator_that_is_made_on_first_use(spawn):
+    spawn.run("""
+        %config NbSafe.seed_batches = True
+        class Lazy(Dataset):
+            rng = None
+            def __len__(self): return 4
+            def __getitem__(self, i):
+                self.rng = self.rng or np.random.default_rng()
+                return self.rng.random()
+        def run(workers): return torch.manual_seed(0) and [float(x) for x in DataLoader(Lazy(), num_workers=workers)]
+    """)
+    assert spawn.value("run(0) == run(2)")
+
+
+def test_the_fix_for_a_stream_keeps_its_shares_apart(spawn):
+    cell = """
+        class Shares(torch.utils.data.IterableDataset):
+            rng = np.random.default_rng(0)
+            def __iter__(self):
+                {}
+                yield from rng.permutation(20)[torch.utils.data.get_worker_info().id::2].tolist()
+        loader = DataLoader(Shares(), None, num_workers=2)
+        epochs = [list(loader), list(loader)]
+    """
+    fix = re.search(r"rng = np.*\)", spawn.run(cell.format("rng = self.rng")))[0]
+    assert spawn.run(cell.format(fix)) == ""
+    assert spawn.value("epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == list(range(20))")
+
+
+@pytest.mark.parametrize(
+    ("made", "addition"),
+    [("[]", "if i not in bad: bad.append(i); print(len(bad))"), ("__import__('collections').defaultdict(list)", "bad[0].append(i)")],
+)  # fmt: skip
+def test_other_ways_to_collect_bad_files(spawn, made, addition):
+    assert "Manager().list()" in spawn.run(
+        f"bad = {made}\ndef sample(i):\n    {addition}\n    return i", "rows = load(sample)"
+    )
+
+
+def test_what_a_module_prints_on_import_is_shown_once(spawn, module):
+    module(spawn, "print('on import')\ndef sample(i): return print('on use') or i", installed=False)
+    shown = spawn.run("rows = load(lib.sample)")
+    assert "on use" in shown and "on import" not in shown
 
 
 @pytest.mark.ecosystem
@@ -124,3 +189,26 @@ def test_compare_sees_the_kernels_own_state_and_leaves_it(spawn):
     assert spawn.value(
         "(calls, dataset.rows.tolist(), dataset.weights.tolist(), dataset.cache, len(vars(dataset)))"
     ) == (0, [1] * 4, [1] * 4, {}, 3)
+
+
+@pytest.mark.parametrize(
+    ("held", "edit", "check"),
+    [
+        ("pass", "self.opened = i", "vars(dataset) == {}"),
+        (
+            "self.image = Image.new('L', (1, 1))",
+            "self.image.putpixel((0, 0), 9)",
+            "dataset.image.tobytes() == bytes(1)",
+        ),
+    ],
+)
+def test_compare_leaves_no_new_attribute_and_no_painted_image(spawn, held, edit, check):
+    spawn.run(f"""
+        from PIL import Image
+        class Changing(Dataset):
+            def __init__(self): {held}
+            def __len__(self): return 1
+            def __getitem__(self, i): {edit}; return i
+        result = nbsafe.compare(DataLoader(dataset := Changing(), num_workers=1))
+    """)
+    assert spawn.value(check)

@@ -92,6 +92,12 @@ def test_tune_recommends_workers_for_samples_that_wait(spawn):
     assert spawn.value("[(m.workers, m.memory_bytes > 0) for m in tuning.measurements]") == [(0, False), (4, True)]
 
 
+def test_tune_goes_on_where_only_workers_are_set_up(spawn):
+    spawn.run("def set_up(_): globals().update(table=[0] * 4)\ndef row(i): return table[i]")
+    result = spawn.execute("nbsafe.tune(DataLoader(Each(row, 4), worker_init_fn=set_up), 1, [0, 1])")
+    assert "use num_workers=1" in result.value and "It needs workers" in result.value
+
+
 def test_tune_recommends_none_where_workers_only_cost(spawn):
     spawn.run("def sample(i): return time.sleep(0.02) if get_worker_info() else None", "load(abs)")
     assert spawn.value("nbsafe.tune(DataLoader(Each(sample), None), seconds=2, workers=[0, 1]).recommended") == 0

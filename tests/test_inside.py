@@ -28,7 +28,33 @@ def test_an_error_has_the_users_frames_and_variables(nb):
         "%debug", types=["p name, weights, lazy, self.files, self.pixels.size", "p self.pixels", "q"]
     ).text
     assert "no attribute 'size'" in shown and "array([0., 0." in shown
+    assert "(1000000,)" in nb.execute("%debug", types=["p self.pixels.shape", "q"]).text
     assert "('Dog', tensor([1., 1.]), <generator" in nb.execute("%debug", types=["p name, weights, lazy", "q"]).text
+
+
+def test_verbose_mode_shows_the_arguments(spawn):
+    spawn.run("def sample(index): return 1 / (index - 2)", "%xmode Verbose")
+    shown = spawn.execute("load(sample)").text
+    spawn.run("%xmode Context")
+    assert "sample(index=2)" in shown
+
+
+def test_of_a_samples_two_files_the_bad_one_is_named(spawn):
+    spawn.run("""
+        from PIL import Image
+        class Pairs(Dataset):
+            def __init__(self): self.images, self.masks = ["a.png"] * 3, ["gone.png", "cut.png", "b.png"]
+            def __len__(self): return 3
+            def __getitem__(self, i):
+                image, mask = self.images[i], self.masks[i]
+                return Image.open(image).convert("L").size + Image.open(mask).convert("L").size if i < 2 else None
+        for name in ("a.png", "b.png", "cut.png"): Image.effect_noise((64, 64), 50).save(name)
+        os.truncate("cut.png", 900)
+        loader = DataLoader([0])
+        found = nbsafe.scan(DataLoader(Pairs(), num_workers=1))
+    """)
+    assert spawn.value("[each.file for each in found.problems]") == ["gone.png", "cut.png", "a.png or b.png"]
+    assert spawn.value("found.dataset") == "your_loader.dataset"
 
 
 def test_a_sample_that_is_none_is_named(nb):
@@ -51,7 +77,7 @@ def test_workers_take_turns_at_a_prompt(nb, stop):
     nb.run(
         STOPS.format(stop=stop), "load(abs)", f"%config NbSafe.stall_seconds = {0 if sys.platform == 'win32' else 0.5}"
     )
-    shown = nb.run("rows = load(sample)", types=["p 'at', i", "!box[0] = 7", "c", "p 'at', i", "c"])
+    shown = nb.run("rows = load(sample)", types=["p 'at', i", "!box[0] = int(np.sqrt(49))", "c", "p 'at', i", "c"])
     assert nb.value("rows") == [0, 7, 2, 3]
     assert [line for line in shown.splitlines() if line.startswith(("(", "> "))][1::2] == ["('at', 1)", "('at', 2)"]
     assert "doing nothing" not in shown
@@ -136,16 +162,16 @@ def test_profile_names_the_steps(nb):
             def __init__(self): self.by_target = {"image": self.apply}
             def apply(self, x): return time.sleep(0.03) or x
             def __call__(self, x): return self.by_target["image"](x)
-        def quick(x): return x
+        def morph_open(x): return x
         class Piped(Dataset):
-            def __init__(self): self.steps = [quick, Slow()]
+            def __init__(self): self.steps = [morph_open, Slow()]
             def __len__(self): return 6
             def __getitem__(self, i):
                 time.sleep(0.01)
                 return [step(i) for step in self.steps]
         steps = nbsafe.profile(DataLoader(Piped(), 2)).steps
     """)
-    assert nb.value("[step.name for step in steps]") == ["reading", "quick", "Slow", "collation"]
+    assert nb.value("[step.name for step in steps]") == ["reading", "morph_open", "Slow", "collation"]
     assert nb.value("max(steps, key=lambda step: step.share).name") == "Slow"
     assert nb.value("round(sum(step.share for step in steps), 6)") == 1
 

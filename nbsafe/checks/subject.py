@@ -58,7 +58,7 @@ class Subject:
 
     @property
     def loader_in_code(self) -> str:
-        return self.name if self.name.isidentifier() else "loader"
+        return in_code(self.name)
 
     @property
     def dataset_in_code(self) -> str:
@@ -107,6 +107,11 @@ class Subject:
             return finding
         outcome = f"{refusal.reason} Forked workers inherit it, but {ELSEWHERE} workers would not start."
         return Finding(finding.rule, "warning", finding.path, finding.what, outcome, finding.fix, finding.place)
+
+
+def in_code(name: str) -> str:
+    """Return a loader's name for a line to paste. If it has none, `loader` would not do: that may be another one."""
+    return name if name.isidentifier() else "your_loader"
 
 
 def is_loader(obj: object) -> bool:

@@ -17,6 +17,8 @@ from nbsafe.introspect import instance_dict, is_a
 
 # numpy's older generator takes no larger seed, and OpenCV's only half of it.
 _SEEDS = 1 << 32
+# While a loader's worker runs, this seeds the generators in an object that `per_worker` has just made at some place.
+seed_inside: Callable[[object, str], None] | None = None
 
 
 def in_reach(reach: Reach) -> dict[str, Any]:
@@ -76,7 +78,8 @@ def seed(generators: dict[str, Any], number: int) -> None:
         if hasattr(generator, "manual_seed"):
             generator.manual_seed(own % _SEEDS**2)
         elif hasattr(generator, "bit_generator") and not hasattr(generator, "seed"):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
+            # From numpy 2 on this includes the seed sequence, from which `spawn` makes further generators.
+            generator.bit_generator.__setstate__(type(generator.bit_generator)(own).__getstate__())
         else:
             generator.seed(own % _SEEDS)
     if set_opencvs := instance_dict(sys.modules.get("cv2")).get("setRNGSeed"):
@@ -92,7 +95,7 @@ def keep(generators: Iterable[Any]) -> Callable[[], None]:
         elif hasattr(generator, "get_state"):
             saved.append((generator.set_state, generator.get_state()))
         else:
-            saved.append((functools.partial(setattr, generator.bit_generator, "state"), generator.bit_generator.state))
+            saved.append((generator.bit_generator.__setstate__, generator.bit_generator.__getstate__()))
 
     def put_back() -> None:
         for restore, state in saved:

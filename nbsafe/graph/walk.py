@@ -254,6 +254,10 @@ class _Walker:
             if is_a(scope[name], types.ModuleType) and origins.is_own_module(str(inner.get("__name__"))):
                 for word in names.words & inner.keys():
                     self._add_from_module(node, inner, word, f"{name}.{word}")
+        for name in sorted(filter(origins.is_own_module, names.imports)):
+            inner = instance_dict(sys.modules[name])
+            for word in sorted(names.words & inner.keys()):
+                self._add_from_module(node, inner, word, f"{name}.{word}")
 
     def _add_from_module(self, node: Node, scope: dict[str, Any], name: str, label: str) -> None:
         self._add(Node(scope[name], node, "global", label, is_guarded=True))

@@ -15,6 +15,7 @@ from nbsafe.checks.rules import copied_generator
 from nbsafe.graph import generators
 
 Fetch = Callable[[Any], Any]
+_GENERATORS = "_nbsafe_generators"
 
 
 class Errand:
@@ -26,6 +27,7 @@ class Errand:
 
 
 def fetch_or_run(stock: Callable[[Any, Any], Any], fetcher: Any, indices: Any) -> Any:
+    __tracebackhide__ = True
     if isinstance(indices, Errand):
         return indices.run(fetcher, functools.partial(stock, fetcher))
     return stock(fetcher, indices)
@@ -41,6 +43,7 @@ class FetcherInKernel:
         return getattr(self._fetcher, name)
 
     def fetch(self, indices: Any) -> Any:
+        __tracebackhide__ = True
         return fetch_or_run(type(self._fetcher).fetch, self._fetcher, indices)
 
 
@@ -56,9 +59,22 @@ class Seeded(Errand):
     puts_back: bool = False
 
     def run(self, fetcher: Any, fetch: Fetch) -> Any:
-        if (found := vars(fetcher).get("_nbsafe_generators")) is None:
-            own = copied_generator.generators_of(fetcher.dataset, fetcher.collate_fn, self.left_alone)
-            found = vars(fetcher)["_nbsafe_generators"] = generators.shared() | own
+        __tracebackhide__ = True
+        if (found := vars(fetcher).get(_GENERATORS)) is not None:
+            return self._load(found, fetch)
+        batch = self._load(found := self._find(fetcher), fetch)
+        # A dataset may make its generators on first use, too late for that seed. A stream cannot go back.
+        if (later := self._find(fetcher)).keys() - found.keys() and not hasattr(fetcher, "dataset_iter"):
+            return self._load(later, fetch)
+        return batch
+
+    def _find(self, fetcher: Any) -> dict[str, Any]:
+        own = copied_generator.generators_of(fetcher.dataset, fetcher.collate_fn, self.left_alone)
+        vars(fetcher)[_GENERATORS] = found = generators.shared() | own
+        return found
+
+    def _load(self, found: dict[str, Any], fetch: Fetch) -> Any:
+        __tracebackhide__ = True
         put_back = generators.keep(found.values() if self.puts_back else ())
         try:
             generators.seed(found, self.seed)

@@ -28,7 +28,6 @@ from nbsafe.checks.rules import (
 )
 from nbsafe.checks.subject import TRIAL, Subject, is_trial
 from nbsafe.findings import NbSafeError
-from nbsafe.graph import generators
 from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job
 from nbsafe.loader.worker.observing import Observer
@@ -110,7 +109,7 @@ def _observer_for(subject: Subject) -> Observer:
     observer = Observer(vars(subject.loader).get(TRIAL) or subject.dataset_in_code)
     with reporting.own_faults_skipped("the rules that watch workers"):
         # Looking for generators takes a worker some time, which most datasets can be spared.
-        if "cv2" in sys.modules or generators.in_reach(subject.reach):
+        if copied_generator.may_be_in(subject.reach):
             observer.left_alone = copied_generator.paths_left_alone()
         if not is_trial(subject.loader):
             observer.collectors = lost_writes.to_watch(subject)

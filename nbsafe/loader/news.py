@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import time
+import types
 from typing import Any
 
 from nbsafe.checks import examination
@@ -13,6 +15,7 @@ from nbsafe.findings import Finding, NbSafeError
 from nbsafe.loader import stalls
 from nbsafe.loader.launching import WorkerHandle
 from nbsafe.loader.worker.prompts import Answer
+from nbsafe.origins import notebook
 from nbsafe.reporting import reporter
 from nbsafe.settings import Settings, settings
 from nbsafe.workers import crashes, pokes
@@ -75,7 +78,9 @@ class News:
                 f"Worker {number} of {self._name} stopped at a breakpoint or at input(), and nobody can answer here.\n"
                 "Fix: take that call out, or run the notebook where you can type."
             ) from None
-        iterator._index_queues[number].put(Answer(line))
+        named = {word: notebook.namespace.get(word) for word in re.findall(r"\w+", line)}
+        modules = {word: value.__name__ for word, value in named.items() if type(value) is types.ModuleType}
+        iterator._index_queues[number].put(Answer(line, modules))
         self.stall = None
         return True
 

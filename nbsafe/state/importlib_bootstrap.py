@@ -22,6 +22,8 @@ from nbsafe.state import import_harm
 
 class _Thread(threading.local):
     is_importing = False
+    # In a child: whether it runs a module of the user's whose output the notebook has shown already.
+    is_repeating = False
 
 
 this_thread = _Thread()
@@ -40,6 +42,9 @@ def around_library_imports(patches: Patches, watch: Callable[[str], AbstractCont
                 file = spec.origin if spec.has_location else ""
                 if notebook.is_kernel and file.endswith(".py") and not modules.is_installed_file(file):
                     around.enter_context(import_harm.watching(spec.name, file))
+                elif not notebook.is_kernel and spec.name in import_harm.seen:
+                    around.callback(setattr, this_thread, "is_repeating", this_thread.is_repeating)
+                    this_thread.is_repeating = True
                 if not this_thread.is_importing and not (file and modules.is_own_file(spec.name, spec, file)):
                     around.enter_context(watch(spec.name))
                     this_thread.is_importing = True

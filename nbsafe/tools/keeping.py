@@ -32,6 +32,8 @@ def obstacle_in(roots: dict[str, Any]) -> str:
         for obj in objects
     ):
         return "holds an iterator"
+    if any("PIL.Image.Image" in kinds.lineage(type(obj)) for obj in objects):
+        return "holds Pillow images, whose pixels cannot be put back"
     size = sum(obj.nbytes for obj in objects if _is_own_memory(obj))
     is_large = size > _MOST_BYTES or sum(edges.contents(obj, 1)[1] for obj in objects) > _MOST_ITEMS
     return "is too large to put back afterwards" if is_large else ""
@@ -48,8 +50,7 @@ def kept(roots: dict[str, Any]) -> Iterator[None]:
             if origins.is_users_code(obj) and is_a(obj, type):
                 undo.callback(_reset_attributes, obj, introspect.members(obj))
             elif not is_a(obj, (type, type(np))) and not kinds.belongs_to_multiprocessing(type(obj)):
-                if held := introspect.instance_dict(obj):
-                    undo.callback(_refill, held, dict(held))
+                undo.callback(_refill, held := introspect.instance_dict(obj), dict(held))
                 for name, value in introspect.slots(obj):
                     undo.callback(object.__setattr__, obj, name, value)
         yield

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import lazy_object_proxy
 
 from nbsafe import origins
+from nbsafe.graph import generators
 
 Made = TypeVar("Made")
 
@@ -57,6 +58,8 @@ class Recipe:
             raise
         for name, value in self.attributes.items():
             setattr(made, name, value)
+        if generators.seed_inside is not None:
+            generators.seed_inside(made, self.place)
         return made
 
 

@@ -158,7 +158,11 @@ class _Steps:
             name = introspect.short_name(step)
             if type(step) is not types.FunctionType:
                 self._classes.add(name)
-            elif _SOUNDS_LIKE_READING.search(name) or name.startswith("__") or name == "forward":
+            elif (
+                (node.step != "item" and _SOUNDS_LIKE_READING.search(name))
+                or name.startswith("__")
+                or name == "forward"
+            ):
                 continue
             else:
                 name = f"lambda ({origins.place_of(step)})" if name == "<lambda>" else name

@@ -22,7 +22,7 @@ _LONGEST_REASON = 200
 
 @dataclass(frozen=True)
 class Problem:
-    """One bad sample. `file` is empty if it could not be seen."""
+    """One bad sample. `file` is empty if it could not be seen, and reads "a or b" if it may be either."""
 
     index: int
     reason: str
@@ -58,8 +58,7 @@ class CheckSamples(Errand):
                 else:
                     sample = dataset[[index] if self.takes_lists else index]
             except Exception as error:
-                frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-                problems.append(Problem(index, _said(error), sample_names.file_of(dataset, index, frames)))
+                problems.append(Problem(index, _said(error), sample_names.file_of(dataset, index, error)))
                 continue
             if flaw := _flaw_in(sample):
                 problems.append(Problem(index, flaw, sample_names.file_of(dataset, index)))
@@ -116,7 +115,7 @@ class CheckStream(Errand):
             except StopIteration:
                 return index, problems, True
             except Exception as error:
-                file = sample_names.file_of(None, None, [frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+                file = sample_names.file_of(None, None, error)
                 return index + 1, [*problems, Problem(index, _said(error), file)], True
         return first + self.count, problems, False
 

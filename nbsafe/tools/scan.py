@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nbsafe import origins
-from nbsafe.checks.subject import is_loader
+from nbsafe.checks.subject import in_code, is_loader
 from nbsafe.findings import BadArgument, NbSafeError, plural, shortened
 from nbsafe.loader.patches import abandon
 from nbsafe.loader.worker import sample_names
@@ -88,7 +88,7 @@ def scan(target: Any) -> Scan:
         raise BadArgument(f"nbsafe.scan needs a DataLoader or a dataset, not {type(target).__name__}")
     given = torch.utils.data.DataLoader(target, _SAMPLES_AT_ONCE) if is_dataset else target
     with trial_runs.trying(given, "scan") as (name, loader), reporter.progress() as show:
-        in_code = "dataset" if is_dataset else f"{name if name.isidentifier() else 'loader'}.dataset"
+        unnamed = "your_dataset" if is_dataset else f"{in_code(name)}.dataset"
         length = None if trial_runs.is_stream(loader) else len(loader.dataset)
         run = _Pass(loader, is_dataset=is_dataset)
         progress = run.through_stream() if length is None else run.through_indices(length)
@@ -101,7 +101,7 @@ def scan(target: Any) -> Scan:
             run.was_interrupted = True
             progress.close()
     problems = sorted(run.problems, key=lambda problem: problem.index)
-    return Scan(origins.name_of(loader.dataset, in_code), problems, run.scanned, length, run.was_interrupted)
+    return Scan(origins.name_of(loader.dataset, unnamed), problems, run.scanned, length, run.was_interrupted)
 
 
 class _Pass:

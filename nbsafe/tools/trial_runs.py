@@ -16,7 +16,7 @@ import torch
 
 from nbsafe import compat, origins
 from nbsafe.checks import examination
-from nbsafe.checks.subject import TRIAL, Subject, loader_in
+from nbsafe.checks.subject import TRIAL, Subject, in_code, loader_in
 from nbsafe.findings import BadArgument, NbSafeError
 from nbsafe.graph import generators
 from nbsafe.loader.errands import Errand
@@ -55,7 +55,7 @@ def trial_of(loader: Any, workers: int, errands: Iterable[Errand] | None = None,
     else:
         parts["sampler" if loader.batch_sampler is None else "batch_sampler"] = errands
         parts.update(in_order=True, pin_memory=False, _IterableDataset_len_called=None)
-    parts[TRIAL] = origins.name_of(loader.dataset, f"{origins.name_of(loader, 'loader')}.dataset")
+    parts[TRIAL] = origins.name_of(loader.dataset, f"{in_code(origins.name_of(loader, ''))}.dataset")
     parts.update(
         num_workers=workers, persistent_workers=False, _iterator=None, timeout=loader.timeout if workers else 0
     )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafe.checks.subject import in_code
 from nbsafe.findings import BadArgument
 from nbsafe.loader import warming
 from nbsafe.loader.errands import Errand, Fetch
@@ -116,7 +117,7 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
     # The fewest and the most come first, since they say whether workers help at all.
     order = list(dict.fromkeys([counts[0], counts[-1], *counts]))
     start, measurements, cut_short = time.monotonic(), list[Measurement](), ""
-    end, persistent = start + seconds, None
+    end, persistent, remark = start + seconds, None, ""
     with trial_runs.trying(loader, "tune") as (name, loader), reporter.progress() as show:
         if _length(loader) == 0:
             raise BadArgument(f"{name} gives no batch, so there is nothing to measure")
@@ -132,9 +133,16 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
                 grace = 2 * measurements[0].startup_seconds if measurements else _SECONDS_OF_GRACE
                 limit = max(end, time.monotonic() + grace) if position < 2 else end
                 measure = functools.partial(_measure, count=count) if count else _measure_alone
-                if time.monotonic() > limit or not (measured := measure(loader, share, limit, advance)):
+                try:
+                    measured = None if time.monotonic() > limit else measure(loader, share, limit, advance)
+                except Exception as error:
+                    if count or loader.worker_init_fn is None or len(counts) == 1:
+                        raise
+                    remark = f"It needs workers: without its worker_init_fn it raises {type(error).__name__}."
+                    continue
+                if not measured:
                     left = ",".join(map(str, sorted(order[position:])))
-                    command = f"%nbsafe tune {name if name.isidentifier() else 'loader'} --seconds {seconds * 3:g}"
+                    command = f"%nbsafe tune {in_code(name)} --seconds {seconds * 3:g}"
                     cut_short = f"The time ran out before num_workers={left}. Give more, with `{command}`."
                     break
                 measurements.append(measured)
@@ -143,7 +151,9 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
                 persistent = _measure(loader, seconds_left * 0.9, end, advance, count=best.workers, is_persistent=True)
         except KeyboardInterrupt:
             cut_short = "Interrupted before all worker counts were measured."
-    return Tuning(name, tuple(sorted(measurements, key=lambda m: m.workers)), cut_short, persistent)
+    return Tuning(
+        name, tuple(sorted(measurements, key=lambda m: m.workers)), f"{remark} {cut_short}".strip(), persistent
+    )
 
 
 def _default_counts() -> list[int]:

@@ -1,11 +1,11 @@
 """A stream's random generator that was seen to draw the same numbers twice.
 
 torch gives each worker new seeds for `torch.rand`, `np.random.rand` and `random.random`, but not for a generator
-object, whose copies draw alike in every worker and epoch. For a map-style dataset nbsafe seeds each such generator
-from the worker's seed, before `worker_init_fn`, and says nothing. An `IterableDataset` keeps its generators, since
-its workers may have to shuffle alike before each takes its share. There this rule speaks once a generator has
-repeated itself, unless the code asks which worker it is or sets a seed. Ignoring the rule leaves all generators as
-they are.
+object, whose copies draw alike in every worker and epoch. For a map-style dataset nbsafe seeds each such generator from
+the worker's seed, before `worker_init_fn`, and says nothing. An `IterableDataset` keeps its generators, since its
+workers may have to shuffle alike before each takes its share. There this rule speaks once a generator has repeated
+itself: in another worker, unless the code asks which worker it is, or in another epoch, unless it sets a seed. Ignoring
+the rule leaves all generators as they are.
 
 Bad:
 
@@ -39,6 +39,9 @@ list(DataLoader(Noise(), num_workers=2))
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafe import introspect, origins
@@ -48,6 +51,7 @@ from nbsafe.findings import Finding
 from nbsafe.graph import edges, generators, kinds, walk
 from nbsafe.graph.walk import Node
 from nbsafe.settings import settings
+from nbsafe.transport import caches
 from nbsafe.transport.reach import reach_of
 
 NAME = "copied-generator"
@@ -69,10 +73,29 @@ def generators_of(dataset: object, collate_fn: object, left_alone: set[str] | No
         return {}
     roots = {".dataset": dataset, ".collate_fn": collate_fn}
     reach = reach_of(roots)
+    if unseen := dict(_out_of_sight(reach)):
+        reach = reach_of(roots := roots | unseen)
     # The walk samples long lists, and each of a thousand small datasets may have a generator.
     if any(kinds.is_generator(node.obj) and any(map(_is_sampled, node.lineage())) for node in reach.nodes):
         reach = reach_of(roots, exhaustive=True)
     return {path: generator for path, generator in generators.in_reach(reach).items() if path not in left_alone}
+
+
+def _out_of_sight(reach: walk.Reach) -> Iterator[tuple[str, object]]:
+    """Yield what a walk does not enter: the results in a function's cache, and what `per_worker` has made here."""
+    for node in reach.nodes:
+        if type(node.obj) is functools._lru_cache_wrapper and origins.is_users_code(node.obj.__wrapped__):
+            yield f"{node.path}()", [result for _, _, result in caches.entries_of(node.obj)]
+        elif kinds.is_stand_in(type(node.obj)) and node.obj.__resolved__:
+            yield node.path, node.obj.__wrapped__
+
+
+def may_be_in(reach: walk.Reach) -> bool:
+    """Whether a worker may find a generator to seed."""
+    may_hide = (
+        type(node.obj) is functools._lru_cache_wrapper or kinds.is_stand_in(type(node.obj)) for node in reach.nodes
+    )
+    return "cv2" in sys.modules or any(may_hide) or bool(generators.in_reach(reach))
 
 
 def _is_sampled(node: Node) -> bool:
@@ -108,5 +131,8 @@ class Repeats:
         if self._may_agree[where]:
             return []
         outcome = f"It is copied with its state, and drew the same numbers in more than one {where}."
-        fix = "Make it at the start of __iter__, as in `rng = np.random.default_rng(torch.initial_seed())`."
+        seed = "torch.initial_seed()"
+        if self._may_agree["worker"]:  # Workers that each take a share of one order must go on agreeing on it.
+            seed += " - getattr(torch.utils.data.get_worker_info(), 'id', 0)"
+        fix = f"Make it at the start of __iter__, as in `rng = np.random.default_rng({seed})`."
         return [Finding(NAME, "warning", path, "random generator", outcome, fix, self._places.get(path, ""))]

@@ -73,26 +73,38 @@ def _is_the_users(node: Node) -> bool:
 def _is_only_added_to(name: str, functions: list[types.FunctionType]) -> bool:
     uses: set[ast.AST] = set()
     additions: set[ast.AST] = set()
+    looks: set[ast.AST] = set()
     for function in functions:
         if name not in code_names(function.__code__).words or function.__name__ == "__init__":
             continue
         if (tree := syntax.tree_of(function)) is None:
             return False
         for part in ast.walk(tree):
+            if isinstance(part, (ast.Name, ast.Attribute)) and syntax.word_of(part) == name:
+                uses.add(part)
             match part:
-                case ast.Expr(ast.Call(ast.Attribute(target, "append" | "add" | "extend" | "update"))) | ast.Subscript(
-                    target, ctx=ast.Store()
+                case (
+                    ast.Expr(ast.Call(ast.Attribute(target, "append" | "add" | "extend" | "update")))
+                    | ast.Subscript(target, ctx=ast.Store())
+                    | ast.AugAssign(target)
                 ):
-                    additions.add(target)
-                case ast.Name() | ast.Attribute() if syntax.word_of(part) == name:
-                    uses.add(part)
-    return bool(uses) and uses <= additions
+                    additions.add(target.value if isinstance(target, ast.Subscript) else target)
+                # Neither of these lets what it holds decide a sample.
+                case ast.If(ast.Compare(_, [ast.NotIn()], [target]), body, []):
+                    if all(isinstance(statement, ast.Expr) for statement in body):
+                        looks.add(target)
+                case ast.Call(ast.Name("print")):
+                    looks.update(ast.walk(part))
+    return bool(uses & additions) and uses <= additions | looks
 
 
 def _finding(node: Node) -> Finding:
-    kind = "dict" if is_a(node.obj, dict) else "list"
+    # A manager's dict has no defaults, so it cannot stand in for a `Counter` or a `defaultdict`.
+    kind = "dict" if is_a(node.obj, dict) and not hasattr(node.obj, "__missing__") else "list"
     it = f"self.{node.label}" if node.step == "attribute" else node.label
     line = f"{fixes.imports_for('multiprocessing')}{it} = multiprocessing.Manager().{kind}()"
-    fix = f"Share it, by making it with `{line}`" + (", and call append for add." if is_a(node.obj, set) else ".")
+    fix = f"Share it, by making it with `{line}`" + (
+        "." if kind == "dict" or is_a(node.obj, list) else ", and append each entry."
+    )
     outcome = "Workers add to their own copies of it, so the notebook's stays as it was."
     return Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node))

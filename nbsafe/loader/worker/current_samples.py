@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,11 +69,11 @@ def _all_indices() -> list[Any]:
     return list.copy(_now.indices) if isinstance(_now.indices, list) else list(_now.indices)
 
 
-def blamed(frames: list[types.FrameType]) -> str:
-    """Say which sample an error with these frames came from, with its file and the expression that loads it."""
+def blamed(error: BaseException) -> str:
+    """Say which sample an error came from, with its file and the expression that loads it."""
     if _now.indices is None:
         return ""
-    indices = _all_indices()
+    indices, frames = _all_indices(), [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     samples = next(
         (
             frame.f_locals.get("data")
@@ -89,7 +90,7 @@ def blamed(frames: list[types.FrameType]) -> str:
         return f", on {in_hand()}"
     dataset, index = sample_names.innermost(_now.dataset, found[0])
     details = [] if dataset is _now.dataset else [f"index {_shown(index)} of its {introspect.short_name(dataset)}"]
-    details += filter(None, [sample_names.file_of(_now.dataset, found[0], frames)])
+    details += filter(None, [sample_names.file_of(_now.dataset, found[0], error)])
     about = f" ({', '.join(details)})" if details else ""
     if _now.is_batch and type(samples) is list:
         about += ", which is None"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import pickle
 import sys
-import traceback
 from typing import Any
 
 from torch._utils import ExceptionWrapper, KeyErrorMessage
@@ -34,7 +33,7 @@ class WorkerFailure(ExceptionWrapper):
         if where:
             sample = ""
             with contextlib.suppress(Exception):
-                sample = current_samples.blamed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+                sample = current_samples.blamed(error)
             self.where = "\n".join(filter(None, [f"Raised {where}{sample}", crashes.advice_for(error)]))
         cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         self._cause = WorkerFailure((None, cause, None), "", causes - 1) if cause and causes else None

@@ -91,27 +91,34 @@ class _Frame(NamedTuple):
     first_line: int
     line: int
     variables: dict[str, _Variable]
+    parameters: tuple[str, ...]
 
     def made_again(self, inner: types.TracebackType | None) -> types.TracebackType:
-        """Run a statement that fails and claims to stand at this place, with these variables. Put it before `inner`."""
+        """Call a function that fails and claims to stand at this place, with these variables. Put it before `inner`."""
         file, first_line, line = self.file, self.first_line, self.line
         if origin := notebook.sidecar_lines.get(file, {}).get(line):
             for cell in (cell for cell in notebook.cells if cell.number == origin[0] and cell.filename):
                 file, first_line, line = cell.filename, max(1, self.first_line + origin[1] - self.line), origin[1]
-        tree = ast.parse("__no_such_name__")
-        for node in ast.walk(tree):
-            # Without columns, nothing tries to underline a part of the line.
-            vars(node).update(
-                lineno=line - first_line + 1, end_lineno=line - first_line + 1, col_offset=-1, end_col_offset=-1
-            )
-        code = compile(tree, file, "exec").replace(
-            co_name=self.function, co_qualname=self.function, co_firstlineno=first_line
+        tree: Any = ast.parse("lambda: __no_such_name__", mode="eval")
+        # Without columns, nothing tries to underline a part of the line.
+        vars(tree.body.body).update(
+            lineno=line - first_line + 1, end_lineno=line - first_line + 1, col_offset=-1, end_col_offset=-1
+        )
+        function = eval(compile(tree, file, "eval"), _globals_for(file, self.module))
+        function.__code__ = function.__code__.replace(
+            co_name=self.function,
+            co_qualname=self.function,
+            co_firstlineno=first_line,
+            co_varnames=self.parameters,
+            co_argcount=len(self.parameters),
+            co_nlocals=len(self.parameters),
         )
         variables = {name: each.value() for name, each in self.variables.items()}
         try:
-            exec(code, _globals_for(file, self.module), variables)
+            function(*map(variables.pop, self.parameters))
         except NameError as error:
             made: Any = error.__traceback__
+        made.tb_next.tb_frame.f_locals.update(variables)
         return types.TracebackType(inner, made.tb_next.tb_frame, made.tb_next.tb_lasti, line)
 
 
@@ -131,7 +138,10 @@ class Frames:
             known |= {id(value): self._variable(value) for value in held.values() if id(value) not in known}
             variables = {name: known[id(value)] for name, value in held.items()}
             module, first = str(frame.f_globals.get("__name__")), code.co_firstlineno
-            self._frames.append(_Frame(code.co_filename, code.co_name, module, first, max(line or 0, first), variables))
+            parameters = tuple(name for name in code.co_varnames[: code.co_argcount] if name in variables)
+            self._frames.append(
+                _Frame(code.co_filename, code.co_name, module, first, max(line or 0, first), variables, parameters)
+            )
 
     def _variable(self, value: Any, *, with_attributes: bool = True) -> _Variable:
         text = f"<{introspect.short_name(value)} object>"
@@ -145,9 +155,13 @@ class Frames:
                 pickler.dump(value)
                 self._bytes_left -= output.tell()
                 return _Variable(text, output.getvalue(), {})
-        attributes = (
-            introspect.instance_dict(value) if with_attributes and not isinstance(value, types.ModuleType) else {}
-        )
+        attributes = {}
+        if with_attributes and not isinstance(value, types.ModuleType):
+            attributes = dict(introspect.instance_dict(value))
+        with contextlib.suppress(Exception):
+            if hasattr(type(value), "shape"):
+                attributes["shape"] = value.shape
+                attributes["dtype"] = value.dtype
         return _Variable(
             text, None, {name: self._variable(each, with_attributes=False) for name, each in attributes.items()}
         )

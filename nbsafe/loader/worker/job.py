@@ -19,6 +19,7 @@ import torch
 from nbsafe import compat, origins, receiver
 from nbsafe.checks.rules import uncarried_state
 from nbsafe.findings import Finding
+from nbsafe.graph import generators
 from nbsafe.loader import errands
 from nbsafe.loader.worker import collation, current_samples
 from nbsafe.loader.worker.batch_sending import dumps
@@ -68,6 +69,7 @@ class Loop:
         patches.set(sys.modules[self.function.__module__], "ExceptionWrapper", WorkerFailure)
         patches.on_undo(setattr, compat.private("torch.utils.data._utils:worker"), "_worker_info", None)
         patches.set(process_patches, "is_a_loaders_worker", True)
+        patches.set(generators, "seed_inside", observer.seed_inside)
         current_samples.track(patches, observer.dataset_in_code)
         fetchers = compat.private("torch.utils.data._utils:fetch")
         for cls in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):

@@ -47,6 +47,13 @@ class Observer:
         if is_stream:
             self._watched = {path: (each, kinds.generator_state(each)) for path, each in found.items()}
 
+    def seed_inside(self, made: object, place: str) -> None:
+        """Seed the generators of an object that a map-style dataset has made on first use."""
+        worker: Any = torch.utils.data.get_worker_info()
+        if worker and not isinstance(worker.dataset, torch.utils.data.IterableDataset):
+            found = copied_generator.generators_of(made, None, self.left_alone)
+            generators.seed({place + path: generator for path, generator in found.items()}, worker.seed)
+
     def after_batch(self, send: Send) -> None:
         if self._watched and self._batches < _BATCHES_WATCHED:
             self._batches += 1

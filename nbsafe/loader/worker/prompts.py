@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import functools
+import importlib
 import queue
 import sys
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafe.origins import notebook
 from nbsafe.patching import Patches
 from nbsafe.state import scope
 from nbsafe.workers.child.output import Output
@@ -25,6 +28,8 @@ class Answer:
     """What the user typed at a worker's prompt."""
 
     line: str
+    # The notebook's modules that the line names, such as `np`, which the dataset may have had no use for.
+    modules: dict[str, str]
 
 
 class Prompts:
@@ -52,6 +57,9 @@ class Prompts:
             except queue.Empty:
                 continue
             if isinstance(message, Answer):
+                for name, module in message.modules.items():
+                    with contextlib.suppress(Exception):
+                        notebook.namespace.setdefault(name, importlib.import_module(module))
                 return message.line
             self._put_aside.append(message)
             self._indices.get = self._next_message

@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import os
 import re
-import types
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 from nbsafe import introspect
 
 _FILE_NAME = re.compile(r"[^\n]{1,300}\.[A-Za-z]\w{1,4}")
-_MOST_COLUMNS = 50
+_MOST_COLUMNS, _MOST_FILES = 50, 4
 
 
 def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
@@ -29,12 +29,25 @@ def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
     return dataset, index
 
 
-def file_of(dataset: Any, index: Any, frames: Iterable[types.FrameType] = ()) -> str:
-    """Return a sample's file: one that the failing code has in hand, or else what the dataset lists for that index."""
-    in_hand = [text for frame in frames for text in _file_names(frame.f_locals.values()) if os.path.isfile(text)]
-    listed = list(_file_names(_entries(*innermost(dataset, index))))
-    named_by_both = [path for path in in_hand if any(path.endswith(name) for name in listed)]
-    return next(iter(named_by_both or in_hand[::-1] or listed), "")
+def file_of(dataset: Any, index: Any, error: BaseException | None = None) -> str:
+    """Return a sample's file: the one that the failing code has in hand, or else what the dataset lists for that index.
+
+    A sample may have an image and a mask. If nothing tells which is meant, both are named.
+    """
+    listed = _file_names(_entries(*innermost(dataset, index)))
+    frames = [frame for frame, _ in traceback.walk_tb(None if error is None else error.__traceback__)]
+    for frame in reversed(frames):
+        # Pillow reads an image long after it was opened, and then only the image knows its file.
+        own = introspect.instance_dict(frame.f_locals.get("self")).get("filename")
+        held = _file_names([*frame.f_locals.values(), None if frame.f_locals.get("self") is dataset else own])
+        in_hand = [path for path in held if os.path.isfile(path) or path == getattr(error, "filename", None)]
+        if in_hand:
+            return _either([path for path in in_hand if path.endswith(tuple(listed))] or in_hand)
+    return _either([path for path in listed if os.path.isfile(path)] or listed[:1])
+
+
+def _either(paths: list[str]) -> str:
+    return " or ".join(list(dict.fromkeys(paths))[:_MOST_FILES])
 
 
 def _entries(dataset: Any, index: Any) -> Iterator[Any]:
@@ -50,6 +63,6 @@ def _entries(dataset: Any, index: Any) -> Iterator[Any]:
                 yield from list(entry)[:_MOST_COLUMNS] if is_row else [entry]
 
 
-def _file_names(values: Iterable[Any]) -> Iterator[str]:
+def _file_names(values: Iterable[Any]) -> list[str]:
     texts = (str(value) for value in list(values) if introspect.is_a(value, (str, os.PathLike)))
-    return filter(_FILE_NAME.fullmatch, texts)
+    return list(filter(_FILE_NAME.fullmatch, texts))

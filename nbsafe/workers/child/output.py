@@ -13,6 +13,7 @@ from typing import Any
 
 from nbsafe import displaying, introspect
 from nbsafe.patching import Patches
+from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.process_settings import loggers
 from nbsafe.workers.journal import write_event
 
@@ -48,7 +49,8 @@ class Output:
             patches.when_imported("loguru", functools.partial(self._send_loguru_records, patches))
 
     def event(self, *event: object) -> None:
-        write_event(self._descriptor, *event)
+        if not this_thread.is_repeating or event[0] not in ("text", "warning", "record", "loguru"):
+            write_event(self._descriptor, *event)
 
     def flush(self) -> None:
         for stream in self._streams:
