@@ -147,3 +147,22 @@ def test_an_interrupt_that_reaches_only_the_kernel_lets_a_worker_clean_up(nb):
     nb.process.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in nb.collect(request).error
     assert (nb.folder / "cleaned up").exists()
+
+
+SCRATCH = """
+    import os, shutil
+    class Scratch:
+        def __init__(self, folder): self.folder = folder; os.makedirs(folder, exist_ok=True)
+        def __del__(self): shutil.rmtree(self.folder)
+        def __len__(self): return 2
+        def __getitem__(self, i): return os.path.exists(self.folder), os.path.exists(Scratch(f"own{i}").folder)
+"""
+
+
+@pytest.mark.parametrize("home", ["a cell", "a module"])
+def test_a_workers_copy_deletes_nothing_as_it_goes(spawn, module, home):
+    if home == "a module":
+        module(spawn, SCRATCH, installed=False)
+    spawn.run("Scratch = lib.Scratch" if home == "a module" else SCRATCH, "kept = Scratch('kept')")
+    assert spawn.value("[load(kept, 1) for epoch in range(3)]") == [[(True, False)] * 2] * 3
+    spawn.run("del kept")

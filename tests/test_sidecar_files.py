@@ -91,7 +91,8 @@ REFUSED = {
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_would_differ_or_do_harm_is_refused(spawn, cause):
-    assert cause in spawn.run(REFUSED[cause], "%%worker_safe data\ny = [x]")
+    shown = spawn.run(REFUSED[cause], "%%worker_safe data\ny = [x]")
+    assert cause in shown and "changed after" not in shown
 
 
 FAIR = {

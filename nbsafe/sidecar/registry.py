@@ -43,6 +43,7 @@ class Sidecar:
         # The functions and classes that claim this module, by their names in it.
         self.definitions: dict[str, Any] = {}
         self._borrowed = {what: sidecars[module] for what, module in plan.borrowed.items()}
+        self._refused = {name: history.made_by.get(name) for name in plan.missing}
         self._likeness = fidelity.Likeness(plan)
         # For a named file: the names that each of its cells asked for, by the cell's id.
         self.wanted_by_cell: dict[object, list[str]] = {}
@@ -128,7 +129,8 @@ class Sidecar:
             for name in offered | (plan.read_later & plan.held.keys())
             if signature_of(history.made_by.get(name, plan.held[name])) != signature_of(plan.held[name])
         ]
-        found = [name for name in plan.missing if name in history.made_by and not flaw_of(history.made_by[name])]
+        remade = [name for name, steps in self._refused.items() if history.made_by.get(name, steps) is not steps]
+        found = [name for name in remade if not flaw_of(history.made_by[name])]
         return sorted(changed + found)
 
     def tell_if_outdated(self, name: str) -> None:

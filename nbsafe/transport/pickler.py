@@ -93,6 +93,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Lambdas and handles that crossed, definitions that a batch may bring home, and what they came from.
         self.repaired: list[object] = []
         self.definitions: list[object] = []
+        # The objects whose class has a `__del__` of the user's.
+        self.finalized: list[object] = []
         self.files: set[str] = set()
         self.modules: set[str] = set()
         self.losses = losses.Watch()
@@ -153,6 +155,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return Pickler._obstacle
         if not self.options.runs_users_code and objects.has_users_pickling(cls):
             return lambda *_: (nothing, ())
+        if self.options.has_segment and origins.is_users_code(class_attribute(cls, "__del__")):
+            return Pickler._finalized
         return None if objects.is_ordinary(cls) and cls not in self.dispatch_table else Pickler._other
 
     def _as_it_says(self, obj: Any) -> Any:
@@ -165,6 +169,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(reduced) is str:
             return self.options.imports.reduce_named(obj, reduced)
         return objects.with_safe_state(obj, objects.without_own_new(obj, reduced, self.options.imports))
+
+    def _finalized(self, obj: object) -> Any:
+        self.finalized.append(obj)
+        return self._other(obj)
 
     def _obstacle(self, obj: object) -> None:
         raise obstacles.known_obstacle(type(obj))  # type: ignore[misc]
