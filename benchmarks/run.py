@@ -200,6 +200,20 @@ def scan(wanted: argparse.Namespace) -> None:
         row(scanning, epoch, scanning / epoch)
 
 
+def watching(wanted: argparse.Namespace) -> None:
+    """All that nbsafe adds to each batch, measured on batches of one number and set against a batch of images."""
+    table("nbsafe, µs a batch", "stock, µs", "a batch of images, µs", "share of that")
+
+    def take(kernel: Any) -> list[float]:
+        kernel.run(workloads.IMAGES)
+        loaders = workloads.BATCHES["one Python number"], workloads.BATCHES["32 JPEG images, 393 KB"]
+        rates = (f"median(lambda: batches_per_second(DataLoader({each}, num_workers=4)), 3)" for each in loaders)
+        return [1e6 / measure(kernel, rate) for rate in rates]
+
+    (ours, _), (stock, images) = in_turns(3, ["nbsafe under fork", "fork"], take)
+    row(ours, stock, images, f"{(ours - stock) / images:.2%}")
+
+
 def training(wanted: argparse.Namespace) -> None:
     table("contender", "10 epochs, s")
     for label, contender, workers in [("num_workers=0", "fork", 0), *((name, name, 4) for name in wanted.only)]:
@@ -266,6 +280,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
     for section in (
         under_spawn,
         scan,
+        watching,
         startup,
         under_fork,
         readiness,

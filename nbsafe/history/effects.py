@@ -185,9 +185,11 @@ def has_changed(path: str, stamp: tuple[int, int]) -> bool:
     now = modules.stamp_of(path)
     if not now or not os.path.isdir(path):
         return now != stamp
+    if now[0] == stamp[0]:
+        return False
     older, newer = collections.Counter[str](), set()
     with contextlib.suppress(OSError):
-        for entry in os.scandir(path) if now[0] != stamp[0] else ():
+        for entry in os.scandir(path):
             if entry.is_file() and (kind := os.path.splitext(entry.name)[1]) not in (".py", ".ipynb"):
                 if entry.stat().st_ctime_ns > stamp[1]:
                     newer.add(kind)

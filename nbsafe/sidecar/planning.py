@@ -108,8 +108,9 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
     while waiting:
         step = waiting.pop()
         result.read_later |= step.later
-        for module in _own_modules_run_by(step) if step.imported else ():
-            step.idle_streams |= import_harm.streams_moved.get(module, set())
+        if step.imported:
+            for module in _own_modules_run_by(step):
+                step.idle_streams |= import_harm.streams_moved.get(module, set())
         for name, steps in step.reads.items():
             take(name, steps)
         for name in sorted(step.later | settings_behind(step.later) | settings_below([*step.reads, *step.later])):
