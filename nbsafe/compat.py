@@ -1,18 +1,15 @@
-"""The private names of other libraries that nbsafe relies on.
+"""The private names of torch that nbsafe relies on. A torch that lacks one is left alone.
 
-The tests resolve every name here, so a release that moves one fails there by name. At run time a torch
-that lacks one of its names is left alone.
+`tests/test_compat.py` resolves them, and lists those of Python and other libraries.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import importlib
 import inspect
 import multiprocessing
+import pkgutil
 import sys
-from typing import Any
 
 _LOADER = "torch.utils.data.dataloader"
 _UTILS = "torch.utils.data._utils"
@@ -64,84 +61,6 @@ _WORKER_LOOP_PARAMETERS = {
     WORKER_ID: "worker_id",
 }
 
-PYTHON_NAMES = (
-    "abc:_abc_init",
-    "abc:_get_dump",
-    "ctypes:_Pointer",
-    "ctypes:c_int._type_",
-    "multiprocessing.heap:BufferWrapper._heap._arenas",
-    "multiprocessing.pool:Pool._handle_results",
-    "multiprocessing.pool:Pool._join_exited_workers",
-    "functools:_lru_cache_wrapper",
-    "importlib._bootstrap:_exec",
-    "importlib._bootstrap:_load_unlocked",
-    "multiprocessing.connection:Connection._recv",
-    "multiprocessing.process:_current_process._config",
-    "multiprocessing.process:_parent_process",
-    "multiprocessing.process:_ParentProcess",
-    "multiprocessing.process:BaseProcess._bootstrap",
-    "multiprocessing.process:BaseProcess._Popen",
-    "multiprocessing.reduction:ForkingPickler._extra_reducers",
-    "multiprocessing.resource_tracker:_resource_tracker._fd",
-    "multiprocessing.util:_run_finalizers",
-    "multiprocessing.util:_args_from_interpreter_flags",
-    "os:environ._data",
-    "random:_inst",
-    "random:_urandom",
-    "sys:_base_executable",
-    "sys:_current_frames",
-    "tarfile:_Stream",
-    "threading:_DummyThread",
-    "typing:_cleanups",
-)
-INSTANCE_ATTRIBUTES = {
-    "queue": ("_reader", "_writer", "_thread", "_ignore_epipe", "_notempty", "_sem", "_wlock", "_rlock"),
-    "bit generator": ("_seed_seq",),
-    "structure": ("_fields_",),
-    "array type": ("_length_",),
-    "started process": ("_sentinel",),
-    "event": ("_flag._semlock._is_zero",),
-    "process": ("_target", "_args", "_popen", "_parent_pid", "_closed", "_start_method", "_identity", "_config"),
-    "iterator without workers": ("_dataset_fetcher", "_base_seed", "_sampler_iter", "_num_yielded"),
-    "sampler": ("_num_samples",),
-    "context": ("_name",),
-    "shared value": ("_lock", "_obj._wrapper"),
-    "shared block": ("_fd",),
-    "arena": ("_state",) if sys.platform == "win32" else ("fd",),
-    "loader": ("_DataLoader__multiprocessing_context",),
-    "typed storage": ("_untyped_storage",),
-    "memmap": ("_mmap",),
-    "abstract class": ("_abc_impl",),
-    "enum": ("_member_map_",),
-    "dispatcher": ("_clear_cache",),
-    "namespace package": ("__spec__.submodule_search_locations._path",),
-    "lzma file": ("_fp", "_buffer.raw._decomp_args"),
-    "zip member": ("_pwd", "_fileobj._close", "_fileobj._file"),
-    "compiler": ("_filename_map",),
-    "magic": ("_ipython_magic_no_var_expand",),
-    "frame": ("_mgr",),
-    "categorical": ("_ndarray",),
-    "image": ("_fp", "_size", "_mode"),
-    "joined variable": ("_mastervar", "_dset._cdf"),
-}
-OTHER_NAMES = (
-    "numpy.random.mtrand:_rand",
-    "dill._dill:_locate_function",
-    "dill._dill:_import_module",
-    "torch._weights_only_unpickler:_get_user_allowed_globals",
-    "torch:Tensor._version",
-    "numba.core.dispatcher:Dispatcher._reduce_states",
-    "netCDF4._netCDF4:_Variable",
-    "pandas._config.config:_deprecated_options",
-    "pandas._config.config:_registered_options",
-)
-
-
-def private(name: str) -> Any:
-    """Return the object that `module:dotted.name` stands for."""
-    module, _, path = name.partition(":")
-    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
-
 
 def default_start_method() -> str:
     """Return the method that will be used, found without fixing it as `get_start_method()` would."""
@@ -170,16 +89,20 @@ def missing_from_torch() -> list[str]:
     missing = []
     for name in TORCH_NAMES:
         try:
-            private(name)
+            pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
             missing.append(name)
     if missing:
         return missing
-    candidates = filter(inspect.isfunction, vars(private(f"{_UTILS}:worker")).values())
+    candidates = filter(inspect.isfunction, vars(pkgutil.resolve_name(f"{_UTILS}:worker")).values())
     if not any(is_worker_loop(inspect.unwrap(function)) for function in candidates):
         missing.append("a worker loop with the known arguments")
     for owner, attributes in ("_MultiProcessingDataLoaderIter", ITERATOR_ATTRIBUTES), ("DataLoader", LOADER_ATTRIBUTES):
-        functions = [inspect.unwrap(f) for f in vars(private(f"{_LOADER}:{owner}")).values() if inspect.isfunction(f)]
+        functions = [
+            inspect.unwrap(f)
+            for f in vars(pkgutil.resolve_name(f"{_LOADER}:{owner}")).values()
+            if inspect.isfunction(f)
+        ]
         used = {name for function in functions for name in function.__code__.co_names}
         missing += [f"{owner}.{name}" for name in attributes if name not in used]
     return missing

@@ -94,11 +94,16 @@ def members(cls: type) -> dict[str, Any]:
     return {name: member for name, member in entries if not name.startswith("__") or functions_in(member)}
 
 
+def is_mutable(cls: type) -> bool:
+    """Whether a class's attributes can be set."""
+    flags = type_field(cls, "__flags__")
+    return bool(flags & _HEAP_TYPE and not flags & _IMMUTABLE_TYPE)
+
+
 @once_for_each_class
 def is_compiled(cls: type) -> bool:
     """Whether no class statement made it. One from Rust or C++ may be a heap type, but its methods give it away."""
-    flags = type_field(cls, "__flags__")
-    if not flags & _HEAP_TYPE or flags & _IMMUTABLE_TYPE:
+    if not is_mutable(cls):
         return True
     native = (
         m for m in class_dict(cls).values() if is_exactly(m, types.MethodDescriptorType, types.WrapperDescriptorType)

@@ -112,7 +112,8 @@ def is_own_module(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _editable_names(module_count: int) -> list[str]:
+def _editable_names(imported: tuple[str, ...]) -> list[str]:
+    """Return the modules that no installer put there. The argument is there to outdate the cache."""
     return [name for name, module in list(sys.modules.items()) if _is_editable_for_good(name, id(module))]
 
 
@@ -140,7 +141,7 @@ def editable_module_texts() -> dict[str, ModuleText]:
     It also notes the large packages that have been reloaded, and so are the user's own after all.
     """
     found = {}
-    for name in _editable_names(len(sys.modules)):
+    for name in _editable_names(tuple(sys.modules)):
         earlier = _texts.get(name)
         if str(name) not in notebook.sidecar_modules and (known := module_text(name)):
             found[name] = known

@@ -111,6 +111,13 @@ def test_other_ways_to_collect_bad_files(spawn, made, addition):
     )
 
 
+def test_two_lists_that_one_batch_adds_to(spawn):
+    shown = spawn.run(
+        "bad, odd = [], []\ndef sample(i): bad.append(i); odd.append(i)", "rows = load(Each(sample, 1), 1)"
+    )
+    assert "global bad" in shown and "global odd" in shown
+
+
 def test_what_a_module_prints_on_import_is_shown_once(spawn, module):
     module(spawn, "print('on import')\ndef sample(i): return print('on use') or i", installed=False)
     shown = spawn.run("rows = load(lib.sample)")

@@ -11,8 +11,10 @@ import lzma
 import multiprocessing.heap
 import multiprocessing.shared_memory
 import operator
+import pkgutil
 import re
 import signal
+import sys
 import zipfile
 from pathlib import Path
 
@@ -26,13 +28,84 @@ from IPython.core.magic import no_var_expand
 from nbsafe import compat
 
 pytestmark = pytest.mark.core
+PYTHON_NAMES = (
+    "abc:_abc_init",
+    "abc:_get_dump",
+    "ctypes:_Pointer",
+    "ctypes:c_int._type_",
+    "multiprocessing.heap:BufferWrapper._heap._arenas",
+    "multiprocessing.pool:Pool._handle_results",
+    "multiprocessing.pool:Pool._join_exited_workers",
+    "functools:_lru_cache_wrapper",
+    "importlib._bootstrap:_exec",
+    "importlib._bootstrap:_load_unlocked",
+    "multiprocessing.connection:Connection._recv",
+    "multiprocessing.process:_current_process._config",
+    "multiprocessing.process:_parent_process",
+    "multiprocessing.process:_ParentProcess",
+    "multiprocessing.process:BaseProcess._bootstrap",
+    "multiprocessing.process:BaseProcess._Popen",
+    "multiprocessing.reduction:ForkingPickler._extra_reducers",
+    "multiprocessing.resource_tracker:_resource_tracker._fd",
+    "multiprocessing.util:_run_finalizers",
+    "multiprocessing.util:_args_from_interpreter_flags",
+    "os:environ._data",
+    "random:_inst",
+    "random:_urandom",
+    "sys:_base_executable",
+    "sys:_current_frames",
+    "tarfile:_Stream",
+    "threading:_DummyThread",
+    "typing:_cleanups",
+)
+INSTANCE_ATTRIBUTES = {
+    "queue": ("_reader", "_writer", "_thread", "_ignore_epipe", "_notempty", "_sem", "_wlock", "_rlock"),
+    "bit generator": ("_seed_seq",),
+    "structure": ("_fields_",),
+    "array type": ("_length_",),
+    "started process": ("_sentinel",),
+    "event": ("_flag._semlock._is_zero",),
+    "process": ("_target", "_args", "_popen", "_parent_pid", "_closed", "_start_method", "_identity", "_config"),
+    "iterator without workers": ("_dataset_fetcher", "_base_seed", "_sampler_iter", "_num_yielded"),
+    "sampler": ("_num_samples",),
+    "context": ("_name",),
+    "shared value": ("_lock", "_obj._wrapper"),
+    "shared block": ("_fd",),
+    "arena": ("_state",) if sys.platform == "win32" else ("fd",),
+    "loader": ("_DataLoader__multiprocessing_context",),
+    "typed storage": ("_untyped_storage",),
+    "memmap": ("_mmap",),
+    "abstract class": ("_abc_impl",),
+    "enum": ("_member_map_",),
+    "dispatcher": ("_clear_cache",),
+    "namespace package": ("__spec__.submodule_search_locations._path",),
+    "lzma file": ("_fp", "_buffer.raw._decomp_args"),
+    "zip member": ("_pwd", "_fileobj._close", "_fileobj._file"),
+    "compiler": ("_filename_map",),
+    "magic": ("_ipython_magic_no_var_expand",),
+    "frame": ("_mgr",),
+    "categorical": ("_ndarray",),
+    "image": ("_fp", "_size", "_mode"),
+    "joined variable": ("_mastervar", "_dset._cdf"),
+}
+OTHER_NAMES = (
+    "numpy.random.mtrand:_rand",
+    "dill._dill:_locate_function",
+    "dill._dill:_import_module",
+    "torch._weights_only_unpickler:_get_user_allowed_globals",
+    "torch:Tensor._version",
+    "numba.core.dispatcher:Dispatcher._reduce_states",
+    "netCDF4._netCDF4:_Variable",
+    "pandas._config.config:_deprecated_options",
+    "pandas._config.config:_registered_options",
+)
 
 
-@pytest.mark.parametrize("name", [*compat.TORCH_NAMES, *compat.PYTHON_NAMES, *compat.OTHER_NAMES])
+@pytest.mark.parametrize("name", [*compat.TORCH_NAMES, *PYTHON_NAMES, *OTHER_NAMES])
 def test_private_name(name):
     if not importlib.util.find_spec(name.partition(":")[0].partition(".")[0]):
         pytest.skip("that library is not installed")
-    compat.private(name)
+    pkgutil.resolve_name(name)
 
 
 def test_this_torch_is_known():
@@ -106,11 +179,11 @@ INSTANCES = {
 }
 
 
-@pytest.mark.parametrize("kind", compat.INSTANCE_ATTRIBUTES)
+@pytest.mark.parametrize("kind", INSTANCE_ATTRIBUTES)
 def test_private_attributes_of_instances(kind, tmp_path):
     if kind == "compiler" and IPython.version_info < (8,):
         pytest.skip("there a cell's file name holds its number")
-    operator.attrgetter(*compat.INSTANCE_ATTRIBUTES[kind])(INSTANCES[kind](tmp_path))
+    operator.attrgetter(*INSTANCE_ATTRIBUTES[kind])(INSTANCES[kind](tmp_path))
 
 
 def test_no_private_attribute_is_used_without_being_listed():
@@ -121,7 +194,11 @@ def test_no_private_attribute_is_used_without_being_listed():
     own |= {node.attr for node in attributes if getattr(node.value, "id", "") == "self"}
     documented = {"_asdict", "_exit", "_fields", "_getframe", "_name_", "_replace"}
     documented |= {"_dyld_get_image_name", "_dyld_image_count"}
-    assert {node.attr for node in attributes} - own - documented - set(re.findall(r"\w+", source.read_text())) == set()
+    listed_for_windows = {"_state"}
+    listed = f"{source.read_text()} {PYTHON_NAMES} {INSTANCE_ATTRIBUTES} {OTHER_NAMES}"
+    assert {node.attr for node in attributes} - own - documented - listed_for_windows - set(
+        re.findall(r"\w+", listed)
+    ) == set()
 
 
 def test_an_unknown_torch_gets_one_warning_and_stock_behaviour(new_kernel):

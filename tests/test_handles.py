@@ -185,6 +185,11 @@ REFUSED = {
     "text file in a loop": (None, ROWS, "handle = open('rows'); next(handle)"),
     "gzip for writing": (None, "import gzip", "handle = gzip.open('new.gz', 'wb')"),
     "zip for writing": (None, "import zipfile", "handle = zipfile.ZipFile('new.zip', 'w')"),
+    "zip member with a namesake": (
+        None,
+        "import zipfile\nwith zipfile.ZipFile('a.zip', 'w') as z: z.writestr('a', '1'); z.writestr('a', '2')",
+        "z = zipfile.ZipFile('a.zip'); handle = z.open(z.infolist()[0])",
+    ),
     "writable memmap": (None, ROWS, "handle = np.memmap('rows')"),
     "socket": (None, "import socket", "handle, other = socket.socketpair()"),
     "pending sqlite3": (None, SQLITE, "handle = connection; handle.execute('insert into rows values (9)')"),

@@ -191,3 +191,16 @@ def test_a_script_that_is_run_and_what_it_leaves(nb):
     # The script's functions keep its globals, whatever the notebook does with its copies of them.
     assert nb.value("[pair.value for pair in agree(Squares())]") == [0, 1, 4, 9]
     nb.run("POWER = 3", "assert agree(lambda i: (power(i), POWER))[2] == (4, 3)")
+
+
+def test_a_harmful_module_that_takes_anothers_place_in_the_count(spawn, module):
+    module(spawn, "def item(i): return i", installed=False)
+    (spawn.folder / "logs.py").write_text("with open('log', 'a') as log: log.write('x')\ndef item(i): return i")
+    spawn.run("""
+        __import__("importlib").invalidate_caches()
+        load(lib.item), load(lib.item)
+        del sys.modules[lib.__name__]
+        import logs
+        rows = load(logs.item)
+    """)
+    assert spawn.value("(rows, open('log').read())") == ([0, 1, 2, 3], "x")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from nbsafe import __version__
 from nbsafe.cli import output
 from nbsafe.cli.checker import check_paths
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nbsafe", description="PyTorch DataLoader workers that work in notebooks.")
-    parser.add_argument("--version", action="version", version=f"nbsafe {_version()}")
+    parser.add_argument("--version", action="version", version=f"nbsafe {__version__}")
     check = parser.add_subparsers(dest="command", required=True).add_parser(
         "check",
         help="find what would stop a notebook's workers under spawn",
@@ -44,13 +44,6 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--format", choices=("text", "json"), default="text", help="how to print (default: text)")
     check.add_argument("--json", dest="format", action="store_const", const="json", help="short for --format json")
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("nbsafe")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _write(text: str, stream: TextIO | None) -> None:

@@ -75,6 +75,8 @@ def _plan_zip_member(member: Any) -> Reopening:
     source = member._fileobj
     archive = source._close.__self__
     what = describe(archive, f"{member.name} in the zip archive")
+    if archive.namelist().count(member.name) > 1:
+        raise refuse(what, "The archive has several members of that name.", "Open it inside __getitem__.")
     return Reopening(what, lambda: (_open_zip_member, (archive, member.name, member._pwd, member.tell())))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any
 
@@ -27,15 +28,10 @@ def _open_file(opener: str, located: Located, position: int) -> Any:
     return file
 
 
-def _plan_parquet(reader: Any) -> Reopening:
-    if reader.closed:
+def _plan_reader(kind: str, reader: Any) -> Reopening:
+    if getattr(reader, "closed", False):
         return closed()
-    what, args, options = noted_readers.arguments_of(reader, "Parquet file")
-    return reopen_with(what, noted_readers.open_with, type(reader), args, options)
-
-
-def _plan_ipc(reader: Any) -> Reopening:
-    what, args, options = noted_readers.arguments_of(reader, "Arrow file reader")
+    what, args, options = noted_readers.arguments_of(reader, kind)
     return reopen_with(what, noted_readers.open_with, type(reader), args, options)
 
 
@@ -61,8 +57,8 @@ REOPENERS: dict[str, Reopener] = {
     "pyarrow.lib.MemoryMappedFile": _plan_file,
     "pyarrow.lib.OSFile": _plan_file,
     "pyarrow.lib.IpcReadOptions": _plan_read_options,
-    "pyarrow.parquet.core.ParquetFile": _plan_parquet,
-    "pyarrow.ipc.RecordBatchFileReader": _plan_ipc,
+    "pyarrow.parquet.core.ParquetFile": functools.partial(_plan_reader, "Parquet file"),
+    "pyarrow.ipc.RecordBatchFileReader": functools.partial(_plan_reader, "Arrow file reader"),
     # Its class is written in Rust, and has no module.
     "builtins.safe_open": _plan_safetensors,
 }

@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
 from nbsafe import compat, interrupts, introspect, reporting
@@ -81,7 +82,7 @@ def install(patches: Patches, dataloader: Any) -> None:
     patches.set(process_patches, "start_loader_worker", _start_worker)
     supervise(with_workers)
     patches.set(base, "__next__", _next_of(base.__next__))
-    signals = compat.private("torch.utils.data._utils:signal_handling")
+    signals = resolve_name("torch.utils.data._utils:signal_handling")
     patches.set(signals, "_set_worker_pids", _wrapper(signals._set_worker_pids, _watch_other_pids))
     pool.is_open = True
     patches.on_undo(pool.close)

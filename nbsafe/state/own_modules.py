@@ -20,7 +20,7 @@ import pathlib
 import sys
 import types
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -94,12 +94,16 @@ def imported_by(functions: Iterable[types.FunctionType]) -> set[str]:
 
 def needed_with(names: Iterable[str]) -> list[str]:
     """Return the user's modules among these and those that they import, in the order in which their imports ended."""
+    return list(filter(_with_all_they_import(names, _is_own).__contains__, list(sys.modules)))
+
+
+def _with_all_they_import(names: Iterable[str], is_followed: Callable[[str], bool]) -> set[str]:
     found, waiting = set(), list(names)
     while waiting:
-        if (name := waiting.pop()) not in found and _is_own(name):
+        if (name := waiting.pop()) not in found and is_followed(name):
             found.add(name)
             waiting += [name.rpartition(".")[0], *source_of(name).imported]
-    return list(filter(found.__contains__, list(sys.modules)))
+    return found
 
 
 def _is_own(name: str) -> bool:
@@ -126,13 +130,9 @@ def is_safe_to_import(name: str) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _is_safe_among(package: str, texts: tuple[tuple[str, origins.ModuleText], ...]) -> bool:
-    editable, found = dict(texts), set()
-    waiting = [name for name in editable if name.partition(".")[0] == package]
-    while waiting:
-        if (name := waiting.pop()) in editable and name not in found:
-            found.add(name)
-            waiting += [name.rpartition(".")[0], *source_of(name).imported]
-    return not any(map(import_harm.of, found))
+    editable = dict(texts)
+    parts = [name for name in editable if name.partition(".")[0] == package]
+    return not any(map(import_harm.of, _with_all_they_import(parts, editable.__contains__)))
 
 
 def harmful() -> dict[str, str]:

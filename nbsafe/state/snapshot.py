@@ -35,7 +35,6 @@ from nbsafe.state.places import SEQUENCES, Item, Place
 _DEEPEST, _DEEPEST_IN_FOUNDATIONS = 32, 3
 _LARGEST_ARRAY, _BATCH = 1 << 16, 128
 _STORE_TO_A_CELL = dis.opmap["STORE_DEREF"]
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class _Batch:
@@ -211,8 +210,7 @@ class Snapshot:
 
     def _add_class(self, place: Place, cls: type) -> None:
         self.dependencies.add(package := introspect.package_name(cls))
-        flags = introspect.type_field(cls, "__flags__")
-        is_mutable = flags & _HEAP_TYPE and not flags & _IMMUTABLE_TYPE and not issubclass(cls, enum.Enum)
+        is_mutable = introspect.is_mutable(cls) and not issubclass(cls, enum.Enum)
         if package == self.package and is_mutable and scope.holds_data(introspect.module_name(cls)):
             self._hold(Holder(place, cls, places.namespace_of(cls)))
 

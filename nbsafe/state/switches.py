@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ class Switch:
     module: str
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
+    # The path of the function that `write` calls, unless its code spells that out.
+    setter: str = ""
 
     def value(self) -> Any:
         """Return the setting, or MISSING if the library is not imported, or cannot show it here."""
@@ -112,7 +115,12 @@ def _attribute(module: str, path: str) -> Switch:
     """Return the switch for a setting that looks like an attribute."""
     *owners, name = path.split(".")
     owner = functools.partial(functools.reduce, getattr, owners)
-    return Switch(module, lambda m: getattr(owner(m), name), lambda m, value: setattr(owner(m), name, value))
+    return Switch(module, attrgetter(path), lambda m, value: setattr(owner(m), name, value))
+
+
+def _functions(module: str, getter: str, setter: str) -> Switch:
+    """Return the switch for a setting that has a getter and a setter, by their paths in the module."""
+    return Switch(module, lambda m: attrgetter(getter)(m)(), lambda m, value: attrgetter(setter)(m)(value), setter)
 
 
 SWITCHES = {
@@ -126,24 +134,18 @@ SWITCHES = {
         lambda t: (t.are_deterministic_algorithms_enabled(), t.is_deterministic_algorithms_warn_only_enabled()),
         lambda t, value: t.use_deterministic_algorithms(value[0], warn_only=value[1]),
     ),
-    "sharing": Switch(
-        "torch",
-        lambda t: t.multiprocessing.get_sharing_strategy(),
-        lambda t, v: t.multiprocessing.set_sharing_strategy(v),
-    ),
-    "matmul": Switch(
-        "torch", lambda t: t.get_float32_matmul_precision(), lambda t, v: t.set_float32_matmul_precision(v)
-    ),
+    "sharing": _functions("torch", "multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy"),
+    "matmul": _functions("torch", "get_float32_matmul_precision", "set_float32_matmul_precision"),
     # From torch 2.9 on. Once these are set, the getter above raises.
     **{
         path: _attribute("torch", f"backends.{path}")
         for path in ("fp32_precision", "cuda.matmul.fp32_precision", "mkldnn.matmul.fp32_precision", "mkldnn.enabled")
     },
     "autocast": Switch("torch", _autocast, _set_autocast),
-    "anomalies": Switch("torch", lambda t: t.is_anomaly_enabled(), lambda t, value: t.set_anomaly_enabled(value)),
+    "anomalies": _functions("torch", "is_anomaly_enabled", "set_anomaly_enabled"),
     # torch has no getter, but it is a mode of the processor, which any small number shows.
     "denormals": Switch("torch", lambda _: sys.float_info.min / 2 == 0, lambda t, value: t.set_flush_denormal(value)),
-    "gradients": Switch("torch", lambda t: t.is_grad_enabled(), lambda t, value: t.set_grad_enabled(value)),
+    "gradients": _functions("torch", "is_grad_enabled", "set_grad_enabled"),
     "numpy errors": Switch("numpy", lambda np: np.geterr(), lambda np, value: np.seterr(**value)),
     "numpy printing": Switch(
         "numpy",
@@ -156,28 +158,24 @@ SWITCHES = {
     "sklearn": Switch(
         "sklearn", lambda sklearn: sklearn.get_config(), lambda sklearn, value: sklearn.set_config(**value)
     ),
-    "opencv": Switch("cv2", lambda cv2: cv2.getNumThreads(), lambda cv2, value: cv2.setNumThreads(value)),
-    "opencv code": Switch("cv2", lambda cv2: cv2.useOptimized(), lambda cv2, value: cv2.setUseOptimized(value)),
-    "opencv log": Switch(
-        "cv2", lambda cv2: cv2.utils.logging.getLogLevel(), lambda cv2, value: cv2.utils.logging.setLogLevel(value)
-    ),
-    "polars": Switch("polars", lambda polars: polars.Config.save(), lambda polars, value: polars.Config.load(value)),
+    "opencv": _functions("cv2", "getNumThreads", "setNumThreads"),
+    "opencv code": _functions("cv2", "useOptimized", "setUseOptimized"),
+    "opencv log": _functions("cv2", "utils.logging.getLogLevel", "utils.logging.setLogLevel"),
+    "polars": _functions("polars", "Config.save", "Config.load"),
     "h5py": Switch(
         "h5py",
         lambda h5py: h5py.get_config().track_order,
         lambda h5py, value: setattr(h5py.get_config(), "track_order", value),
     ),
-    "pyproj": Switch(
-        "pyproj", lambda p: p.network.is_network_enabled(), lambda p, value: p.network.set_network_enabled(value)
-    ),
+    "pyproj": _functions("pyproj", "network.is_network_enabled", "network.set_network_enabled"),
     "rdkit log": Switch("rdkit.rdBase", lambda base: base.LogStatus(), _set_rdkit_logs),
-    "recursion": Switch("sys", lambda s: s.getrecursionlimit(), lambda s, value: s.setrecursionlimit(value)),
-    "digits": Switch("sys", lambda s: s.get_int_max_str_digits(), lambda s, value: s.set_int_max_str_digits(value)),
-    "csv": Switch("csv", lambda csv: csv.field_size_limit(), lambda csv, value: csv.field_size_limit(value)),
+    "recursion": _functions("sys", "getrecursionlimit", "setrecursionlimit"),
+    "digits": _functions("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    "csv": _functions("csv", "field_size_limit", "field_size_limit"),
     "csv dialects": Switch("csv", _csv_dialects, _set_csv_dialects),
     "decimal": Switch("decimal", lambda d: (d.getcontext().prec, d.getcontext().rounding), _set_decimal),
     "locale": Switch("locale", lambda lc: lc.setlocale(lc.LC_ALL), lambda lc, value: lc.setlocale(lc.LC_ALL, value)),
-    "sockets": Switch("socket", lambda s: s.getdefaulttimeout(), lambda s, value: s.setdefaulttimeout(value)),
+    "sockets": _functions("socket", "getdefaulttimeout", "setdefaulttimeout"),
     "temporary folder": _attribute("tempfile", "tempdir"),
     "collector": Switch("gc", lambda gc: gc.get_threshold(), lambda gc, value: gc.set_threshold(*value)),
     "umask": Switch("os", _umask, lambda o, value: o.umask(value)),
@@ -188,4 +186,5 @@ SWITCHES = {
 
 def is_setter(name: str) -> bool:
     """Return whether a call of a function of this name needs no word, since its setting is carried."""
-    return name in _HARMLESS_SETTERS or any(name in switch.write.__code__.co_names for switch in SWITCHES.values())
+    called = ((*switch.write.__code__.co_names, *switch.setter.split(".")) for switch in SWITCHES.values())
+    return name in _HARMLESS_SETTERS or any(name in names for names in called)

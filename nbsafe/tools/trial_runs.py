@@ -10,11 +10,12 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Iterable, Iterator
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
-from nbsafe import compat, origins
+from nbsafe import origins
 from nbsafe.checks import examination
 from nbsafe.checks.subject import TRIAL, Subject, in_code, loader_in
 from nbsafe.findings import BadArgument, NbSafeError
@@ -80,7 +81,7 @@ def as_without_workers(loader: Any, errands: Iterable[Errand], **options: Any) -
 
 
 def _forget_being_a_worker(number: int) -> None:
-    compat.private("torch.utils.data._utils:worker")._worker_info = None
+    resolve_name("torch.utils.data._utils:worker")._worker_info = None
 
 
 def indices_of(loader: Any, count: int | None = None) -> Iterator[Any]:

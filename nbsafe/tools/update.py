@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from pkgutil import resolve_name
 from typing import Any
 
-from nbsafe import compat, introspect
+from nbsafe import introspect
 from nbsafe.checks import given_names
 from nbsafe.checks.subject import loader_in
 
@@ -51,13 +52,13 @@ def _present_arguments(loader: Any, names: list[str], changes: dict[str, Any]) -
         changes.keys() & {"dataset", "generator"} and "sampler" not in changes and _is_default(sampler, loader.dataset)
     ):
         is_random = _is_stock(sampler, "RandomSampler")
-        is_stream = isinstance(changes.get("dataset"), compat.private("torch.utils.data:IterableDataset"))
+        is_stream = isinstance(changes.get("dataset"), resolve_name("torch.utils.data:IterableDataset"))
         arguments |= {"sampler": None, "shuffle": is_random and not is_stream}
         if is_random and loader.generator is None and type(sampler).__module__.startswith("torch."):
             arguments["generator"] = sampler.generator
     if changes.get("batch_sampler") is not None:
         arguments = {name: value for name, value in arguments.items() if name not in _SAMPLING}
-    collate = compat.private("torch.utils.data._utils:collate")
+    collate = resolve_name("torch.utils.data._utils:collate")
     if loader.collate_fn is (collate.default_convert if batches is None else collate.default_collate):
         arguments["collate_fn"] = None
     return arguments | (_WITHOUT_WORKERS if changes.get("num_workers") == 0 else {})

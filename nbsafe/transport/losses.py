@@ -99,7 +99,7 @@ def frozen_globals(reach: Reach) -> Iterator[tuple[str, Refusal]]:
                 is_read = introspect.short_name(load) in ("Global", "FreeVar") and load.name in now
                 if is_read and load.value is not now[load.name] and stamp(load.value) != stamp(now[load.name]):
                     reason = f"numba compiled an earlier value into {function.__name__}, and workers compile today's."
-                    yield load.name, Refusal("", reason, f"Call {function.__name__}.recompile().")
+                    yield load.name, Refusal("", reason, f"Call {function.__name__}.recompile().", "uncarried-state")
 
 
 def properties_left_without(obj: Any, words: Collection[str]) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import connection, spawn, util
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from nbsafe import compat
@@ -46,7 +47,7 @@ def new_interpreter(ends: Ends, environment: dict[str, str], *, is_template: boo
     if sys.platform == "win32":
         if os.path.normcase(executable) == os.path.normcase(sys.executable):
             # A virtual environment's python.exe is a launcher, and its child would be the real worker.
-            executable = compat.private("sys:_base_executable")
+            executable = resolve_name("sys:_base_executable")
             environment = environment | {"__PYVENV_LAUNCHER__": sys.executable}
         os.set_handle_inheritable(ends.line, True)
         inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [ends.line]})

@@ -41,6 +41,7 @@ def test_what_counts_is_the_moment_of_use(found):
 def test_ignored_rules(found):
     loader = "list(DataLoader(Rows(lambda: 0), num_workers=2))"
     assert found(NO_REPAIR, "%config NbSafe.ignore = ['lambda']", ROWS, loader) == ["notebook-definition 4:1"]
+    assert len(found(NO_REPAIR, "%config NbSafe.ignore = ['lambda:.elsewhere']", ROWS, loader)) == 2
 
 
 @pytest.mark.parametrize(

@@ -172,8 +172,11 @@ def _keyed_by_address(subject: Subject) -> Iterator[Finding]:
 
 def after_packing(uncarried: dict[str, Refusal]) -> Iterator[Finding]:
     for label, refusal in uncarried.items():
-        outcome = f"{refusal.reason} Workers keep the value that a fresh import gives."
-        yield Finding(NAME, "warning", label, refusal.what, outcome, "If workers need it, set it in a worker_init_fn.")
+        outcome, fix = refusal.reason, refusal.fix
+        if refusal.rule != NAME:  # Its own fix is for a part of a dataset.
+            outcome += " Workers keep the value that a fresh import gives."
+            fix = "If workers need it, set it in a worker_init_fn."
+        yield Finding(NAME, "warning", label, refusal.what, outcome, fix)
 
 
 def string_hash(place: str) -> Finding:

@@ -28,7 +28,7 @@ class Loaders:
 
     def __init__(self) -> None:
         # What the notebook has set up so far.
-        self.is_loaded, self._repair, self._ignore = False, True, ""
+        self.is_loaded, self._repair, self._ignore = False, True, list[tuple[str, str]]()
         self.start_method: Held = ["spawn"]
         self.in_sidecars: Held = []
         self.unused: Held = []
@@ -41,7 +41,7 @@ class Loaders:
         elif re.search(r"config +NbSafe\.repair\s*=", line):
             self._repair = not re.search(r"=\s*(False|0)", line)
         elif re.search(r"config +NbSafe\.ignore\s*=", line):
-            self._ignore = line
+            self._ignore = re.findall(r"""["']([\w-]+):?([^"']*)""", line)
 
     def use(self, held: Held) -> None:
         """Judge the loaders among these values."""
@@ -77,7 +77,7 @@ class Loaders:
                 outcome, fix = notebook_definition.OUTCOME, notebook_definition.FIX
         if not (self.is_loaded or value.how_to_read):
             fix = _LOAD if rule == notebook_definition.NAME else f"{_LOAD} {fix}"
-        if rule not in self._ignore:
+        if not any(rule == ignored and path.endswith(place) for ignored, place in self._ignore):
             finding = StaticFinding(place_of(value.node), rule, what, outcome, fix, path, place_of(loader.node))
             self.findings.append(finding)
 

@@ -11,11 +11,11 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
-from nbsafe import compat
 from nbsafe.checks.rules import mixed_dtypes
 from nbsafe.findings import Finding
 from nbsafe.loader.worker import batch_sending, current_samples
@@ -26,7 +26,7 @@ _MOST_GROUPS = 4
 
 def install(patches: Patches, tell: Callable[[Finding], None]) -> None:
     """Replace torch's collation of tensors, until `patches` is undone."""
-    module = compat.private("torch.utils.data._utils:collate")
+    module = resolve_name("torch.utils.data._utils:collate")
     stock, table = module.collate_tensor_fn, module.default_collate_fn_map
     told: set[str] = set()
 

@@ -6,9 +6,10 @@ import traceback
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
-from nbsafe import compat, introspect
+from nbsafe import introspect
 from nbsafe.findings import shortened
 from nbsafe.loader.worker import sample_names
 from nbsafe.patching import Patches
@@ -42,7 +43,7 @@ _now = _Fetch()
 def track(patches: Patches, dataset_in_code: str) -> None:
     """Note each fetch from now on. Messages are to use this expression for the dataset."""
     _now.dataset_in_code = dataset_in_code
-    fetcher_class = compat.private("torch.utils.data._utils.fetch:_MapDatasetFetcher")
+    fetcher_class = resolve_name("torch.utils.data._utils.fetch:_MapDatasetFetcher")
     stock = fetcher_class.fetch
 
     def fetch(fetcher: Any, indices: Any) -> Any:

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import resource_sharer
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -65,13 +66,13 @@ class Loop:
         )
         arguments[compat.DATA_QUEUE], arguments[compat.INIT_FN] = returns, init_worker
         # torch's handlers would replace faulthandler's, and print less.
-        patches.set(compat.private("torch.utils.data._utils:signal_handling"), "_set_worker_signal_handlers", nothing)
+        patches.set(resolve_name("torch.utils.data._utils:signal_handling"), "_set_worker_signal_handlers", nothing)
         patches.set(sys.modules[self.function.__module__], "ExceptionWrapper", WorkerFailure)
-        patches.on_undo(setattr, compat.private("torch.utils.data._utils:worker"), "_worker_info", None)
+        patches.on_undo(setattr, resolve_name("torch.utils.data._utils:worker"), "_worker_info", None)
         patches.set(process_patches, "is_a_loaders_worker", True)
         patches.set(generators, "seed_inside", observer.seed_inside)
         current_samples.track(patches, observer.dataset_in_code)
-        fetchers = compat.private("torch.utils.data._utils:fetch")
+        fetchers = resolve_name("torch.utils.data._utils:fetch")
         for cls in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
             patches.set(cls, "fetch", functools.partialmethod(_fetch, unwinding, cls.fetch))
         Prompts(patches, output, arguments[compat.INDEX_QUEUE], arguments[compat.DONE_EVENT])

@@ -31,7 +31,7 @@ class Observer:
 
     def begin(self) -> None:
         self._cache_sizes = [lost_cache.size_of(cache) for cache, _ in self.caches]
-        self._collectors = [(held, len(held), finding) for held, finding in self.collectors]
+        self._collectors = {finding: (held, len(held)) for held, finding in self.collectors}
         self._watched: dict[str, tuple[Any, int]] = {}
         self._batches = 0
 
@@ -61,9 +61,9 @@ class Observer:
                 if (now := kinds.generator_state(generator)) != before:
                     self._watched[path] = generator, now
                     send("drawn", (path, now))
-        for number, (held, length, finding) in enumerate(self._collectors):
+        for finding, (held, length) in list(self._collectors.items()):
             if len(held) > length:
-                del self._collectors[number]
+                del self._collectors[finding]
                 send("finding", finding)
 
     def end(self, send: Send) -> None:
