@@ -159,10 +159,59 @@ SCRATCH = """
 """
 
 
-@pytest.mark.parametrize("home", ["a cell", "a module"])
+@pytest.mark.parametrize("home", ["a cell", "a module", "a library"])
 def test_a_workers_copy_deletes_nothing_as_it_goes(spawn, module, home):
-    if home == "a module":
-        module(spawn, SCRATCH, installed=False)
-    spawn.run("Scratch = lib.Scratch" if home == "a module" else SCRATCH, "kept = Scratch('kept')")
+    if home != "a cell":
+        module(spawn, SCRATCH, installed=home == "a library")
+    spawn.run("Scratch = lib.Scratch" if home != "a cell" else SCRATCH, "kept = Scratch('kept')")
     assert spawn.value("[load(kept, 1) for epoch in range(3)]") == [[(True, False)] * 2] * 3
     spawn.run("del kept")
+
+
+def test_nor_does_it_if_the_job_fails_to_load(spawn):
+    spawn.run(SCRATCH, "class Broken:\n    def __reduce__(self): return int, ('x',)", "kept = Scratch('kept')")
+    assert "ValueError" in spawn.fails("load(kept, 1, worker_init_fn=__import__('functools').partial(print, Broken()))")
+    spawn.run("%nbsafe stop")
+    assert (spawn.folder / "kept").exists()
+    spawn.run("del kept")
+
+
+LAZY_WRITER = """
+    class Logged:
+        file = None
+        def __len__(self): return 2
+        def __getitem__(self, i):
+            if {owner}.file is None: {owner}.file = open("log", "w")
+            print(i, file=self.file, flush=True)
+"""
+
+
+@pytest.mark.parametrize("owner", ["self", "Logged"])
+def test_a_file_that_is_opened_on_first_use_is_not_emptied(spawn, module, owner):
+    module(spawn, LAZY_WRITER.format(owner=owner), installed=False)
+    spawn.run("dataset = lib.Logged(); dataset[7]")
+    assert "open for writing" in spawn.fails("load(dataset)")
+    assert (spawn.folder / "log").read_text() == "7\n"
+
+
+def test_an_object_that_would_reopen_its_file_to_write_is_refused(spawn, module):
+    module(
+        spawn, "class Store:\n    def __setstate__(self, state): open('kept', state['_mode']).close()", installed=True
+    )
+    spawn.run("(dataset := Each(abs)).store = lib.Store(); dataset.store._mode = 'w'")
+    assert "open for writing" in spawn.fails("load(dataset)")
+    assert not (spawn.folder / "kept").exists()
+
+
+def test_logging_that_is_set_up_once_keeps_its_file(spawn):
+    spawn.run("""
+        import logging
+        def log(text):
+            logger = logging.getLogger("once")
+            if not logger.handlers: logger.addHandler(logging.FileHandler("log", "w"))
+            logger.warning(text)
+        log("before")
+        load(Each(log, 2), 1)
+        logging.getLogger("once").handlers.pop().close()
+    """)
+    assert (spawn.folder / "log").read_text().split() == ["before", "0", "1"]

@@ -89,8 +89,11 @@ class Subject:
 
     def made_again(self, node: Node) -> object | None:
         """Return the object of which this is a part, if the dataset opens that on first use and a look at a sample has
-        done so.
+        done so. A file that this would empty does not count.
         """
+        refusal = obstacles.foreseen(node.obj)
+        if refusal and obstacles.would_be_emptied(refusal, self.reach.live_words):
+            return None
         return whole.obj if is_opened_on_first_use(whole := recognisable(node), self.reach) else None
 
     def repair(self, rule: str, node: Node, what: str, done: str, fix: str) -> Finding:

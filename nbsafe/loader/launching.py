@@ -33,6 +33,7 @@ from nbsafe.loader.worker import job
 from nbsafe.loader.worker.observing import Observer
 from nbsafe.reporting import reporter
 from nbsafe.state import own_modules
+from nbsafe.state.process_settings import loggers
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
@@ -193,7 +194,12 @@ class WarmLaunch:
 
     def _make_job(self, loop: job.Loop, payload: Payload) -> job.Job:
         parcel = payload.for_child(reduction)
-        return job.Job(loop, parcel, self._is_boxed, self._hash, self._on_loss, compat.default_start_method())
+        logs = {
+            name: [vars(h).get("baseFilename") for h in logger.handlers]
+            for name, logger in loggers()
+            if logger.handlers
+        }
+        return job.Job(loop, parcel, self._is_boxed, self._hash, self._on_loss, compat.default_start_method(), logs)
 
     def close(self) -> None:
         for _, lease, loop in self._jobs:

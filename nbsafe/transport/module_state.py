@@ -98,8 +98,12 @@ class ModuleState:
                 self.missed[edit.label] = refusal
         elif edit.place.module in self._options.imports.copied and edit in self._steps:
             self._do_without_copy(edit, refusal, live)
-        elif self._is_new.get(edit) and not self._reach.live_words.isdisjoint(edit.value):
-            self.missed[edit.label] = refusal
+        elif edit in self._is_new and edit.action == "put" and not self._reach.live_words.isdisjoint(edit.value):
+            # The worker's own import leaves None there, and its code would then open the file again.
+            if obstacles.would_be_emptied(refusal, self._reach.live_words):
+                raise obstacles.Blocked([(Node(None, None, "root", edit.label), refusal)])
+            if self._is_new[edit]:
+                self.missed[edit.label] = refusal
 
     def _harm_under(self, name: str) -> str:
         """Say why a module in use must be copied: it or one of its parts could do harm.

@@ -251,25 +251,3 @@ def in_place_of_ipython(obj: Any) -> Reduction | None:
         return pkgutil.resolve_name, ("pdb:set_trace",)
     name = home if is_module else f"{home}:{introspect.qualified_name(obj)}"
     return lazy_object_proxy.Proxy, (functools.partial(pkgutil.resolve_name, name),)
-
-
-def never_finalize(copies: list[object]) -> None:
-    """Keep these copies from running their `__del__`, which may delete a folder that the original still uses.
-
-    A forked worker never runs it either. An instance that the worker makes for itself does.
-    """
-    spared = set(map(id, copies))
-
-    def spare_those_of(cls: type) -> None:
-        stock = class_attribute(cls, "__del__")
-
-        def finalize(obj: object) -> None:
-            if id(obj) in spared:
-                spared.remove(id(obj))
-            else:
-                stock(obj)
-
-        type.__setattr__(cls, "__del__", finalize)
-
-    for cls in set(map(type, copies)):
-        spare_those_of(cls)

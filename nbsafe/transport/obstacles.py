@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 import types
+from collections.abc import Iterable
 
-from nbsafe import handles, introspect
+from nbsafe import handles, introspect, origins
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node
+from nbsafe.handles.reopening import writable
 from nbsafe.introspect import instance_dict, is_a
 from nbsafe.reductions import PER_WORKER, Refusal
 from nbsafe.transport import objects, type_hints
 from nbsafe.transport.objects import has_hidden_state as has_hidden_state
 
 GPU_FIX = "Keep the dataset's tensors and models on the CPU with .cpu(), and move each batch in the training loop."
+_EMPTYING_MODE = re.compile(r"w[bt+]*([:|]\w*)?")
 _RUNNING = "It is a computation in progress, which cannot be copied."
 _GENERATOR = _RUNNING, "Keep list(...) of it, or call the generator's function inside the dataset's __iter__."
 _POOL = (
@@ -94,6 +98,23 @@ def made_for_fork(obj: object) -> Refusal | None:
     )
 
 
+def reopens_for_writing(obj: object) -> Refusal | None:
+    """Refuse a library's object whose `__setstate__` would open its file with a mode that empties it."""
+    setter = introspect.class_attribute(type(obj), "__setstate__")
+    if type(setter) is not types.FunctionType or origins.is_users_code(setter):
+        return None
+    modes = [value for name, value in instance_dict(obj).items() if str(name).endswith("mode") and type(value) is str]
+    # One that knows of this goes over to appending.
+    if any(map(_EMPTYING_MODE.fullmatch, modes)) and "a" not in introspect.code_names(setter.__code__).words:
+        return writable(kind_of(obj), 'mode "r"')
+    return None
+
+
+def would_be_emptied(refusal: Refusal, words: Iterable[str]) -> bool:
+    """Whether code with these words, if it opened a refused handle again, might empty its file."""
+    return refusal.is_open_for_writing and any(_EMPTYING_MODE.fullmatch(w) or w.endswith("Writer") for w in words)
+
+
 def on_a_device(obj: object) -> str:
     """Return the device of a tensor that is not in main memory, else the empty string."""
     torch = sys.modules.get("torch")
@@ -131,4 +152,8 @@ def foreseen(obj: object) -> Refusal | None:
     if device := on_a_device(obj):
         return device_refusal(device)
     is_a_pointer = is_a(obj, (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer))
-    return known_obstacle(cls) or (unpicklable(obj) if is_a_pointer or has_hidden_state(cls) else None)
+    return (
+        known_obstacle(cls)
+        or reopens_for_writing(obj)
+        or (unpicklable(obj) if is_a_pointer or has_hidden_state(cls) else None)
+    )

@@ -16,7 +16,7 @@ from nbsafe.introspect import is_a
 from nbsafe.reductions import Call, Later, Refusal, nothing
 from nbsafe.sidecar import registry
 from nbsafe.state import own_modules
-from nbsafe.transport import objects, obstacles, tables
+from nbsafe.transport import obstacles, tables
 from nbsafe.transport.module_state import ModuleState
 from nbsafe.transport.obstacles import Blocked
 from nbsafe.transport.pickler import NeedsByValue, Options, Pickler
@@ -49,8 +49,7 @@ def pack(
         pickler = Pickler(options)
         stand_ins = tables.stand_ins(tables.in_reach(reach), pickler.regions) if options.keeps_tables else {}
         try:
-            afterwards = Call(objects.never_finalize, pickler.finalized), Later(pickler.losses.comparison)
-            contents = Call(_roots, state.preamble(), list(roots.values()), afterwards)
+            contents = Call(_roots, state.preamble(), list(roots.values()), Later(pickler.losses.comparison))
             pickler.write(contents, stand_ins | nans)
         except NeedsByValue:
             options.use_sidecars = False

@@ -26,6 +26,7 @@ from nbsafe.transport import (
     arrays,
     caches,
     definitions,
+    finalizers,
     losses,
     objects,
     obstacles,
@@ -93,8 +94,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Lambdas and handles that crossed, definitions that a batch may bring home, and what they came from.
         self.repaired: list[object] = []
         self.definitions: list[object] = []
-        # The objects whose class has a `__del__` of the user's.
-        self.finalized: list[object] = []
         self.files: set[str] = set()
         self.modules: set[str] = set()
         self.losses = losses.Watch()
@@ -155,7 +154,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return Pickler._obstacle
         if not self.options.runs_users_code and objects.has_users_pickling(cls):
             return lambda *_: (nothing, ())
-        if self.options.has_segment and origins.is_users_code(class_attribute(cls, "__del__")):
+        if self.options.has_segment and finalizers.may_do_harm(cls):
             return Pickler._finalized
         return None if objects.is_ordinary(cls) and cls not in self.dispatch_table else Pickler._other
 
@@ -164,6 +163,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reducer(obj) if reducer else obj.__reduce_ex__(5)
 
     def _other(self, obj: Any) -> Any:
+        if refusal := obstacles.reopens_for_writing(obj):
+            raise refusal
         reduced = self._as_it_says(obj)
         self.losses.consider(obj)
         if type(reduced) is str:
@@ -171,8 +172,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return objects.with_safe_state(obj, objects.without_own_new(obj, reduced, self.options.imports))
 
     def _finalized(self, obj: object) -> Any:
-        self.finalized.append(obj)
-        return self._other(obj)
+        reduced = self._other(obj)
+        return finalizers.without_finalizer(reduced) if type(reduced) is tuple else reduced
 
     def _obstacle(self, obj: object) -> None:
         raise obstacles.known_obstacle(type(obj))  # type: ignore[misc]

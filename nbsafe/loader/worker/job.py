@@ -6,6 +6,7 @@ import builtins
 import dataclasses
 import faulthandler
 import functools
+import logging
 import multiprocessing
 import os
 import sys
@@ -103,6 +104,8 @@ class Job:
     on_loss: list[Finding]
     # For the processes that the dataset starts.
     start_method: str
+    # The kernel's log handlers, by their loggers' names. Each is given by its file, if it has one.
+    log_files: dict[str, list[str | None]]
 
     def __call__(self, journal: int) -> str:
         patches = Patches()
@@ -113,6 +116,7 @@ class Job:
                 return "its job could not be loaded"
             multiprocessing.set_start_method(self.start_method, force=True)
             process_patches.install(patches, multiprocessing)
+            _stand_in_for_handlers(self.log_files)
             returns = self.loop.run(output, patches, unwinding, observer, is_forked=False)
             if not returns.finish(_SECONDS_TO_STOP):
                 return "its last batch was never read"
@@ -144,6 +148,16 @@ class Job:
             finding = self.on_loss[position]
             output.event("finding", dataclasses.replace(finding, outcome=finding.outcome.format(*lengths)))
         return observer  # type: ignore[no-any-return]
+
+
+def _stand_in_for_handlers(log_files: dict[str, list[str | None]]) -> None:
+    """Give loggers handlers that never run, so that code which sets logging up once does not empty the log here."""
+    for name, files in log_files.items():
+        logger = logging.getLogger(name)
+        if not logger.handlers:
+            logger.handlers = [
+                logging.FileHandler(file, delay=True) if file else logging.StreamHandler() for file in files
+            ]
 
 
 def run_forked(loop: Loop, observer: Observer, journal: int, folder: str, offsets: dict[int, tuple[int, int]]) -> None:
