@@ -168,14 +168,28 @@ class Snapshot:
         for key, value in entries:
             kind = type(value)
             # Nearly all are one of these, so they are passed over here, without a call.
-            if kind is str or kind is int or value is None or kind is types.BuiltinFunctionType:
+            if (
+                kind is str
+                or kind is int
+                or kind is bool
+                or kind is float
+                or value is None
+                or kind is types.BuiltinFunctionType
+            ):
                 continue
-            if kind is types.FunctionType and self._is_foundation and value.__closure__ is None:
+            if kind is types.FunctionType and value.__closure__ is None and self._leads_nowhere(value):
                 continue
             if holder.has_items:
                 yield Item(key), value
             elif type(key) is str and not key.startswith("__"):
                 yield key, value
+
+    def _leads_nowhere(self, function: types.FunctionType) -> bool:
+        """Whether a function without a closure holds no state that is watched, and shows no other package."""
+        if self._is_foundation:
+            return True
+        is_own = str(function.__module__).partition(".")[0] == self.package
+        return is_own and not function.__dict__ and edges.is_flat(function.__defaults__)
 
     def _add(self, place: Place, value: Any) -> None:
         if id(value) in self._taken and not is_a(value, types.ModuleType):
