@@ -93,7 +93,9 @@ def keep(generators: Iterable[Any]) -> Callable[[], None]:
         if hasattr(generator, "getstate"):
             saved.append((generator.setstate, generator.getstate()))
         elif hasattr(generator, "get_state"):
-            saved.append((generator.set_state, generator.get_state()))
+            if type(state := generator.get_state()) is tuple:  # numpy takes a list back far sooner than its own array.
+                state = state[0], state[1].tolist(), *state[2:]
+            saved.append((generator.set_state, state))
         else:
             saved.append((generator.bit_generator.__setstate__, generator.bit_generator.__getstate__()))
 
