@@ -83,6 +83,7 @@ REFUSED = {
     "of strings, whose": "pets, cats = {'a', 'b', 'c'}, {'a'}\nx = list(pets - cats)",
     "whose order differs": "x = np.array(list(set('abc').difference('a')))",
     "each time": "def load():\n    start = time.time(); took = time.time() - start; print(took); return took\nx = load()",
+    "time.time()": "class Stamp:\n    def __init__(self, at=0): self.at = time.time()\nx = Stamp()",
     "go another way": "if __name__ == '__main__': x = 1\nelse: x = 2",
     "read in, which has changed": "os.mkdir('in'); np.save('in/a', 1)\nx = os.listdir('in')\ntime.sleep(0.05); np.save('in/b', 1)",
     "no seed repeats": "x = [int(batch) for batch in DataLoader(range(4), shuffle=True)]",

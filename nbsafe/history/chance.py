@@ -121,16 +121,27 @@ def _is_only_printed(call: ast.Call, scope: Scope) -> bool:
     """Whether a call's result goes to prints and nowhere else, perhaps by way of a function's variables."""
     prints = (each for each in scope.calls if scope.is_bare(each) and last_name(each) in _PRINTS)
     harmless = {part for each in prints for part in ast.walk(each)}
+    sums = list(_sums_in(scope))
     uses: list[ast.AST] = [call]
     for use in uses:
         if use in harmless:
             continue
-        target = next((name for name, value in scope.assigned.items() if use in ast.walk(value)), "")
+        target = next((name for name, parts in sums if use in parts), "")
         if not scope.is_local(target):
             return False
         harmless.add(use)
         uses += [p for p in scope.parts if isinstance(p, ast.Name) and p.id == target and isinstance(p.ctx, ast.Load)]
     return True
+
+
+def _sums_in(scope: Scope) -> Iterator[tuple[str, list[ast.AST]]]:
+    """Yield each variable that is assigned plain arithmetic, such as `time.time() - start`, with its parts."""
+    for part in scope.parts:
+        match part:
+            case ast.Assign([ast.Name(name)], value):
+                parts = list(ast.walk(value))
+                if not any(isinstance(each, ast.Call) and (each.args or each.keywords) for each in parts):
+                    yield name, parts
 
 
 def sets_gone_through(scope: Scope) -> Iterator[ast.expr]:

@@ -50,7 +50,9 @@ def settings_behind(names: Iterable[str]) -> set[str]:
 def settings_below(names: Iterable[str]) -> set[str]:
     """Return the recorded settings of the libraries that those among these names import, as torchvision does Pillow."""
     used = (other for package in set(map(library_of, names)) for other in _imported_by(package, len(sys.modules)))
-    return {f"<settings of {package}>" for package in used} & history.made_by.keys()
+    found = {f"<settings of {package}>" for package in used} & history.made_by.keys()
+    # A call, such as one that starts an experiment tracker, may do more than set something.
+    return {name for name in found if not any(step.statement.bare_call for step in history.made_by[name])}
 
 
 @functools.lru_cache(maxsize=256)

@@ -140,12 +140,12 @@ def _flaw_by_now(steps: list[Step]) -> Flaw | None:
 
 def _own_modules_run_by(step: Step) -> list[str]:
     """Return the user's modules whose top level a step's import statements would run."""
-    entries = (
-        [step.imported] if step.imported else [e for part in ast.walk(step.statement.node) for e in imports_in(part)]
-    )
-    return (
-        own_modules.needed_with(name for entry in entries for name in (entry.module, entry.dotted)) if entries else []
-    )
+    entries = [entry for part in ast.walk(step.statement.node) for entry in imports_in(part)]
+    if not entries:
+        return []
+    if step.imported:  # It stands for one name of its statement.
+        entries = [step.imported]
+    return own_modules.needed_with(name for entry in entries for name in (entry.module, entry.dotted))
 
 
 def _writers(steps: list[Step]) -> dict[str, list[Step]]:
