@@ -42,3 +42,12 @@ def test_a_generator_that_has_moved_on_is_named_and_is_no_difference(spawn):
     )
     assert "loader.dataset[0] is a random generator" in spawn.run(COMPARE, "assert result")
     assert "loader.dataset[1] differs" in spawn.run("loader.dataset[1][0] = 1", COMPARE, "assert not result")
+
+
+def test_an_open_file_is_compared_by_its_name(spawn):
+    pytest.importorskip("h5py")
+    spawn.run("import h5py\nwith h5py.File('a.h5', 'w') as file: file['x'] = file['y'] = [1]")
+    spawn.run("%%worker_safe data\nfile = h5py.File('a.h5')\nrows = file['x']")
+    assert "the same data" in spawn.run("%nbsafe compare data")
+    assert "differs from the notebook in rows" in spawn.run("rows = file['y']", "%nbsafe compare data")
+    assert "in file, rows" in spawn.run("file.close()", "%nbsafe compare data")

@@ -6,6 +6,7 @@ everything. Each side reduces a value to digests of its parts, so that no data h
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import hashlib
 import json
@@ -213,7 +214,11 @@ def _state_of(value: Any) -> list[tuple[str, Any]]:
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:  # an open file, a lock and the like
-        reduced = [None, (), introspect.instance_dict(value)]
+        # Its private parts are those of this process, such as the number of an HDF5 file.
+        public = {name: part for name, part in introspect.instance_dict(value).items() if not name.startswith("_")}
+        reduced = [None, (), public]
+        with contextlib.suppress(Exception):  # It may be closed.
+            reduced[1] = [str(getattr(value, name, "")) for name in ("name", "filename")]
     if isinstance(reduced, str):
         return [("", reduced.rpartition(".")[2]), ("", introspect.instance_dict(value).get("__wrapped__"))]
     given: list[Any] = [*reduced[1:], None]
