@@ -188,6 +188,9 @@ class Kernel:
                 presses.append(word)
                 time.sleep(after)
                 self.manager.interrupt_kernel()
+            # Python drops a press that lands in this finalizer of torch's, with or without nbsafe.
+            elif presses and "StorageWeakRef.__del__" in shown:
+                self.manager.interrupt_kernel()
 
         return watch
 
