@@ -9,10 +9,12 @@ import warnings
 
 from nbsafe import compat
 from nbsafe.handles import openings
+from nbsafe.loader import fastai
 from nbsafe.patching import Patches
 from nbsafe.processes import patches as process_patches
 from nbsafe.settings import settings
 from nbsafe.sidecar import other_picklers
+from nbsafe.state import process_settings
 from nbsafe.state.witness import witness
 from nbsafe.transport import shared_values
 
@@ -24,6 +26,8 @@ def install(patches: Patches) -> None:
     patches.when_imported("multiprocessing.shared_memory", functools.partial(shared_values.install, patches))
     patches.when_imported("torch", functools.partial(_patch_torch, patches))
     other_picklers.install(patches)
+    fastai.install(patches)
+    process_settings.watch_dll_folders(patches)
     for module in openings.NOTED:
         patches.when_imported(module, functools.partial(openings.note_constructor, patches, module))
 

@@ -10,6 +10,7 @@ import inspect
 import multiprocessing
 import pkgutil
 import sys
+import threading
 
 _LOADER = "torch.utils.data.dataloader"
 _UTILS = "torch.utils.data._utils"
@@ -20,6 +21,7 @@ TORCH_NAMES = (
     f"{_LOADER}:_BaseDataLoaderIter._reset",
     f"{_LOADER}:_BaseDataLoaderIter._next_index",
     f"{_LOADER}:_BaseDataLoaderIter.__next__",
+    f"{_LOADER}:_MultiProcessingDataLoaderIter._get_data",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._try_get_data",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._shutdown_workers",
     f"{_UTILS}.worker:_worker_info",
@@ -82,6 +84,11 @@ def without_debugger() -> contextlib.AbstractContextManager[object]:
     They would wait for the front end to attach to them, which JupyterLab and VS Code never do.
     """
     return getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)()
+
+
+def keep_running_under_debugger(thread: threading.Thread) -> None:
+    """Keep the debugger from suspending a thread when it pauses a cell. The thread might hold a lock just then."""
+    vars(thread)["pydev_do_not_trace"] = True
 
 
 def missing_from_torch() -> list[str]:

@@ -6,21 +6,33 @@ import contextlib
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _SECONDS_TO_RETURN = 0.02
+# Longer than all the waits in any such block together.
+_SECONDS_AT_MOST = 20.0
 
 
 @contextlib.contextmanager
 def deferred(on_press: Callable[[], object] | None = None) -> Iterator[None]:
-    """Hold back an interrupt until the block has ended. `on_press` may make that end come sooner."""
+    """Hold back an interrupt until the block has ended. `on_press` may make that end come sooner.
+
+    Each wait in such a block has a deadline. If the block is stuck all the same, a later press goes through.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     presses: list[int] = []
+    deadline = time.monotonic() + _SECONDS_AT_MOST
 
-    def note(number: int, frame: object) -> None:
+    def note(number: int, frame: Any) -> None:
+        if time.monotonic() > deadline:
+            presses.clear()
+            handler(number, frame)
+            return
         presses.append(number)
         if on_press is not None:
             on_press()

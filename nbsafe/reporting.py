@@ -49,11 +49,19 @@ def _progress_line() -> Iterator[Callable[[str, float], None]]:
             print("\r" + " " * len(drawn), end="\r", file=sys.stderr)
 
 
+def _notice_line(text: str) -> Callable[[], None]:
+    if sys.stderr.isatty():
+        print(f"nbsafe: {text}", file=sys.stderr, flush=True)
+    return lambda: None
+
+
 @contextlib.contextmanager
-def own_faults_skipped(what: str) -> Iterator[None]:
+def own_faults_skipped(what: str, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Run a step that the user's work can do without. A fault of nbsafe's in it costs one line, once."""
     try:
         yield
+    except unless:
+        raise
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
@@ -89,9 +97,11 @@ class _Reporter:
     """Shows reports, and remembers what it has said."""
 
     def __init__(self) -> None:
-        # A notebook replaces these two by forms for its front end.
+        # A notebook replaces these three by forms for its front end.
         self.show: Callable[[Report | Page], None] = _print
         self.progress = _progress_line
+        # Shows a line for the time being, and returns what takes it away again.
+        self.notice: Callable[[str], Callable[[], None]] = _notice_line
         self._told: set[tuple[object, ...]] = set()
 
     def tell(self, report: Report) -> None:

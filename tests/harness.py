@@ -23,6 +23,21 @@ USES_TEMPLATE = os.environ.get("NBSAFE_TEMPLATE") == "1"
 DEADLINE = 180 if sys.platform == "win32" else 90
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
+# Every pipe and socket pair holds 8 KB, the least that Windows or macOS gives. Linux doubles a socket's number.
+SMALL_PIPES = """
+import fcntl, socket
+from multiprocessing import connection
+def small_pipe(duplex=True, stock=connection.Pipe):
+    for end in (ends := stock(duplex)):
+        if duplex:
+            with socket.fromfd(end.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as twin:
+                twin.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+                twin.setblocking(True)
+        else:
+            fcntl.fcntl(end.fileno(), fcntl.F_SETPIPE_SZ, 8192)
+    return ends
+connection.Pipe = small_pipe
+"""
 IMPORTS = """
 import os, sys, time
 import numpy as np
@@ -101,6 +116,8 @@ class Kernel:
             self.silently(
                 "(lambda r: r.setrlimit(r.RLIMIT_NOFILE, (256, r.getrlimit(r.RLIMIT_NOFILE)[1])))(__import__('resource'))"
             )
+        if self.is_like_macos and sys.platform == "linux":
+            self.silently(f"exec({SMALL_PIPES!r}, {{'__name__': 'multiprocessing.connection'}})")
         if extension:
             self.silently("%load_ext nbsafe")
 

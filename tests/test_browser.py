@@ -153,3 +153,44 @@ def test_a_prompt_the_debugger_the_stop_button_and_a_restart(lab, page):
     assert (before := workers())
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     assert wait_until(lambda: not any(map(runs, before)), 30)
+
+
+PAUSED = [
+    "import multiprocessing; multiprocessing.set_start_method('spawn')",
+    "%load_ext nbsafe",
+    "import torch",
+    """for batch in torch.utils.data.DataLoader(range(99), None, num_workers=2):
+    seen = batch""",
+    "print('still', 'alive', len(multiprocessing.active_children()))",
+]
+
+
+@pytest.mark.parametrize("lab", [PAUSED], indirect=True)
+def test_the_stop_button_at_a_gutter_breakpoint(page):
+    from playwright.sync_api import expect
+
+    page.locator(".jp-DebuggerBugButton").click()
+    expect(page.locator(".jp-DebuggerBugButton[aria-pressed='true']")).to_be_visible()
+    set_breakpoint(page, cell=3, line=2)
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    expect(page.locator(".jp-DebuggerEditor-highlight").first).to_be_attached()
+    page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
+    outputs = page.locator(".jp-OutputArea")
+    expect(outputs.filter(has_text="KeyboardInterrupt")).to_be_visible()
+    run_cell(page, 4)
+    expect(outputs.filter(has_text="still alive 0")).to_be_visible()
+
+
+def set_breakpoint(page, cell, line):
+    from playwright.sync_api import expect
+
+    editor = page.locator(".jp-Notebook .jp-Cell").nth(cell)
+    expect(gutter := editor.locator(".cm-breakpoint-gutter").first).to_be_visible()
+    box = editor.locator(".cm-line").nth(line - 1).bounding_box()
+    page.mouse.click(gutter.bounding_box()["x"] + 5, box["y"] + box["height"] / 2)
+    page.wait_for_timeout(2000)
+
+
+def run_cell(page, number, command="notebook:run-cell"):
+    page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {number}")
+    page.evaluate(f"void jupyterapp.commands.execute({command!r})")

@@ -68,6 +68,7 @@ INSTANCE_ATTRIBUTES = {
     "process": ("_target", "_args", "_popen", "_parent_pid", "_closed", "_start_method", "_identity", "_config"),
     "iterator without workers": ("_dataset_fetcher", "_base_seed", "_sampler_iter", "_num_yielded"),
     "sampler": ("_num_samples",),
+    "loader of a pipe": ("dataset._datapipe",),
     "context": ("_name",),
     "shared value": ("_lock", "_obj._wrapper"),
     "shared block": ("_fd",),
@@ -90,6 +91,7 @@ INSTANCE_ATTRIBUTES = {
 }
 OTHER_NAMES = (
     "numpy.random.mtrand:_rand",
+    "torch.utils.data.datapipes.datapipe:_DataPipeSerializationWrapper",
     "dill._dill:_locate_function",
     "dill._dill:_import_module",
     "torch._weights_only_unpickler:_get_user_allowed_globals",
@@ -155,6 +157,7 @@ INSTANCES = {
     "shared block": shared_block,
     "arena": lambda _: multiprocessing.heap.Arena(8),
     "sampler": lambda _: torch.utils.data.RandomSampler(range(2)),
+    "loader of a pipe": lambda _: torch.utils.data.DataLoader(torch.utils.data.datapipes.iter.IterableWrapper([])),
     "loader": lambda _: torch.utils.data.DataLoader(range(2)),
     "typed storage": lambda _: torch.TypedStorage(1, dtype=torch.uint8, _internal=True),
     "memmap": lambda folder: np.memmap(folder / "a", mode="w+", shape=1),

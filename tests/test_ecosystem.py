@@ -202,3 +202,44 @@ def test_joblib_goes_on_working_with_todays_globals(kernel, folder):
     kernel.run("import joblib; SCALE = 2", "%%worker_safe\ndef scaled(x): return x * SCALE", "SCALE = 10")
     assert kernel.value("joblib.Parallel(2)(joblib.delayed(scaled)(x) for x in (1, 2))") == [10, 20]
     kernel.run("joblib.externals.loky.get_reusable_executor().shutdown()")
+
+
+FASTAI = {
+    "vision_learner": DIGITS
+    + """
+    from fastai.vision.all import *
+    def label_of(path): return path.parent.name
+    def tiny(pretrained=False, **options): return nn.Sequential(ConvLayer(3, 8), nn.AdaptiveAvgPool2d(1))
+    def learner(**options):
+        block = DataBlock((ImageBlock, CategoryBlock), get_items=get_image_files, get_y=label_of, splitter=RandomSplitter(seed=0), item_tfms=Resize(8, "squish"))
+        return vision_learner(block.dataloaders("digits", bs=32, **options), tiny, pretrained=False, ps=0.0)
+    """,
+    "tabular_learner": """
+    from fastai.tabular.all import *
+    table = pd.DataFrame({"x": np.arange(256.0), "kind": list("abcd") * 64, "y": ["low"] * 128 + ["high"] * 128})
+    def learner(**options):
+        rows = TabularPandas(table, [Categorify, Normalize], ["kind"], ["x"], "y", splits=RandomSplitter(seed=0)(table))
+        return tabular_learner(rows.dataloaders(bs=32, **options), layers=[8])
+    """,
+}
+
+
+@pytest.mark.parametrize("name", FASTAI)
+def test_fastai_trains_with_the_workers_that_it_was_given_on_a_mac(new_kernel, name):
+    kernel = new_kernel().prepare()
+    shown = kernel.run(
+        FASTAI[name],
+        """
+        import fastai.data.load, types
+        from nbsafe.workers.pool import pool
+        fastai.data.load.sys = types.SimpleNamespace(platform="darwin")
+        def run(**options):
+            set_seed(0)
+            with (learn := learner(**options)).no_bar(), learn.no_logging(): learn.fit(2, 0.01)
+            return [float(loss) for loss in learn.recorder.losses], sum(worker.jobs_done for worker in pool.idle)
+        (alone, no_jobs), (with_workers, jobs) = run(), run(num_workers=2)
+        """,
+    )
+    assert kernel.value("no_jobs, jobs, pool.retired_count") == (0, 8, 0)
+    assert kernel.value("alone == with_workers and alone[-1] < alone[0]")
+    assert "warning" not in shown

@@ -57,3 +57,30 @@ def test_a_hostile_namespace(spawn):
 def test_it_keeps_no_dataset_alive(nb):
     nb.run(f"import gc, weakref\nloader = {MAKE}\nalive = weakref.ref(loader.dataset)", "assert list(loader)")
     nb.run("gc.disable()\ndel loader\nis_gone = alive() is None\ngc.enable()", "assert is_gone")
+
+
+def test_a_front_ends_request_is_no_cell(nb):
+    nb.run(f"loader = {MAKE}", "from nbsafe.origins import notebook; count = len(notebook.cells)")
+    assert nb.silently("size = len(loader)").text == ""
+    assert nb.value("len(notebook.cells) - count") == 0
+    assert "lambda" in nb.run("if False: loader")
+
+
+def test_what_a_magic_runs_is_a_cell(nb):
+    nb.run(f"%%capture\nloader = {MAKE}")
+    assert ".dataset.function (cell " in nb.run("if False: loader")
+
+
+@pytest.mark.parametrize("fix", ["db.commit()", "finish()"])
+def test_a_cell_that_begins_with_the_fix_gets_no_alarm(spawn, fix):
+    spawn.run("""
+        import sqlite3
+        db = sqlite3.connect("rows.db")
+        db.execute("create table rows(n)"), db.execute("insert into rows values(7)")
+        def finish(): db.commit()
+        def row(i): return db.execute("select n from rows").fetchone()[0]
+        loader = DataLoader(Each(row, 1), None, num_workers=1)
+    """)
+    assert "not committed" not in spawn.run(f"{fix}\nassert list(loader) == [7]")
+    spawn.run("db.execute('insert into rows values(8)')")
+    assert "not committed" in spawn.run("if False: loader")

@@ -179,3 +179,69 @@ def test_a_torch_that_renames_its_worker_loop(new_kernel):
         load(abs, 1)
     """)
     assert wait_until(kernel.workers, 5)
+
+
+def test_cells_that_ran_in_colab_before_nbsafe_was_loaded():
+    import linecache
+    import types
+
+    from nbsafe.notebook import cells
+
+    file, history = "/tmp/ipython-input-1234567.py", types.SimpleNamespace(input_hist_parsed=["", "x = 1"])
+    linecache.cache[file] = 6, None, ["x = 1\n"], file
+    try:
+        found = list(cells._earlier_cells(types.SimpleNamespace(compile=None, history_manager=history)))
+    finally:
+        del linecache.cache[file]
+    assert (1, file) in [(cell.number, cell.filename) for cell in found]
+
+
+@POSIX
+def test_a_notebook_that_handles_the_stop_button_itself_keeps_its_epoch(nb):
+    cell = """
+        import signal
+        presses, got = [], []
+        before = signal.signal(signal.SIGINT, lambda *_: presses.append(1))
+        try:
+            for i in DataLoader(Each(lambda i: time.sleep(0.2) or i, 10), None, num_workers=2): got.append(print("batch") or i)
+        finally: signal.signal(signal.SIGINT, before)
+    """
+    nb.run(cell, on_text=nb.interrupt_on("batch"))
+    assert nb.value("presses, got") == ([1], list(range(10)))
+
+
+def test_an_epoch_ends_though_its_queues_lock_is_held(nb):
+    nb.run("""
+        batches = iter(DataLoader(Each(abs, 99), num_workers=1))
+        next(batches)
+        batches._index_queues[0]._notempty.acquire()
+        del batches
+    """)
+    assert nb.value("__import__('multiprocessing').active_children()") == []
+
+
+@POSIX
+def test_torchs_manager_of_shared_memory_does_not_hold_the_trackers_pipe(new_kernel):
+    kernel = new_kernel(template=False).prepare()
+    kernel.run("batches = load(lambda i: torch.ones(1 << 16), 1)", "%nbsafe stop")
+    kernel.run("""
+        import threading, multiprocessing.resource_tracker
+        (as_at_exit := threading.Thread(target=multiprocessing.resource_tracker._resource_tracker._stop, daemon=True)).start()
+        as_at_exit.join(20)
+        assert not as_at_exit.is_alive()
+    """)
+
+
+def test_functions_that_a_library_looked_up_on_demand_are_no_loss(spawn, module):
+    source = """
+        import threading
+        class Library:
+            def __getattr__(self, name):
+                if name[0] == "_": raise AttributeError(name)
+                vars(self)[name] = found = (i for i in range(9)).__next__
+                return found
+        native = Library()
+        def item(i): return native.count() * 0
+    """
+    module(spawn, source, installed=True)
+    assert spawn.run("lib.item(0);", "assert load(lib.item) == [0] * 4") == ""

@@ -12,11 +12,13 @@ import types
 from multiprocessing import connection
 
 import pytest
+from harness import wait_until
 
 from nbsafe.handles import descriptors, maps, sqlite
 from nbsafe.reductions import Refusal
 from nbsafe.transport import segments
 from nbsafe.workers import channel, memory
+from nbsafe.workers.line import Line, Message
 
 pytestmark = pytest.mark.core
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -59,8 +61,77 @@ def test_windows_tells_how_much_it_will_promise():
     assert 0 < memory._free_commit() < sys.maxsize
 
 
+def test_the_budget_goes_by_measured_workers_and_counts_those_that_are_starting(monkeypatch):
+    sizes = {1: 1 << 30, 2: 10 << 20}
+    monkeypatch.setattr(memory, "available", lambda: 9 << 30)
+    monkeypatch.setattr(memory, "_free_commit", lambda: sys.maxsize)
+    monkeypatch.setattr(memory, "used_by", sizes.get)
+    assert [memory.room_for_workers(), memory.room_for_workers([1]), memory.room_for_workers([1], [2])] == [8, 3, 2]
+
+
+def test_messages_of_any_size_cross_a_line_that_nobody_reads_yet():
+    near, far = connection.Pipe()
+    line, large = Line(near), bytes(1 << 20)
+    for number in range(3):
+        line.send(Message((number, large)))
+    with far:
+        for _ in range(3):
+            assert far.poll(10)
+            channel.send(far, channel.receive(far))
+    assert wait_until(lambda: len(line.answers) == 3, 10)
+    assert list(line.answers) == [(number, large) for number in range(3)]
+    line.close()
+
+
+def test_a_busy_worker_with_a_long_answer_holds_nothing_up(spawn, module):
+    spawn.run("%nbsafe stop", "os.environ['LONG'] = 'x' * 20_000", "warm = load(abs, 1)")
+    source = (
+        "import os, time\nfor n in range(3000): os.environ.get(f'VARIABLE_{n}')\ntime.sleep(0.3)\ndef item(i): return i"
+    )
+    for _ in range(3):
+        module(spawn, source, installed=True)
+        spawn.run("loader = DataLoader(Each(lib.item), None, num_workers=1)")
+    assert spawn.value("list(loader), len(os.environ.pop('LONG'))") == ([0, 1, 2, 3], 20_000)
+
+
+@WINDOWS
+def test_a_folder_of_dlls_reaches_workers(spawn):
+    spawn.run("""
+        import ctypes, glob, shutil
+        os.mkdir("dlls")
+        shutil.copy(glob.glob(os.path.join(sys.base_prefix, "vcruntime140.dll"))[0], "dlls/slides.dll")
+        with os.add_dll_directory(os.path.abspath("dlls")): ctypes.CDLL("slides.dll")
+        assert load(lambda i: bool(ctypes.CDLL("slides.dll")), 1) == [True] * 4
+        %nbsafe stop
+    """)
+
+
+@WINDOWS
+def test_a_segment_is_opened_as_a_private_copy_or_read_only():
+    segment = segments.Segment(1 << 20)
+    segment.fill([], 0, b"abc")
+    own, read = (segments._open_view(segment._name, 3, access) for access in (mmap.ACCESS_COPY, mmap.ACCESS_READ))
+    own[:1] = b"A"
+    assert (bytes(own), bytes(read), read.readonly) == (b"Abc", b"abc", True)
+
+
+def test_a_batch_on_a_device_whose_storage_cannot_be_sent(new_kernel):
+    pytest.importorskip("torch._C._acc")
+    error = (
+        new_kernel(template=False)
+        .prepare()
+        .fails("""
+        def on_a_device(i):
+            torch.utils.backend_registration._setup_privateuseone_for_python_backend()
+            return {"image": torch._C._acc.create_empty_tensor((2,), torch.float32)}
+        load(Each(on_a_device, 1), 1)
+    """)
+    )
+    assert "['image']" in error and "tensor.cpu()" in error
+
+
 def test_the_budget_knows_a_cuda_build_before_torch_has_run(monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "available", lambda: 6 << 30)
+    monkeypatch.setattr(memory, "available", lambda: 12 << 30)
     monkeypatch.setattr(memory, "_free_commit", lambda: 9 << 30)
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(__path__=[tmp_path]))
     assert memory.room_for_workers() == 8

@@ -175,3 +175,28 @@ def test_a_worker_that_never_finishes_starting_is_replaced(new_kernel, folder, f
     if "licence" in fault:
         kernel.run("%nbsafe stop", "for n in range(9): open(f'site/fail{n}', 'w').close()")
         assert "no licence" in kernel.fails("load(abs, 1)")
+
+
+def test_a_hash_seed_for_each_fold_keeps_the_workers(spawn):
+    spawn.run(f"""
+        {POOL}
+        def fold(seed):
+            os.environ["PYTHONHASHSEED"] = str(seed)
+            return load(lambda i: os.environ["PYTHONHASHSEED"], 1)[0], pool.retired_count
+        (_, before), later = fold(1), [fold(2), fold(3)]
+        del os.environ["PYTHONHASHSEED"]
+        assert later == [("2", before), ("3", before)], later
+    """)
+
+
+def test_a_loader_that_is_never_run_starts_no_more_workers_than_there_are_cores(spawn):
+    spawn.run("%nbsafe stop", POOL, f"loader = DataLoader(range(4), num_workers={os.cpu_count() + 3})")
+    assert 0 < spawn.value("len(pool.idle)") <= os.cpu_count()
+
+
+def test_a_long_wait_for_new_workers_says_what_they_import(spawn, module):
+    source = "import sys, time\nif 'ipykernel' not in sys.modules: time.sleep(4.5)\ndef item(i): return i"
+    name = module(spawn, source, installed=True).stem
+    (notice,) = spawn.execute("got = load(lib.item, 1)").html
+    assert "waiting for new workers" in notice and name in notice
+    assert spawn.execute("got = load(lib.item, 1)").html == []

@@ -35,6 +35,8 @@ def refused(node: Node, refusal: Refusal) -> Finding:
     fix = refusal.fix
     if PER_WORKER in fix:
         fix = fix.replace(PER_WORKER, fixes.per_worker(whole))
+        if introspect.class_attribute(type(whole.obj), "close") is not introspect.MISSING:
+            fix = f"Call .close() on the old one, since some can be open only once. {fix}"
     elif refusal.command and (it := fixes.expression_of(node)):
         fix = f"{fix} Here that is `{it}.{refusal.command}`."
     elif refusal.is_open_for_writing and (change := fixes.read_only(node)):

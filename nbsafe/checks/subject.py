@@ -21,6 +21,8 @@ from nbsafe.transport.reach import reach_of
 
 # Samplers stay in the kernel.
 CROSSING = ("dataset", "collate_fn", "worker_init_fn")
+_READ_BY_NBSAFE = (*CROSSING, "num_workers", "persistent_workers", "_dataset_kind", "_iterator")
+_KIND_OF_A_STREAM = 1
 # Set on the loaders that the tools make for themselves.
 TRIAL = "_nbsafe_is_trial"
 ELSEWHERE = "on Windows, macOS and Python 3.14"
@@ -66,7 +68,7 @@ class Subject:
 
     @property
     def is_stream(self) -> bool:
-        return is_a(self.dataset, sys.modules["torch.utils.data"].IterableDataset)
+        return is_stream(self.loader) or is_a(self.dataset, sys.modules["torch.utils.data"].IterableDataset)
 
     def update_command(self, *changes: str) -> str:
         return f"`{fixes.imports_for('nbsafe')}nbsafe.update({', '.join([self.loader_in_code, *changes])})`"
@@ -120,6 +122,25 @@ def in_code(name: str) -> str:
 def is_loader(obj: object) -> bool:
     module = sys.modules.get("torch.utils.data.dataloader")
     return is_a(_unwrapped(obj), getattr(module, "DataLoader", ()))
+
+
+def as_data_loader(given: Any) -> Any:
+    """Return what torch's iterator was given, if it is a DataLoader. If not, return one with the same parts.
+
+    The iterator takes any object that has a DataLoader's attributes, and fastai gives it one of its own.
+    """
+    cls: Any = sys.modules["torch.utils.data.dataloader"].DataLoader
+    if is_a(given, cls):
+        return given
+    loader = cls.__new__(cls)
+    vars(loader).update({name: getattr(given, name, None) for name in _READ_BY_NBSAFE})
+    vars(loader)["_DataLoader__multiprocessing_context"] = getattr(given, "multiprocessing_context", None)
+    return loader
+
+
+def is_stream(loader: object) -> bool:
+    """Whether workers iterate the loader's dataset, and are given no indices."""
+    return instance_dict(loader).get("_dataset_kind") == _KIND_OF_A_STREAM
 
 
 def _unwrapped(loader: object) -> object:

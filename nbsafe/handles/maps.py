@@ -121,7 +121,9 @@ def _copy_into_mapping(content: bytes, position: int) -> mmap.mmap:
 def plan_array(array: Any) -> Reopening | None:
     """Plan for an array that views a mapped file. None for any other."""
     base, known_path = memory.mapping_under(array)
-    if base is None or base in (*receiver.current.memories, *(arena.buffer for arena in memory.arenas())):
+    if base is None:
+        return None
+    if any(base is own for own in (*receiver.current.memories, *(arena.buffer for arena in memory.arenas()))):
         return None
     if base.closed:
         return closed()

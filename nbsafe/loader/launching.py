@@ -14,7 +14,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe import compat, interrupts, origins, reporting
 from nbsafe.checks import examination
@@ -67,10 +67,6 @@ class WorkerHandle:
         return self._popen.returncode  # type: ignore[no-any-return]
 
     @property
-    def waitable(self) -> Any:
-        return self._popen.sentinel if self._journal else self._popen.line
-
-    @property
     def retirement(self) -> str:
         return getattr(self._popen, "retirement", "")
 
@@ -81,6 +77,13 @@ class WorkerHandle:
         if self.waiter is not None:
             self.waiter(self)
         return self.poll()
+
+    def pause(self, seconds: float) -> None:
+        """Wait for its end, but no longer than this."""
+        self._popen.wait(seconds)
+
+    def importing(self) -> list[str]:
+        return self._popen.importing() if self._journal is None else []
 
     def withdraw(self) -> bool:
         return self._journal is None and bool(self._popen.withdraw())
@@ -107,7 +110,7 @@ class WorkerHandle:
 
 
 def _observer_for(subject: Subject) -> Observer:
-    observer = Observer(vars(subject.loader).get(TRIAL) or subject.dataset_in_code)
+    observer = Observer(vars(subject.loader).get(TRIAL) or subject.dataset_in_code, subject.is_stream)
     with reporting.own_faults_skipped("the rules that watch workers"):
         # Looking for generators takes a worker some time, which most datasets can be spared.
         if copied_generator.may_be_in(subject.reach):
@@ -129,6 +132,21 @@ def _is_being_put_aside() -> bool:
     return not origins.is_own_module(str(caller.f_globals.get("__name__")))
 
 
+class _Unbegun(NamedTuple):
+    """A worker that torch has started, and that has no process yet."""
+
+    process: Any
+    lease: Lease
+    loop: job.Loop
+    # Starts the process as torch would have.
+    start_as_stock: Callable[[], None]
+
+
+def _restart(process: Any, stock_start: Callable[[Any], None], target: object, arguments: tuple[Any, ...]) -> None:
+    vars(process).update(_popen=None, _target=target, _args=arguments, _kwargs={})
+    stock_start(process)
+
+
 class WarmLaunch:
     """Pickles the dataset once for all of an epoch's workers."""
 
@@ -137,13 +155,13 @@ class WarmLaunch:
         self._is_boxed = type(dataset) is list and dataset is not subject.dataset
         crossing = dataset[0] if self._is_boxed else dataset, arguments[compat.COLLATE_FN], arguments[compat.INIT_FN]
         self._roots = dict(zip(subject.roots, crossing, strict=True))
-        self._jobs: list[tuple[Any, Lease, job.Loop]] = []
+        self._jobs: list[_Unbegun] = []
         self._payload: Payload | None = None
         self.definitions: list[object] = []
         if subject.loader.persistent_workers or not _is_being_put_aside():
             self._pack(subject)
 
-    def _pack(self, subject: Subject) -> Payload:
+    def _pack(self, subject: Subject) -> None:
         is_as_examined = all(root is subject.roots[name] for name, root in self._roots.items())
         roots = self._roots | {"": _observer_for(subject)}
         try:
@@ -164,14 +182,15 @@ class WarmLaunch:
             if not is_trial(subject.loader):
                 _tell_what_pickling_met(subject, payload)
         except BaseException:
-            self.close()
+            self._payload = None
+            payload.release()
             raise
-        return payload
 
     def start(self, process: Any, stock_start: Callable[[Any], None], arguments: list[Any]) -> WorkerHandle:
+        as_stock = functools.partial(_restart, process, stock_start, process._target, tuple(arguments))
         for position in (compat.DATASET, compat.COLLATE_FN, compat.INIT_FN):
             arguments[position] = None
-        self._jobs.append((process, lease := Lease(process), job.Loop(process._target, arguments)))
+        self._jobs.append(_Unbegun(process, lease := Lease(process), job.Loop(process._target, arguments), as_stock))
         process._Popen = lambda _: WorkerHandle(lease)
         try:
             stock_start(process)
@@ -179,18 +198,27 @@ class WarmLaunch:
             del process._Popen
         return process._popen  # type: ignore[no-any-return]
 
-    def begin(self, loader: object) -> None:
+    def prepare(self, loader: object, on_wait: Callable[[list[str]], None]) -> None:
+        """Pickle the dataset if that was put off, and wait until there are enough workers."""
+        if self._payload is None:
+            self._pack(Subject.of(loader))
+        pool.start_missing(len(self._jobs), on_wait)
+
+    def begin(self) -> None:
         """Give each job a worker."""
-        payload = self._payload or self._pack(Subject.of(loader))
-        pool.start_missing(len(self._jobs))
+        payload = self._payload
+        assert payload is not None
         while self._jobs:
             with interrupts.deferred():
-                process, lease, loop = self._jobs.pop(0)
-                try:
-                    lease.begin(functools.partial(self._make_job, loop, payload), payload.segments)
-                finally:
-                    release_reader(loop.arguments[compat.INDEX_QUEUE])
+                process, lease, loop, _ = self._jobs.pop(0)
+                make_job = functools.partial(self._make_job, loop, payload)
+                lease.begin(make_job, payload.segments, functools.partial(_after_sending, loop, payload))
                 process._sentinel = lease.sentinel
+
+    def leave_to_torch(self) -> None:
+        """Start each worker as a stock process."""
+        while self._jobs:
+            self._jobs.pop(0).start_as_stock()
 
     def _make_job(self, loop: job.Loop, payload: Payload) -> job.Job:
         parcel = payload.for_child(reduction)
@@ -202,12 +230,17 @@ class WarmLaunch:
         return job.Job(loop, parcel, self._is_boxed, self._hash, self._on_loss, compat.default_start_method(), logs)
 
     def close(self) -> None:
-        for _, lease, loop in self._jobs:
+        for _, lease, loop, _ in self._jobs:
             lease.terminate()
             release_reader(loop.arguments[compat.INDEX_QUEUE])
         payload, self._payload, self._jobs = self._payload, None, []
         if payload is not None:
             payload.release()
+
+
+def _after_sending(loop: job.Loop, payload: Payload) -> None:
+    """Close the kernel's end for reading indices. The payload is held until now, since it holds other descriptors."""
+    release_reader(loop.arguments[compat.INDEX_QUEUE])
 
 
 def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
@@ -220,7 +253,7 @@ def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
 
 
 class ForkedLaunch:
-    """Starts an epoch's workers by forking the kernel, with the same methods as `WarmLaunch`."""
+    """Starts an epoch's workers by forking the kernel. They run at once, so there is nothing to begin later."""
 
     def __init__(self, subject: Subject, arguments: Sequence[Any]) -> None:
         self._offsets = (
@@ -245,9 +278,6 @@ class ForkedLaunch:
         release_reader(arguments[compat.INDEX_QUEUE])
         process._popen = member = WorkerHandle(process._popen, journal, folder)
         return member
-
-    def begin(self, loader: object) -> None:
-        """Do nothing, since forked workers are running already."""
 
     def close(self) -> None:
         """Do nothing, since there is no payload to free."""

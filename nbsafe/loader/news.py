@@ -6,6 +6,7 @@ import re
 import sys
 import time
 import types
+from collections.abc import Callable
 from typing import Any
 
 from nbsafe.checks import examination
@@ -24,7 +25,7 @@ from nbsafe.workers.pool import pool
 from nbsafe.workers.progress import StallWatch
 from nbsafe.workers.relay import Relay
 
-_SECONDS_FOR_A_STACK = 0.3
+_SECONDS_FOR_A_STACK, _SECONDS_BEFORE_A_NOTICE = 0.3, 3.0
 
 
 class News:
@@ -43,6 +44,8 @@ class News:
         self._prompts: dict[int, str | None] = {}
         # For the batch that is being awaited.
         self.stall: StallWatch | None = None
+        self._waiting_since: float | None = None
+        self._remove_notice: Callable[[], None] | None = None
 
     def begin(self, *, is_forked: bool) -> None:
         self._is_forked = is_forked
@@ -55,7 +58,27 @@ class News:
             if events := member.events():
                 self._take(number, events)
 
+    def begin_waiting(self) -> None:
+        self._waiting_since = self._waiting_since or time.monotonic()
+
+    def note_imports(self, modules: list[str]) -> None:
+        """Say what the awaited workers are importing, if the wait is long. It goes away when a batch comes."""
+        self.begin_waiting()
+        is_long = time.monotonic() - (self._waiting_since or 0) > _SECONDS_BEFORE_A_NOTICE
+        packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - {"nbsafe"}
+        if is_long and packages and self._remove_notice is None:
+            self._remove_notice = reporter.notice(
+                f"{self._name} is waiting for new workers, which are importing {', '.join(sorted(packages))}. "
+                "Later epochs use the same workers, and do not wait."
+            )
+
+    def end_waiting(self) -> None:
+        remove, self._remove_notice, self._waiting_since = self._remove_notice, None, None
+        if remove:
+            remove()
+
     def end_epoch(self) -> None:
+        self.end_waiting()
         self.read()
         self._relay.end_epoch()
         self._has_told_of_a_stall = False
@@ -88,6 +111,7 @@ class News:
         self.stall = self.stall or StallWatch(settings.stall_seconds)
         number = next(iter(_owing(iterator)), 0)
         member = self._members[number]
+        self.note_imports(member.importing())
         if self._has_told_of_a_stall or not (pid := member.pid) or not self.stall.is_stalled(pid):
             return
         self._has_told_of_a_stall = True

@@ -17,10 +17,10 @@ from typing import Any
 from nbsafe import compat, interrupts, introspect, reporting
 from nbsafe.checks import examination, given_names
 from nbsafe.checks.rules import stale_workers
-from nbsafe.checks.subject import Subject, is_trial, workers_of
+from nbsafe.checks.subject import Subject, as_data_loader, is_trial, workers_of
 from nbsafe.findings import NbSafeError
 from nbsafe.loader import seeding, waiting, warming
-from nbsafe.loader.supervisor import Supervisor
+from nbsafe.loader.supervisor import Supervisor, leaving_to_torch
 from nbsafe.loader.worker.failures import FRAMES
 from nbsafe.patching import Patches, unseen_by_warnings
 from nbsafe.processes import patches as process_patches
@@ -28,7 +28,7 @@ from nbsafe.reporting import reporter
 from nbsafe.settings import settings
 from nbsafe.workers.pool import pool
 
-_SUPERVISOR, _STOPWATCH = "_nbsafe_supervisor", "_nbsafe_stopwatch"
+_SUPERVISOR, _STOPWATCH, _STAND_IN = "_nbsafe_supervisor", "_nbsafe_stopwatch", "_nbsafe_loader"
 Method = Callable[..., Any]
 # Those that have something left to do at the end of the cell.
 _unsettled: weakref.WeakSet[Supervisor] = weakref.WeakSet()
@@ -57,22 +57,26 @@ def install(patches: Patches, dataloader: Any) -> None:
             patches.set(owner, name, _wrapper(vars(owner)[name], around))
 
     def supervise(cls: type) -> None:
+        wrap(cls, "_get_data", _get_data)
         wrap(cls, "_try_get_data", _try_get_data)
         wrap(cls, "_shutdown_workers", _shut_down)
         wrap(cls, "_reset", _resume)
         wrap(cls, "__del__", _collect)
 
-    def begin(stock: Method, iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
-        if workers_of(loader) and hasattr(iterator, "_shutdown_workers"):
-            supervise(type(iterator))
-            _begin(iterator, loader)
-        if seeding.begin(iterator, loader):
-            wrap(base, "_next_index", seeding.next_index)
-            if not workers_of(loader):
-                wrap(type(iterator), "state_dict", seeding.save_seed)
-                wrap(type(iterator), "load_state_dict", seeding.load_seed)
-        vars(iterator)[_STOPWATCH] = waiting.Stopwatch(loader)
-        stock(iterator, loader, *args, **options)
+    def begin(stock: Method, iterator: Any, given: Any, *args: Any, **options: Any) -> None:
+        with leaving_to_torch():
+            if (loader := as_data_loader(given)) is not given:
+                vars(iterator)[_STAND_IN] = loader
+            vars(iterator)[_STOPWATCH] = waiting.Stopwatch(loader)
+            if workers_of(loader) and hasattr(iterator, "_shutdown_workers"):
+                supervise(type(iterator))
+                _begin(iterator, loader)
+            if seeding.begin(iterator, loader):
+                wrap(base, "_next_index", seeding.next_index)
+                if not workers_of(loader):
+                    wrap(type(iterator), "state_dict", seeding.save_seed)
+                    wrap(type(iterator), "load_state_dict", seeding.load_seed)
+        stock(iterator, given, *args, **options)
 
     base, with_workers = dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
     wrap(dataloader.DataLoader, "__init__", _build)
@@ -157,20 +161,22 @@ def _watch_other_pids(stock: Method, key: int, pids: tuple[int, ...]) -> None:
     stock(key, () if supervisor and supervisor.is_at_work and key == supervisor.iterator_id else pids)
 
 
-def _reset(stock: Method, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+def _reset(stock: Method, iterator: Any, given: Any, first_iter: bool = False) -> None:
     """Begin an epoch, and for persistent workers see that the loader is checked again."""
     supervisor = vars(iterator).get(_SUPERVISOR)
     if first_iter and supervisor:
         supervisor.has_started()
-    elif not first_iter and workers_of(loader):
+    elif not first_iter and workers_of(loader := as_data_loader(given)):
+        vars(iterator)[_STOPWATCH] = waiting.Stopwatch(loader)
         check = functools.partial(_check_again, weakref.ref(loader))
         if supervisor:
-            supervisor.put_off, supervisor.batches_given = check, 0
+            supervisor.batches_given = 0
+        if supervisor and loader is given:
+            supervisor.put_off = check
             _unsettled.add(supervisor)
         else:
             check()
-    vars(iterator)[_STOPWATCH] = waiting.Stopwatch(loader)
-    seeding.reset(stock, iterator, loader, first_iter)
+    seeding.reset(stock, iterator, given, first_iter)
 
 
 def _check_again(alive: weakref.ref[Any]) -> None:
@@ -204,6 +210,15 @@ def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None
         raise
 
 
+def _get_data(stock: Method, iterator: Any) -> Any:
+    try:
+        return stock(iterator)
+    except RuntimeError:
+        if supervisor := vars(iterator).get(_SUPERVISOR):
+            supervisor.explain_pin_thread(iterator)
+        raise
+
+
 def _try_get_data(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> Any:
     supervisor = vars(iterator).get(_SUPERVISOR)
     if supervisor is None or not supervisor.is_at_work:
@@ -216,7 +231,7 @@ def _shut_down(stock: Method, iterator: Any) -> None:
     if any(worker._parent_pid != os.getpid() for worker in getattr(iterator, "_workers", ())):
         return
     if supervisor := vars(iterator).get(_SUPERVISOR):
-        supervisor.shut_down(functools.partial(stock, iterator))
+        supervisor.shut_down(iterator, stock)
     else:
         stock(iterator)
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import queue
 import sys
+import threading
 import time
 from collections.abc import Callable
 from multiprocessing import connection
@@ -33,23 +34,41 @@ class DoneFlag:
         return not self._semaphore._semlock._is_zero()
 
 
-def expect_readers_end(index_queue: Any) -> None:
-    """Keep a queue's feeder thread from printing an error when its worker dies. Call it before any `put`."""
-    index_queue._ignore_epipe = True
+class _LockWithDeadline:
+    """In place of the lock of a queue's buffer, which is only ever needed for a moment.
+
+    An interrupt in the middle of `put` can leave it held, and so can a feeder thread that the debugger has suspended.
+    So whoever has waited for a second takes it over.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def acquire(self, blocking: bool = True) -> bool:
+        return self._lock.acquire(timeout=_SECONDS_FOR_LOCK if blocking else 0) or blocking
+
+    def release(self, *error: object) -> None:
+        with contextlib.suppress(RuntimeError):  # It was taken over.
+            self._lock.release()
+
+    def _at_fork_reinit(self) -> None:
+        self._lock = threading.Lock()
+
+    def _is_owned(self) -> bool:
+        return True
+
+    __enter__, __exit__ = acquire, release
+
+
+def prepare_for_sending(channel: Any) -> None:
+    """Keep a queue from holding the kernel up, or printing an error when its worker dies. Call it before any `put`."""
+    channel._ignore_epipe = True
+    channel._notempty = threading.Condition(_LockWithDeadline())  # type: ignore[arg-type]
 
 
 def release_reader(index_queue: Any) -> None:
     """Close the kernel's reading end, so that the feeder thread ends with the worker, even on a full pipe."""
     index_queue._reader.close()
-
-
-def free_lock(index_queue: Any) -> None:
-    """Free a queue's lock, which an interrupt in the middle of `put` can leave held.
-
-    The feeder thread holds it only for a moment.
-    """
-    index_queue._notempty.acquire(timeout=_SECONDS_FOR_LOCK)
-    index_queue._notempty.release()
 
 
 class Results:
@@ -62,6 +81,7 @@ class Results:
         self.is_damaged = False
         # torch closes it before its workers have ended, and they cannot end while their last batch is unread.
         results.close = lambda: None
+        prepare_for_sending(results)
         self._poller: Any = None
         if sys.platform != "win32":
             import select
@@ -84,17 +104,21 @@ class Results:
         time.sleep(SLICE_SECONDS)
         raise queue.Empty
 
-    def discard_pending(self) -> None:
+    def discard_pending(self) -> bool:
+        """Throw away the batches that have come, and return whether there were any."""
+        has_any = False
         # Shared memory that goes by name is only freed once its batch has been loaded.
         must_load = sys.modules["torch"].multiprocessing.get_sharing_strategy() == "file_system"
         with contextlib.suppress(OSError, EOFError, queue.Empty):
             while connection.wait([self.reader], 0):
+                has_any = True
                 if sys.platform != "win32" and (self.is_damaged or not must_load):
                     os.read(self.reader.fileno(), 1 << 20)
                     continue
                 message = self.reader.recv_bytes()
                 with contextlib.suppress(Exception):
                     pickle.loads(message)
+        return has_any
 
     def close(self) -> None:
         self.discard_pending()

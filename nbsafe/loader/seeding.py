@@ -14,7 +14,7 @@ import torch
 
 from nbsafe import introspect
 from nbsafe.checks.rules import copied_generator
-from nbsafe.checks.subject import is_trial
+from nbsafe.checks.subject import is_stream, is_trial
 from nbsafe.graph import generators
 from nbsafe.loader.errands import FetcherInKernel, Seeded
 from nbsafe.settings import settings
@@ -29,8 +29,7 @@ Method = Callable[..., Any]
 
 def begin(iterator: Any, loader: Any) -> bool:
     """Have a new iterator's batches seeded, if that is wanted. Return whether it is."""
-    is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
-    if not (settings.seed_batches and settings.repair) or is_stream or is_trial(loader):
+    if not (settings.seed_batches and settings.repair) or is_stream(loader) or is_trial(loader):
         return False
     vars(iterator)[_POSITION] = 0
     return True

@@ -12,17 +12,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from multiprocessing import connection
 from typing import Any
 
-from nbsafe import compat, interrupts
+from nbsafe import compat, interrupts, reporting
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import NbSafeError
 from nbsafe.graph import edges
 from nbsafe.introspect import is_a
 from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
 from nbsafe.loader.news import News
-from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, expect_readers_end, free_lock
+from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, prepare_for_sending
 from nbsafe.loader.worker.failures import FRAMES
 from nbsafe.origins import notebook
 from nbsafe.workers import crashes, pokes
@@ -30,8 +29,19 @@ from nbsafe.workers.pool import pool
 
 # Looking after every batch would slow a loader whose batches take microseconds.
 _JOURNAL_SECONDS = 0.005
+_SECONDS_BETWEEN_READS = 0.002
 # How long all the workers together get to finish the batch in hand, and then to clean up after an interrupt.
 _GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 2.0
+
+
+def leaving_to_torch() -> contextlib.AbstractContextManager[None]:
+    """Run a step before an epoch's workers start. After a fault of nbsafe's in it, the caller lets torch go on."""
+    what = "this loader, which now runs as it would without nbsafe"
+    return reporting.own_faults_skipped(what, unless=(NbSafeError, OSError))
+
+
+def _pin_thread(iterator: Any) -> threading.Thread | None:
+    return getattr(iterator, "_pin_memory_thread", None)
 
 
 class Supervisor:
@@ -48,7 +58,7 @@ class Supervisor:
         # Whether the latest batch raised a worker's error.
         self.has_failed = False
         # Were these garbage along with the iterator, the collector would close their pipes under its `__del__`.
-        self._queues: list[object] = []
+        self._queues: list[Any] = []
         self._has_init_fn = subject.roots[".worker_init_fn"] is not None
         self._iterator, self._loader = weakref.ref(iterator), weakref.ref(subject.loader)
         self._subject: Subject | None = subject
@@ -80,15 +90,19 @@ class Supervisor:
         assert self._subject is not None
         with self._aborting_on_failure(iterator):
             if self._launch is None:
-                launcher = ForkedLaunch if is_forked else WarmLaunch
-                self._launch = launcher(self._subject, process._args)
+                with leaving_to_torch():
+                    self._launch = (ForkedLaunch if is_forked else WarmLaunch)(self._subject, process._args)
+                if self._launch is None:
+                    self._end_launch()
+                    stock_start(process)
+                    return
                 self._definitions = self._launch.definitions
                 self._news.begin(is_forked=is_forked)
                 self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
                 iterator._workers_done_event = DoneFlag(iterator._workers_done_event, self._subject.num_workers)
             arguments = list(process._args)
             self._queues += arguments[compat.INDEX_QUEUE], arguments[compat.DATA_QUEUE]
-            expect_readers_end(arguments[compat.INDEX_QUEUE])
+            prepare_for_sending(arguments[compat.INDEX_QUEUE])
             arguments[compat.DONE_EVENT] = iterator._workers_done_event
             with interrupts.deferred():
                 member = self._launch.start(process, stock_start, arguments)
@@ -116,10 +130,28 @@ class Supervisor:
     def _begin(self) -> None:
         """Hand the jobs to warm workers, if that has not been done yet."""
         with self._lock:
-            if (launch := self._launch) is not None:
-                with self._aborting_on_failure(self._iterator()):
-                    launch.begin(self._loader())
-                self._end_launch()
+            if (launch := self._launch) is None:
+                return
+            iterator: Any = self._iterator()
+            if isinstance(launch, WarmLaunch):
+                with self._aborting_on_failure(iterator):
+                    self._begin_jobs(launch)
+            self._end_launch()
+            for thread in filter(None, [_pin_thread(iterator), *(each._thread for each in self._queues)]):
+                compat.keep_running_under_debugger(thread)
+
+    def _begin_jobs(self, launch: WarmLaunch) -> None:
+        self._news.begin_waiting()
+        is_prepared = False
+        with leaving_to_torch():
+            launch.prepare(self._loader(), self._news.note_imports)
+            is_prepared = True
+        if is_prepared:
+            launch.begin()
+        else:
+            self.is_at_work = False
+            self._members.clear()
+            launch.leave_to_torch()
 
     def _end_launch(self) -> None:
         launch, self._launch, self._subject, self._kept_loader = self._launch, None, None, None
@@ -129,6 +161,8 @@ class Supervisor:
     def wait_for_data(self, iterator: Any, stock: Callable[..., Any], timeout: float = _GRACE_SECONDS) -> Any:
         """Run torch's `_try_get_data`, with a look at the workers' journals between short waits."""
         self._begin()
+        if not self.is_at_work:
+            return stock(iterator, timeout)
         deadline = time.monotonic() + timeout
         while True:
             were_working = list(iterator._workers_status)
@@ -146,8 +180,15 @@ class Supervisor:
                 deadline += time.monotonic() - now + SLICE_SECONDS
             elif not outcome[0]:
                 self._news.watch_for_a_stall(iterator)
+            if outcome[0]:
+                self._news.end_waiting()
             if outcome[0] or (timeout := deadline - now) <= 0:
                 return outcome
+
+    def explain_pin_thread(self, iterator: Any) -> None:
+        """Raise the cause, if the thread that pins batches has died of a worker's death."""
+        if (thread := _pin_thread(iterator)) and not thread.is_alive() and self._members:
+            self._raise_cause(iterator, list(iterator._workers_status), EOFError())
 
     def _has_answered_a_prompt(self, iterator: Any) -> bool:
         try:
@@ -196,8 +237,6 @@ class Supervisor:
     def abort(self, iterator: Any, reason: str) -> None:
         """End the workers now. The loader's next epoch starts new ones, persistent or not."""
         self._aborted = self._aborted or reason
-        for index_queue in getattr(iterator, "_index_queues", ()):
-            free_lock(index_queue)
         self._hurry()
         if (loader := self._loader()) is not None and vars(loader).get("_iterator") is iterator:
             loader._iterator = None
@@ -209,15 +248,17 @@ class Supervisor:
             iterator._shutdown = True
         self._finish()
 
-    def shut_down(self, stock: Callable[[], None]) -> None:
+    def shut_down(self, iterator: Any, stock: Callable[[Any], None]) -> None:
         """Run torch's `_shutdown_workers`, which the stop button may hurry but not cut short."""
         if self._is_shutting_down:
-            return stock()
+            return stock(iterator)
         self._is_shutting_down = True
         self._end_launch()
+        if thread := _pin_thread(iterator):
+            vars(thread)["join"] = functools.partial(thread.join, _GRACE_SECONDS)
         with interrupts.deferred(self._hurry):
             try:
-                return stock()
+                return stock(iterator)
             finally:
                 self._finish()
 
@@ -238,15 +279,16 @@ class Supervisor:
         while member.poll() is None:
             is_late = self._is_hurried or time.monotonic() > self._deadline
             # A worker that has no batch to load still owes its worker_init_fn, for as long as torch would wait.
-            if (is_late or not self._has_init_fn) and any([each.withdraw() for each in self._members]):  # noqa: C419
-                continue
+            if is_late or not self._has_init_fn:
+                withdrawn = [each for each in self._members if each.withdraw()]
+                if withdrawn:
+                    continue
             if is_late and not self._have_unwound:
                 self._unwind_all()
-            if (left := self._deadline - time.monotonic()) <= 0:
+            if time.monotonic() > self._deadline:
                 return
-            with contextlib.suppress(OSError, ValueError):
-                connection.wait([member.waitable, self._results.reader], min(left, SLICE_SECONDS))
-            self._results.discard_pending()
+            if not self._results.discard_pending():
+                member.pause(_SECONDS_BETWEEN_READS)
 
     def _finish_if_nobody_will(self) -> None:
         """Finish for an iterator that outlives `%unload_ext`, or lives until the kernel's exit.
@@ -274,16 +316,18 @@ class Supervisor:
             self._results = None
 
     def _has_lost_a_worker(self) -> bool:
-        return any(member.poll() not in (None, 0) for member in self._members) or bool(self._aborted)
+        """Whether the rest of a message may never come, or nobody waits for it any longer."""
+        is_over = bool(self._aborted) or (self._deadline is not None and time.monotonic() > self._deadline)
+        return is_over or any(member.poll() not in (None, 0) for member in self._members)
 
     def _raise_cause(self, iterator: Any, were_working: list[bool], error: Exception | None) -> None:
         """End the epoch and say why, if a worker has failed or died."""
         members = [(number, m) for number, m in enumerate(self._members) if were_working[number]]
         if isinstance(error, (OSError, EOFError)) and members:
             # The connection for a batch's memory broke, which comes a moment before the death shows.
-            with contextlib.suppress(OSError, ValueError):
-                connection.wait([member.waitable for _, member in members], 1)
-            time.sleep(SLICE_SECONDS)
+            deadline = time.monotonic() + 1
+            while time.monotonic() < deadline and all(member.poll() is None for _, member in members):
+                time.sleep(_SECONDS_BETWEEN_READS)
         ended = [(number, code) for number, member in members if (code := member.poll()) is not None]
         self._news.read()
         if self._news.failures:

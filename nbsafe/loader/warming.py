@@ -12,6 +12,7 @@ from nbsafe.checks.subject import Subject, start_method, workers_of
 from nbsafe.settings import settings
 from nbsafe.state import own_modules
 from nbsafe.transport import packing
+from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
 
 # The loaders with warm workers that exist, by id, and the ids of those that `prepare_for_pairs` has not seen.
@@ -19,8 +20,11 @@ _loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _new: set[int] = set()
 
 
-def prepare_for(loader: Any) -> None:
-    """Start a loader's workers and have them import its libraries, if it will use warm ones."""
+def prepare_for(loader: Any, most: int = 0) -> None:
+    """Start a loader's workers and have them import its libraries, if it will use warm ones.
+
+    A loader may never be run. So unless `most` says otherwise, no more are started than there are cores.
+    """
     is_wanted = settings.repair and settings.reuse_workers and pool.is_open
     if not is_wanted or not workers_of(loader) or start_method(loader) not in ("spawn", "forkserver"):
         return
@@ -32,7 +36,11 @@ def prepare_for(loader: Any) -> None:
     pool.need_modules(own_modules.with_their_imports(packing.modules_in(reach)))
     _loaders[id(loader)] = loader
     _new.add(id(loader))
-    _warm_up(workers_of(loader))
+    _warm_up(most or _wanted_ahead(loader))
+
+
+def _wanted_ahead(loader: Any) -> int:
+    return min(workers_of(loader), memory.usable_cores())
 
 
 def prepare_for_pairs() -> None:
@@ -45,7 +53,7 @@ def prepare_for_pairs() -> None:
     _new.clear()
     if not has_news or pool.templates.are_in_use:
         return
-    by_dataset = {id(loader.dataset): workers_of(loader) for loader in _loaders.values()}
+    by_dataset = {id(loader.dataset): _wanted_ahead(loader) for loader in _loaders.values()}
     if len(by_dataset) > 1:
         _warm_up(sum(sorted(by_dataset.values())[-2:]) - len(pool.lent))
 

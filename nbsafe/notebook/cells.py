@@ -1,17 +1,35 @@
-"""Keep a record of the cells that run, and of those that ran before nbsafe was loaded."""
+"""Keep a record of the cells that run, and of those that ran before nbsafe was loaded.
+
+A front end also runs code of its own, as VS Code does for its Variables view. It asks for no history, nobody sees the
+output, and there may be thousands of such requests. They are no cells.
+"""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import linecache
 import re
-from collections.abc import Iterator
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafe.origins import PYTHON_CELL_MAGICS, Cell, notebook
 from nbsafe.patching import Patches
 
-_CELL_FILE = re.compile(r"^<ipython-input-|ipykernel_\d+.\d+\.py$")
+_CELL_FILE = re.compile(r"^<ipython-input-|ipython-input-[\d-]+\.py$|ipykernel_\d+.\d+\.py$")
+
+
+class _Latest(threading.local):
+    """What is known of the code that this thread was given last."""
+
+    has_history = False
+    is_a_request = False
+
+
+latest = _Latest()
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -21,6 +39,10 @@ def install(patches: Patches, shell: Any) -> None:
 
     def cache(transformed_code: str, number: int = 0, *args: Any, **options: Any) -> str:
         filename: str = stock(transformed_code, number, *args, **options)
+        latest.is_a_request = not _is_a_cell(shell, transformed_code)
+        latest.has_history = False
+        if latest.is_a_request:
+            return filename
         # `ipython notebook.ipynb` keeps no history, and gives every cell the number 1.
         if notebook.cells and not hasattr(shell, "kernel") and not any(shell.history_manager.input_hist_parsed):
             number = max(notebook.cells[-1].number, number) + 1
@@ -28,6 +50,24 @@ def install(patches: Patches, shell: Any) -> None:
         return filename
 
     patches.set(shell.compile, "cache", cache)
+    on_event(patches, shell, "pre_run_cell", lambda info: setattr(latest, "has_history", info.store_history))
+
+
+def on_event(patches: Patches, shell: Any, event: str, callback: Callable[..., object]) -> None:
+    def unregister() -> None:
+        with contextlib.suppress(ValueError):
+            shell.events.unregister(event, callback)
+
+    shell.events.register(event, callback)
+    patches.on_undo(unregister)
+
+
+def _is_a_cell(shell: Any, source: str) -> bool:
+    """Whether the user wrote this. What a magic runs, as `%%capture` and `%run` do, has no history either."""
+    if latest.has_history or not hasattr(shell, "kernel") or "worker_safe" in source:
+        return True
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    return not {"run_cell_magic", "run_line_magic"}.isdisjoint(callers)
 
 
 def _earlier_cells(shell: Any) -> Iterator[Cell]:

@@ -34,6 +34,7 @@ def install(patches: Patches, shell: Any) -> None:
     if getattr(shell, "kernel", None) is not None:
         patches.set(reporter, "show", display)
         patches.set(reporter, "progress", _progress)
+        patches.set(reporter, "notice", _notice)
     patches.on_undo(reporter.forget)
 
 
@@ -98,6 +99,12 @@ def _bar(share: float, colour: str) -> str:
         '<div style="width:min(220px,18vw);background:#80808030;border-radius:3px">'
         f'<div style="width:{share:.0%};min-width:2px;height:1.2em;background:{colour};border-radius:3px"></div></div>'
     )
+
+
+def _notice(text: str) -> Callable[[], None]:
+    # It has no plain form, since a front end without HTML cannot take a line away again.
+    handle = display({"text/plain": "", "text/html": _box("repair", text, "")}, raw=True, display_id=True)
+    return lambda: handle.update({"text/plain": ""}, raw=True)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Iterable
 
@@ -55,11 +54,12 @@ class HeadStart:
             return
         # If processes cannot be started now, the epoch tries again, and can report.
         with reporting.own_faults_skipped("getting workers ready"), contextlib.suppress(OSError), interrupts.deferred():
+            from nbsafe.workers import memory
             from nbsafe.workers.pool import pool
 
             pool.need_modules(modules)
             # A fork costs next to nothing once the template is there. A new interpreter needs a core of its own.
-            spare_cores = min(_USUAL_WORKERS, max(1, (os.cpu_count() or 1) - 1))
+            spare_cores = min(_USUAL_WORKERS, max(1, memory.usable_cores() - 1))
             count = 1 if pool.templates.are_in_use else spare_cores
             pool.warm_up(0 if self._has_begun else count)
             self._has_begun = True

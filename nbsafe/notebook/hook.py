@@ -13,7 +13,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafe import introspect, origins
+from nbsafe.graph.walk import Node
 from nbsafe.introspect import is_a, is_scalar
+from nbsafe.notebook import cells
 from nbsafe.notebook.head_start import HeadStart
 from nbsafe.origins import notebook
 from nbsafe.patching import Patches
@@ -30,23 +32,18 @@ def install(patches: Patches, shell: Any) -> None:
     head_start = HeadStart(patches)
 
     def get_ready(result: Any) -> None:
-        head_start.after_cell(_NAME.findall(result.info.raw_cell) if result and result.info else ())
+        if result and result.info and result.info.store_history:
+            head_start.after_cell(_NAME.findall(result.info.raw_cell))
 
     for event, callback in (("pre_run_cell", before_cell), ("post_execute", _after_cell), ("post_run_cell", get_ready)):
-        shell.events.register(event, callback)
-        patches.on_undo(_unregister, shell, event, callback)
-
-
-def _unregister(shell: Any, event: str, callback: object) -> None:
-    with contextlib.suppress(ValueError):
-        shell.events.unregister(event, callback)
+        cells.on_event(patches, shell, event, callback)
 
 
 def before_cell(info: Any) -> None:
     # Whatever the namespace holds, the cell must run.
     with contextlib.suppress(Exception):
-        for loader in loaders_reached_from(_names_used(info.raw_cell)):
-            _tell_about(loader)
+        for loader in loaders_reached_from(_names_used(info.raw_cell) if info.store_history else ()):
+            _tell_about(loader, info.raw_cell)
 
 
 def _names_used(cell: str) -> list[str]:
@@ -56,17 +53,37 @@ def _names_used(cell: str) -> list[str]:
     return [name for name in dict.fromkeys(_NAME.findall(code)) if name not in assigned]
 
 
-def _tell_about(loader: object) -> None:
+def _tell_about(loader: object, cell: str) -> None:
     from nbsafe.checks import examination
     from nbsafe.checks.subject import Subject, workers_of
     from nbsafe.reporting import reporter
 
     if workers_of(loader):
         subject = Subject.of(loader)
+        # The cell may begin with the fix. If it does not, the epoch tells.
+        words = _words_of(cell)
+        subject.obstacles = [(node, why) for node, why in subject.obstacles if words.isdisjoint(_names_for(node))]
         reporter.tell(examination.examine(subject, _TOLD_AHEAD))
 
 
+def _words_of(cell: str) -> set[str]:
+    """Return the names in a cell, and those in the notebook's functions that it names."""
+    words = set(_NAME.findall(cell))
+    functions = [value for value in map(notebook.namespace.get, words) if type(value) is types.FunctionType]
+    return words.union(*(introspect.code_names(f.__code__).words for f in functions if origins.is_notebook_code(f)))
+
+
+def _names_for(node: Node) -> set[str]:
+    """Return the names by which code could get at an object, or at what holds it."""
+    links = [link for link in node.lineage() if link.step != "root"]
+    labels = {link.label for link in links if link.step in ("attribute", "member", "global")}
+    return labels | {origins.name_of(link.obj, "") for link in links}
+
+
 def _after_cell() -> None:
+    was_a_request, cells.latest.is_a_request = cells.latest.is_a_request, False
+    if was_a_request:
+        return
     other_picklers.sent_by_dill.clear()
     with contextlib.suppress(Exception):
         origins.editable_module_texts()

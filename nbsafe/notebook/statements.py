@@ -20,7 +20,7 @@ from nbsafe.history import effects, writing
 from nbsafe.history.recorder import recorder
 from nbsafe.history.running import Run
 from nbsafe.history.statements import statements_of
-from nbsafe.notebook import marking
+from nbsafe.notebook import cells, marking
 from nbsafe.origins import Cell, notebook
 from nbsafe.patching import Patches
 from nbsafe.sidecar import registry, store
@@ -128,6 +128,8 @@ def install(patches: Patches, shell: Any) -> None:
         return has_failed
 
     async def run_one(code: types.CodeType, *args: Any, **options: Any) -> Any:
+        if _thread.cells and cells.latest.is_a_request:
+            return await run_code(code, *args, **options)
         if not (depth := len(_thread.cells)):
             _thread.cells.extend(_rest_of_the_loading_cell(code))
         if _thread.cells:
@@ -158,8 +160,8 @@ def _rest_of_the_loading_cell(code: types.CodeType) -> list[_RunningCell]:
     That cell had begun before nbsafe could see it, so the statement is found by its line.
     """
     line = max((line or 0 for _, _, line in code.co_lines()), default=0)
-    cells = [cell for cell in notebook.cells if cell.filename == code.co_filename][-1:]
-    return [_RunningCell(cell, [node for node in cell.tree.body if node.lineno <= line][-1:]) for cell in cells]
+    found = [cell for cell in notebook.cells if cell.filename == code.co_filename][-1:]
+    return [_RunningCell(cell, [node for node in cell.tree.body if node.lineno <= line][-1:]) for cell in found]
 
 
 def _end_cells_above(depth: int, *, has_failed: bool) -> None:
@@ -181,7 +183,11 @@ class _TimedBodies(ast.NodeTransformer):
 
     def visit_Module(self, tree: ast.Module) -> ast.Module:
         source, self._source = self._source, None
-        if source is None or (notebook.cells and notebook.cells[-1].source == source and notebook.cells[-1].filename):
+        if (
+            source is None
+            or cells.latest.is_a_request
+            or (notebook.cells and notebook.cells[-1].source == source and notebook.cells[-1].filename)
+        ):
             return tree
         # It is the body of a magic, which is compiled without being cached.
         notebook.add_cell(cell := Cell(notebook.cells[-1].number if notebook.cells else 0, "", source))

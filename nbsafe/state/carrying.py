@@ -269,6 +269,11 @@ def is_missed(lost: Change, used_modules: set[str], words: frozenset[str]) -> bo
     is_used = any(name.partition(".")[0] == lost.place.package for name in used_modules)
     # A library that wraps a module for itself, as `datasets` does for streaming, does so again in a worker.
     is_its_own_wrapper = is_a(lost.old, types.ModuleType) and introspect.package_name(lost.new) == lost.place.package
-    if snapshot is None or not is_used or is_its_own_wrapper:
+    # An object that looks its attributes up by itself keeps the functions that it was asked for, as cffi's do.
+    owner = lost.holder.obj
+    lookups = {"__getattr__", "__getattribute__"} & introspect.class_dict(type(owner)).keys()
+    is_lazy = bool(lookups) and not is_a(owner, (type, types.ModuleType, dict))
+    is_made_on_demand = is_lazy and lost.old is MISSING and callable(lost.new)
+    if snapshot is None or not is_used or is_its_own_wrapper or is_made_on_demand:
         return False
     return library_code.is_needed(lost.name, snapshot, words, is_attribute=type(lost.key) is str)

@@ -16,7 +16,28 @@ from typing import Any
 from nbsafe import introspect
 from nbsafe.introspect import MISSING
 from nbsafe.patching import Patches
+from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.switches import SWITCHES
+
+# The folders that were given to `os.add_dll_directory`, of which Windows keeps no list that can be read. A folder
+# stays here after its `with` block, since a worker has to repeat the import that the block made.
+_dll_folders: list[str] = []
+
+
+def watch_dll_folders(patches: Patches) -> None:
+    if sys.platform != "win32":
+        return
+    stock = os.add_dll_directory
+
+    @functools.wraps(stock)
+    def add_and_note(path: str) -> Any:
+        added = stock(path)
+        # A library that does this as it is imported does so in a worker too.
+        if not this_thread.is_importing and os.fspath(path) not in _dll_folders:
+            _dll_folders.append(os.fspath(path))
+        return added
+
+    patches.set(os, "add_dll_directory", add_and_note)
 
 
 def switches() -> dict[str, Any]:
@@ -32,6 +53,7 @@ class Surroundings:
     folder: str | None
     path: list[str]
     argv: list[str]
+    dll_folders: list[str]
 
     @classmethod
     def capture(cls) -> Surroundings:
@@ -39,7 +61,8 @@ class Surroundings:
             folder = os.getcwd()
         except OSError:
             folder = None
-        return cls(dict(os.environ), folder, [str(e) for e in sys.path if isinstance(e, str)], list(sys.argv))
+        path = [str(entry) for entry in sys.path if isinstance(entry, str)]
+        return cls(dict(os.environ), folder, path, list(sys.argv), list(_dll_folders))
 
     def apply(self) -> None:
         for name in os.environ.keys() - self.environment.keys():
@@ -48,6 +71,11 @@ class Surroundings:
         if hasattr(time, "tzset"):
             time.tzset()
         sys.path[:], sys.argv[:] = self.path, self.argv
+        if sys.platform == "win32":
+            for folder in filter(os.path.isdir, self.dll_folders):
+                if folder not in _dll_folders:
+                    _dll_folders.append(folder)
+                    os.add_dll_directory(folder)
         if self.folder is not None:
             os.chdir(self.folder)
 

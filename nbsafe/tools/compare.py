@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from nbsafe.checks import subject
 from nbsafe.findings import BadArgument, plural
 from nbsafe.graph import generators
 from nbsafe.loader.errands import FetcherInKernel, Seeded
@@ -75,7 +76,7 @@ def compare(loader: Any, batches: int = 4) -> Comparison:
         raise BadArgument(f"batches must be a whole number of at least 1, not {batches!r}")
     with trial_runs.trying(loader, "compare") as (name, loader):
         sides = _Sides(loader, batches)
-        workers, is_stream = loader.num_workers or 2, trial_runs.is_stream(loader)
+        workers, is_stream = loader.num_workers or 2, subject.is_stream(loader)
         # Several workers interleave a stream in an order of their own, so its values are compared with one.
         first, again, reseeded = (sides.load(1 if is_stream else workers, seed) for seed in (_SEED, _SEED, _OTHER_SEED))
         interleaved = sides.load(workers, _SEED) if is_stream and workers > 1 else []
@@ -108,7 +109,7 @@ class _Sides:
 
     def load(self, workers: int, seed: int) -> list[Batch]:
         # A stream's own generators may be meant to agree from one worker to the next.
-        left_alone = None if trial_runs.is_stream(self._loader) else set[str]()
+        left_alone = None if subject.is_stream(self._loader) else set[str]()
         errands = [Seeded(indices, seed + (at << 8), left_alone) for at, indices in enumerate(self._indices)]
         init = functools.partial(_seed_after, self._loader.worker_init_fn, seed)
         if workers:
@@ -117,7 +118,9 @@ class _Sides:
             return _fields(trial_runs.as_without_workers(self._loader, errands))
         with keeping.kept(self._roots):
             _seed_after(None, seed, 0)
-            iterator = iter(trial_runs.trial_of(self._loader, 0, errands, generator=torch.Generator()))
+            # The iterator draws its seed into a tensor on the default device.
+            generator = torch.Generator(torch.get_default_device())
+            iterator = iter(trial_runs.trial_of(self._loader, 0, errands, generator=generator))
             iterator._dataset_fetcher = FetcherInKernel(iterator._dataset_fetcher)
             return _fields(iterator)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from nbsafe import origins
+from nbsafe.checks import subject
 from nbsafe.checks.subject import in_code, is_loader
 from nbsafe.findings import BadArgument, NbSafeError, plural, shortened
 from nbsafe.loader.patches import abandon
@@ -89,7 +90,7 @@ def scan(target: Any) -> Scan:
     given = torch.utils.data.DataLoader(target, _SAMPLES_AT_ONCE) if is_dataset else target
     with trial_runs.trying(given, "scan") as (name, loader), reporter.progress() as show:
         unnamed = "your_dataset" if is_dataset else f"{in_code(name)}.dataset"
-        length = None if trial_runs.is_stream(loader) else len(loader.dataset)
+        length = None if subject.is_stream(loader) else len(loader.dataset)
         run = _Pass(loader, is_dataset=is_dataset)
         progress = run.through_stream() if length is None else run.through_indices(length)
         try:

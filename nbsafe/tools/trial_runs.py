@@ -89,10 +89,6 @@ def indices_of(loader: Any, count: int | None = None) -> Iterator[Any]:
     return itertools.islice(trial_of(loader, 0)._index_sampler, count)
 
 
-def is_stream(loader: Any) -> bool:
-    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
-
-
 def check_seconds(seconds: object) -> None:
     if not isinstance(seconds, (int, float)) or not seconds > 0:
         raise BadArgument(f"seconds must be a number above 0, not {seconds!r}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -157,14 +156,13 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
 
 
 def _default_counts() -> list[int]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Twice the cores is worth trying on a small machine, where workers may wait for a disk or a network.
-    most = max(1, min(max(cores, 4), memory.room_for_workers(), 16))
+    most = max(1, min(max(memory.usable_cores(), 4), memory.room_for_workers(), 16))
     return sorted({0, most, *(2**power for power in range(5) if 2**power < most)})
 
 
 def _warm_up(trial: Any, deadline: float, advance: Callable[[str], None]) -> None:
-    warming.prepare_for(trial)
+    warming.prepare_for(trial, most=trial.num_workers)
     while pool.is_warming_up() and time.monotonic() < deadline:
         advance("starting workers")
         time.sleep(0.05)

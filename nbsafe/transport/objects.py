@@ -204,6 +204,8 @@ _REDUCERS: dict[str, Callable[[Any], Reduction]] = {
     "torch.jit.ScriptFunction": _reduce_script,
     "torch.jit._script.ScriptModule": _reduce_script,
     "torch._C.Generator": _reduce_torch_generator,
+    # A DataLoader puts a DataPipe into this, which would pickle it apart, and so name a cell's code.
+    "torch.utils.data.datapipes.datapipe._DataPipeSerializationWrapper": lambda box: (type(box), (box._datapipe,)),
 }
 
 

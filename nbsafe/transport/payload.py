@@ -97,7 +97,7 @@ class Payload:
             body = pickler.output.getvalue()
             self.segments.insert(0, own := segments.acquire(arrays_end + len(head) + len(body)))
             own.fill(pieces, arrays_end, head, body)
-            self._start = arrays_end
+            self._pickles = slice(arrays_end, arrays_end + len(head) + len(body))
         except BaseException:
             self.release()
             raise
@@ -128,7 +128,7 @@ class Payload:
         )
         pickler, _ = packing.pack({"a shared object": self._inherited}, options, with_state=False)
         sources = [segment.for_child(reduction) for segment in self.segments]
-        return Call(Parcel, sources, self._start, pickler.output.getvalue())
+        return Call(Parcel, sources, self._pickles, pickler.output.getvalue())
 
 
 @dataclass
@@ -137,7 +137,7 @@ class Parcel:
 
     sources: list[segments.Source]
     # Where the header and then the body lie in the first segment.
-    start: int
+    pickles: slice
     inherited: bytes
 
     def open(self) -> list[Any]:
@@ -146,8 +146,7 @@ class Parcel:
         here.memories = [source.map() for source in self.sources]
         here.memory_spans = [range(start := memory.address_of(each), start + len(each)) for each in here.memories]
         here.is_read_only = any(memoryview(each).readonly for each in here.memories)
-        stream = here.memories[0]
-        stream.seek(self.start)
+        stream = io.BytesIO(here.memories[0][self.pickles])
         header: _Header = pickle.load(stream)
         here.places = header.places
         header.apply(here.patches)

@@ -140,7 +140,7 @@ class Source:
     def __init__(self, origin: Any, size: int) -> None:
         self._origin, self._size = origin if sys.platform == "win32" else origin.detach(), size
 
-    def map(self) -> mmap.mmap:
+    def map(self) -> mmap.mmap | memoryview:
         """Map the segment copy-on-write, or read-only if the system will not promise room for a copy."""
         try:
             with contextlib.suppress(OSError):
@@ -155,15 +155,32 @@ class Source:
             if sys.platform != "win32":
                 os.close(self._origin)
 
-    def _map(self, access: int) -> mmap.mmap:
+    def _map(self, access: int) -> mmap.mmap | memoryview:
         if sys.platform == "win32":
-            return mmap.mmap(-1, self._size, tagname=self._origin, access=access)
+            return _open_view(self._origin, self._size, access)
         if sys.platform == "darwin":
             return map_without_flush(self._origin, self._size, access)
         return mmap.mmap(self._origin, self._size, access=access)
 
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+
+    def _open_view(name: str, size: int, access: int) -> memoryview:
+        """Map a block that exists. `mmap.mmap` asks Windows to create it, which may first promise its full size."""
+        import _winapi
+
+        rights = _winapi.FILE_MAP_COPY if access == mmap.ACCESS_COPY else _winapi.FILE_MAP_READ
+        block = _winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, name)
+        try:
+            address = _winapi.MapViewOfFile(block, rights, 0, 0, size)
+        finally:
+            _winapi.CloseHandle(block)
+        content = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(content, ctypes.windll.kernel32.UnmapViewOfFile, ctypes.c_void_p(address)).atexit = False
+        view = memoryview(content).cast("B")
+        return view if access == mmap.ACCESS_COPY else view.toreadonly()
+
+else:
 
     def map_without_flush(descriptor: int, size: int, access: int) -> mmap.mmap:
         """Map a file as `mmap.mmap` does, which on macOS would first have the whole disk flushed.

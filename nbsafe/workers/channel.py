@@ -11,6 +11,7 @@ import pickle
 import socket
 import sys
 import time
+from collections.abc import Sequence
 from multiprocessing import connection
 from typing import Any
 
@@ -31,8 +32,7 @@ class Passed:
         return received[self._position]
 
 
-def send(line: Any, message: object, descriptors: list[int] | None = None) -> None:
-    descriptors = descriptors or []
+def send(line: Any, message: object, descriptors: Sequence[int] = ()) -> None:
     line.send_bytes(pickle.dumps((message, len(descriptors))))
     if sys.platform != "win32" and descriptors:
         with _as_socket(line) as carrier:
@@ -42,7 +42,7 @@ def send(line: Any, message: object, descriptors: list[int] | None = None) -> No
 
 if sys.platform != "win32":
 
-    def _send_descriptors(carrier: socket.socket, descriptors: list[int]) -> None:
+    def _send_descriptors(carrier: socket.socket, descriptors: Sequence[int]) -> None:
         """Send descriptors, and try again while the socket's buffer is full, where macOS fails and Linux waits."""
         deadline = time.monotonic() + _SECONDS_FOR_ROOM
         while True:
@@ -55,8 +55,14 @@ if sys.platform != "win32":
             time.sleep(0.005)
 
 
+def read(line: Any) -> Any:
+    """Return the next message, and the number of descriptors that follow it."""
+    return pickle.loads(line.recv_bytes())
+
+
 def receive(line: Any) -> Any:
-    message, count = pickle.loads(line.recv_bytes())
+    """Return a worker's next message, and leave its descriptors in `received`."""
+    message, count = read(line)
     received.clear()
     if sys.platform != "win32" and count:
         with _as_socket(line) as carrier:

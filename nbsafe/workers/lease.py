@@ -17,7 +17,7 @@ from nbsafe.workers.pool import pool
 
 
 class Lease:
-    """Plays multiprocessing's `Popen`: the job's end counts as the process's. `line` is readable by then."""
+    """Plays multiprocessing's `Popen`: the job's end counts as the process's."""
 
     method = "spawn"
     DupFd = channel.Passed
@@ -35,30 +35,30 @@ class Lease:
         self._last_events: list[Event] = []
         self._lock = threading.RLock()
 
-    def begin(self, make_job: Callable[[], object], segments: list[Segment]) -> None:
+    def begin(self, make_job: Callable[[], object], segments: list[Segment], when_sent: Callable[[], object]) -> None:
         """Take a worker, and give it its job.
 
         `make_job` runs while handles can be passed to the worker. What it returns must load as a callable.
+        A worker that is still importing gets its job later. Those handles must stay open until `when_sent` is called.
         """
         self._worker = pool.lend()
         self._segments = segments
         for segment in segments:
             segment.hold()
-        self.pid, self.line = self._worker.pid, self._worker.line
+        self.pid = self._worker.pid
         if sys.platform == "win32":
             self.sentinel = int(vars(self._worker.popen)["_handle"])
         else:
-            self.sentinel = self.line.fileno()
+            self.sentinel = self._worker.line.fileno()
         try:
             context.set_spawning_popen(self)  # type: ignore[arg-type]
             try:
                 job = bytes(reduction.ForkingPickler.dumps((self._identity, make_job())))
             finally:
                 context.set_spawning_popen(None)
-            # If the worker has died, polling finds that out, along with what it said.
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                self._worker.start_job(job, self._descriptors)
+            self._worker.start_job(job, self._descriptors, when_sent)
         except BaseException:
+            when_sent()
             self._finish(1, "its job could not be handed over")
             raise
 
@@ -83,16 +83,24 @@ class Lease:
                         self._finish(*ending)
                     elif self._worker.popen.poll() is not None:
                         raise EOFError
-                except (EOFError, OSError):
+                except EOFError:
                     # Its end of the line closes a moment before its exit code can be had.
                     with contextlib.suppress(Exception):
                         self._worker.popen.wait(2)
                     self._finish(self._worker.popen.returncode, "it died during a job")
             return self.returncode
 
+    def wait(self, timeout: float) -> None:
+        """Wait for the job's end or some other news of its worker, but no longer than this."""
+        if self.returncode is None and self.pid:
+            self._worker.line.wait(timeout)
+
+    def importing(self) -> list[str]:
+        return self._worker.importing() if self.returncode is None and self.pid else []
+
     def withdraw(self) -> bool:
         """End the job if its worker is still importing, and so keep that worker."""
-        with self._lock, contextlib.suppress(EOFError, OSError):
+        with self._lock:
             if self.returncode is None and self.pid and self._worker.withdraw_job():
                 self._finish(0, "")
                 return True

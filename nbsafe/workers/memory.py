@@ -1,13 +1,19 @@
-"""How much memory there is for workers that merely wait."""
+"""How much memory and how many cores there are for workers that merely wait."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-_RESERVE, _WORKER = 512 << 20, 256 << 20
+_RESERVE = 512 << 20
+# What a worker counts as until one has been measured. A CUDA build of torch takes about this much.
+_UNMEASURED_WORKER = 512 << 20
+# A new fork shares nearly all with its template, until it runs a job.
+_SMALLEST_WORKER = 64 << 20
 # On Windows it commits memory for all of its libraries, and touches little of it.
 _COMMIT_OF_A_CUDA_BUILD = 2 << 30
 _CONTROL_GROUPS = (
@@ -33,10 +39,21 @@ def is_short() -> bool:
     return min(available(), _free_commit()) < _RESERVE
 
 
-def room_for_workers() -> int:
-    """Return how many more workers fit into half of what is free, both of memory and of commit."""
-    commit = _COMMIT_OF_A_CUDA_BUILD if _is_a_cuda_build() else 2 * _WORKER
-    return max(0, min((available() - _RESERVE) // _WORKER, (_free_commit() - _RESERVE) // commit) // 2)
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def room_for_workers(ready: Sequence[int] = (), starting: Sequence[int] = ()) -> int:
+    """Return how many more workers fit beside those with these pids, so that all take half of what they found free.
+
+    That holds both for memory and for commit. A worker that is still starting counts with the size that it will have.
+    """
+    sizes = [used_by(pid) for pid in ready]
+    size = max(*sizes, _SMALLEST_WORKER) if sizes else _UNMEASURED_WORKER
+    free = available() + sum(sizes) + sum(used_by(pid) for pid in starting if pid)
+    commit = _COMMIT_OF_A_CUDA_BUILD if _is_a_cuda_build() else _UNMEASURED_WORKER
+    fitting = min((free - _RESERVE) // size, (_free_commit() - _RESERVE) // commit + len(ready)) // 2
+    return max(0, fitting - len(ready) - len(starting))
 
 
 def _is_a_cuda_build() -> bool:

@@ -10,11 +10,10 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from multiprocessing import connection
 
-from nbsafe import interrupts, origins
+from nbsafe import compat, interrupts, origins
 from nbsafe.findings import NbSafeError
 from nbsafe.reporting import reporter
 from nbsafe.settings import settings
@@ -74,18 +73,25 @@ class Pool:
                 self._modules[str(name)] = None
 
     def warm_up(self, count: int) -> None:
-        """See that this many workers are ready or soon will be, as far as memory allows."""
+        """See that this many workers are ready or soon will be, as far as half of the free memory allows."""
         with self._lock:
             self.retire_outdated()
             self._catch_up_with_the_template()
             for worker in self.idle:
                 worker.idle_since = time.monotonic()
                 worker.preload(self._modules)
-            for _ in range(min(count - len(self.idle), memory.room_for_workers())):
+            for _ in range(min(count - len(self.idle), self._room()) if count > len(self.idle) else 0):
                 self.idle.append(self._launch())
 
-    def start_missing(self, count: int) -> None:
-        """Launch at once all the workers that a starting epoch lacks, and wait until they exist."""
+    def _room(self) -> int:
+        ready = [worker.pid for worker in self.idle if not worker.is_warming_up]
+        return memory.room_for_workers(ready, [worker.pid for worker in self.idle if worker.is_warming_up])
+
+    def start_missing(self, count: int, on_wait: Callable[[list[str]], None]) -> None:
+        """Launch at once all the workers that a starting epoch lacks, and wait until they exist.
+
+        Meanwhile `on_wait` is called now and then, with the modules that they have still to import.
+        """
         with contextlib.ExitStack() as waiting:
             with self._lock, interrupts.deferred():
                 self._waiting_epochs += 1
@@ -95,13 +101,13 @@ class Pool:
                 self.retire_outdated()
                 self._retire_silent()
                 self._catch_up_with_the_template()
-            self._wait_for_workers(count)
+            self._wait_for_workers(count, on_wait)
 
     def _end_wait(self) -> None:
         with self._lock:
             self._waiting_epochs -= 1
 
-    def _wait_for_workers(self, count: int) -> None:
+    def _wait_for_workers(self, count: int, on_wait: Callable[[list[str]], None]) -> None:
         """Wait until so many workers have answered once. Each that dies or gets stuck before that is replaced, once."""
         while True:
             with self._lock, interrupts.deferred():
@@ -117,8 +123,8 @@ class Pool:
                 if len(self.idle) - len(starting) >= count:
                     return
                 self._retire_stuck(starting)
-            with contextlib.suppress(OSError, ValueError):  # It has been retired meanwhile.
-                connection.wait([worker.line for worker in starting], _ROUND_SECONDS / 10)
+            on_wait(starting[0].importing())
+            starting[0].line.wait(_ROUND_SECONDS / 10)
 
     def _retire_stuck(self, workers: list[Worker]) -> None:
         # A worker of its own makes a stuck template's import, and the epoch can say where that one stands.
@@ -149,7 +155,7 @@ class Pool:
                 self.idle.append(worker)
                 return
             self._retire([worker], reason_to_retire or "reuse is off")
-            if may_stay and memory.room_for_workers():
+            if may_stay and self._room():
                 with contextlib.suppress(OSError):  # the next epoch tries again, and can report
                     self.idle.append(self._launch())
             self.templates.end_unused([*self.idle, *self.lent])
@@ -235,6 +241,7 @@ class Pool:
         if self._keeper is None:
             self._wake.clear()
             self._keeper = threading.Thread(target=self._keep, name="nbsafe-pool", daemon=True)
+            compat.keep_running_under_debugger(self._keeper)
             self._keeper.start()
         return worker
 
@@ -275,8 +282,7 @@ class Pool:
             worker.ask("ping")
         deadline = time.monotonic() + _SECONDS_TO_ANSWER
         for worker in asked:
-            with contextlib.suppress(OSError):
-                worker.line.poll(max(0, deadline - time.monotonic()))
+            worker.line.wait(max(0, deadline - time.monotonic()))
         self._retire_dead()
         self._retire([w for w in asked if w in self.idle and w.is_warming_up], "it did not answer")
 

@@ -2,7 +2,8 @@
 
 Each worker runs `__iter__` from the start, so with 2 workers every sample arrives twice. The rule is silent
 if any code that workers run asks which worker it is, if the stream comes from a library's dataset or a shared
-queue, and if every sample is drawn at random or the stream is random and endless.
+queue, and if every sample is drawn at random or the stream is random and endless. One of torch's DataPipes needs
+`.sharding_filter()`.
 
 Bad:
 
@@ -34,6 +35,7 @@ import io
 import sys
 import types
 from collections.abc import Iterator
+from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.checks import syntax
@@ -64,22 +66,36 @@ def check(subject: Subject) -> Iterator[Finding]:
     ):
         return
     streams = [node for node in subject.live_nodes() if is_a(node.obj, iterable)]
-    methods = [(node, class_attribute(type(node.obj), "__iter__")) for node in streams]
+    methods = [(node, _iter_method(node.obj)) for node in streams]
     if any(not origins.is_users_code(method) and not _only_chains(method) for _, method in methods):
         return
     for node, method in methods:
         if origins.is_users_code(method) and not _draws_every_sample(method, subject):
-            yield Finding(
-                NAME,
-                "warning",
-                node.path,
-                introspect.short_name(node.obj),
-                f"Each worker goes through all of it, so every sample arrives {subject.num_workers} times.",
-                "In __iter__, take worker = torch.utils.data.get_worker_info(), and yield only the items "
-                "where i % worker.num_workers == worker.id. Or use num_workers=1.",
-                origins.place_of(method),
-            )
+            yield _finding(subject, node.path, introspect.short_name(node.obj), origins.place_of(method))
             return
+    if _is_a_pipe(subject.dataset) and not any(origins.is_users_code(method) for _, method in methods):
+        yield _finding(subject, streams[0].path, "DataPipe", "")
+
+
+def _finding(subject: Subject, path: str, what: str, place: str) -> Finding:
+    outcome = f"Each worker goes through all of it, so every sample arrives {subject.num_workers} times."
+    fix = (
+        "In __iter__, take worker = torch.utils.data.get_worker_info(), and yield only the items "
+        "where i % worker.num_workers == worker.id."
+    )
+    if _is_a_pipe(subject.dataset):
+        fix = "Add .sharding_filter() to the pipe, after any .shuffle() and before the slow steps."
+    return Finding(NAME, "warning", path, what, outcome, f"{fix} Or use num_workers=1.", place)
+
+
+def _is_a_pipe(obj: object) -> bool:
+    return is_a(obj, sys.modules["torch.utils.data"].IterDataPipe)
+
+
+def _iter_method(stream: object) -> Any:
+    method = class_attribute(type(stream), "__iter__")
+    # torch wraps that of every DataPipe.
+    return introspect.instance_dict(method).get("__wrapped__", method) if _is_a_pipe(stream) else method
 
 
 def _may_split(subject: Subject) -> bool:
@@ -97,13 +113,15 @@ def _may_split(subject: Subject) -> bool:
             return True
     return any(
         kinds.belongs_to_multiprocessing(type(node.obj))
+        or class_attribute(type(node.obj), "apply_sharding") is not introspect.MISSING
         or (type(node.obj) is types.FunctionType and node.obj.__name__ in _KNOWS_ITS_WORKER)
         for node in subject.live_nodes()
     )
 
 
 def _only_chains(method: object) -> bool:
-    return introspect.qualified_name(method) == "ChainDataset.__iter__"
+    """Whether it is one of torch's own, which give every worker all that they are given."""
+    return introspect.module_name(method).startswith("torch.utils.data.")
 
 
 def shares_one_position(subject: Subject) -> bool:

@@ -137,7 +137,8 @@ def _cannot_return(message: Any, culprit: object, error: Exception) -> NbSafeErr
     node = next((node for node in reach.nodes if node.obj is culprit), None)
     node = node or next((node for node in reach.nodes if obstacles.foreseen(node.obj)), None)
     what = f"{node.path} ({introspect.short_name(node.obj)})" if node else "Something in the batch"
-    if isinstance(culprit, torch.Tensor) and (culprit.is_cuda or not culprit.is_cpu):
+    # On some devices it is the tensor's storage that fails.
+    if getattr(culprit, "is_cuda", False) is True or (node and obstacles.on_a_device(node.obj)):
         fix = "Return tensor.cpu(), and move the batch to the device in the training loop."
     elif node and isinstance(node.obj, torch.Tensor) and node.obj.requires_grad:
         fix = "Return tensor.detach(), or compute it under torch.no_grad()."

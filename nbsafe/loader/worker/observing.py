@@ -22,7 +22,8 @@ class Observer:
     """It crosses in one pickle with the dataset, so these are the very objects that the worker's dataset holds."""
 
     # The notebook's expression for the dataset, for messages.
-    dataset_in_code: str = "dataset"
+    dataset_in_code: str
+    is_stream: bool
     # Each with the finding that the kernel has worded for it.
     caches: list[tuple[object, Finding]] = field(default_factory=list)
     collectors: list[tuple[Any, Finding]] = field(default_factory=list)
@@ -38,7 +39,7 @@ class Observer:
     def set_up(self, collate_fn: object, init: Callable[[], None]) -> None:
         """Run the worker_init_fn. Before it, seed a map-style dataset's generators, so that its own seeding wins."""
         worker: Any = torch.utils.data.get_worker_info()
-        is_stream, found = isinstance(worker.dataset, torch.utils.data.IterableDataset), {}
+        is_stream, found = self.is_stream, {}
         with reporting.own_faults_skipped("seeding the dataset's generators"):
             found = copied_generator.generators_of(worker.dataset, collate_fn, self.left_alone)
             if not is_stream and self.left_alone is not None:
@@ -50,7 +51,7 @@ class Observer:
     def seed_inside(self, made: object, place: str) -> None:
         """Seed the generators of an object that a map-style dataset has made on first use."""
         worker: Any = torch.utils.data.get_worker_info()
-        if worker and not isinstance(worker.dataset, torch.utils.data.IterableDataset):
+        if worker and not self.is_stream:
             found = copied_generator.generators_of(made, None, self.left_alone)
             generators.seed({place + path: generator for path, generator in found.items()}, worker.seed)
 

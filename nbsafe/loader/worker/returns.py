@@ -53,7 +53,7 @@ class Returns:
         if sys.platform == "win32" or len(pickled) > _SMALL_MESSAGE or results._thread is not None:
             results.put(Call(pickle.loads, pickled))
             return
-        # The pipe has room for it, so it needs no feeder thread.
+        # A pipe has room for several, so it needs no feeder thread. At worst this worker waits for the kernel to read.
         results._sem.acquire()
         with contextlib.suppress(BrokenPipeError), results._wlock:
             results._writer.send_bytes(pickled)

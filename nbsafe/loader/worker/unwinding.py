@@ -1,7 +1,8 @@
 """In a worker: let the stop button unwind the user's code, so that its `finally` and `with` blocks run.
 
 In stock torch the interrupt ends the worker, also one that was only waiting, and a persistent loader is then
-broken for good. Here it ends only the batch that is being loaded, which arrives as an error if anyone still wants it.
+broken for good. Here the kernel decides. Only if it gives the epoch up does the interrupt end the batch that is
+being loaded, so a notebook that handles the signal itself keeps its workers.
 """
 
 from __future__ import annotations
@@ -23,47 +24,43 @@ class Unwinding:
     """Handles the stop button in a worker, until `patches` is undone."""
 
     def __init__(self, patches: Patches, done: Any) -> None:
-        self._done, self._stage = done, ""
+        self._done, self._is_in_users_code = done, False
         patches.on_undo(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_interrupt))
-        patches.set(pokes, "wants_interrupt", lambda: bool(self._stage) and done.is_set())
+        patches.set(pokes, "wants_interrupt", lambda: self._is_in_users_code and done.is_set())
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
-        """Mark a block that the stop button may end only once the epoch has been given up.
-
-        A worker that is half set up must not serve.
-        """
-        self._stage = "setting up"
+        """Mark a block that the stop button may end, and with it the job."""
+        self._is_in_users_code = True
         try:
             yield
         finally:
             self._leave_users_code()
 
     def _leave_users_code(self) -> None:
-        self._stage = ""
+        self._is_in_users_code = False
         with pokes.interrupting:  # An interrupt that is on its way arrives here, where it does no harm.
             pass
 
     def _on_interrupt(self, number: int, frame: object) -> None:
-        if self._stage == "fetching" or (self._stage and self._done.is_set()):
+        # Jupyter sends the signal to the kernel and its workers at once, and the kernel needs a moment.
+        deadline = time.monotonic() + _SECONDS_FOR_THE_KERNEL
+        while self._is_in_users_code and not self._done.is_set() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if self._is_in_users_code and self._done.is_set():
             # The signal may come twice, from Jupyter and from the kernel, and the second must not cut the clean-up
             # short.
-            self._stage = ""
+            self._is_in_users_code = False
             raise KeyboardInterrupt
 
     def interruptibly(self, fetch: Callable[..., Any], *args: Any) -> Any:
         """Load one batch, which the stop button may end."""
         try:
             try:
-                self._stage = "fetching"
+                self._is_in_users_code = True
                 return fetch(*args)
             finally:
                 self._leave_users_code()
         except KeyboardInterrupt:
-            # The kernel is about to end the epoch, and the next batch should not be begun before it has.
-            deadline = time.monotonic() + _SECONDS_FOR_THE_KERNEL
-            while not self._done.is_set() and time.monotonic() < deadline:
-                time.sleep(0.005)
-            raise NbSafeError(
-                "The stop button interrupted this batch.\nFix: start a new pass over the loader."
-            ) from None
+            # torch's loop goes on after an error, and ends tidily. Nobody wants this batch any more.
+            raise NbSafeError("The stop button interrupted this batch.") from None

@@ -93,7 +93,7 @@ class Inspector:
 
     def after_job(self) -> str:
         """Clear the job away. Return why this process must not serve again, or nothing if it may."""
-        memory = list(map(weakref.ref, receiver.current.memories))
+        memory = [weakref.ref(memoryview(each).obj) for each in receiver.current.memories]
         receiver.end()
         self._resources += undoing.undo_job()
         own = self._drop_own_modules()

@@ -33,6 +33,10 @@ def serve(
         from multiprocessing import resource_tracker
 
         resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
+        # torch's manager of shared memory stays until the kernel has gone. If it held the tracker's pipe, a kernel
+        # that waits for the tracker at exit, as Python 3.12.10 and later do, would wait for ever.
+        for descriptor in (tracker, lifeline):
+            os.set_inheritable(descriptor, False)
     sys.modules["__mp_main__"] = sys.modules["__main__"]
     ahead = _Ahead()
     try:
@@ -47,12 +51,12 @@ class _Ahead:
     """The work that comes before any job, which a template and a worker do alike."""
 
     def __init__(self) -> None:
-        self._first_environment = dict(os.environ)
         self.inspector = Inspector()
 
     def do(self, kind: str, details: list[Any], watching: Callable[[], Any] = contextlib.nullcontext) -> None:
         if kind == "import":
-            finder, modules = own_modules.Finder(details[0]), self._take_on(*details[1:])
+            finder, modules = own_modules.Finder(details[0]), details[1]
+            self._take_on(details[2])
             sys.meta_path.insert(0, finder)
             with self.inspector.working_ahead(), watching():
                 for name in modules:
@@ -63,14 +67,11 @@ class _Ahead:
         elif kind == "keep":
             tables.keep_only(*details)
 
-    def _take_on(self, modules: list[str], surroundings: Surroundings, removed: set[str]) -> list[str]:
+    def _take_on(self, surroundings: Surroundings) -> None:
         """Take on the kernel's environment and folder, where a library may look for settings as it is imported."""
-        first = self._first_environment
-        surroundings.environment = {name: first[name] for name in first.keys() - removed} | surroundings.environment
         with contextlib.suppress(OSError):
             surroundings.apply()
         sys.path[:] = [entry for entry in surroundings.path if entry]
-        return modules
 
 
 if sys.platform != "win32":
@@ -115,11 +116,6 @@ def _serve_as_worker(ahead: _Ahead, handle: int, kernel: int, folder: str, lifel
         ending = None
         if kind != "job":
             ahead.do(kind, details)
-        # The only message that follows a job before its end is the one that withdraws it.
-        elif line.poll():
-            while channel.received:
-                os.close(channel.received.pop())
-            ending = 0, ""
         else:
             ending = _run(inspector, kernel, folder, journal, *details)
         channel.send(line, (inspector.variables_read(), ending))
