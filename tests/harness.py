@@ -192,7 +192,7 @@ class Kernel:
         return result
 
     def value(self, expression):
-        printed = self.silently(f"print('<value>', ascii({expression}), '</value>')").text
+        printed = self.silently(f"print('<value>', ascii(({expression})), '</value>')").text
         return ast.literal_eval(re.search(r"<value> (.*) </value>", printed, re.DOTALL)[1])
 
     def interrupt_on(self, word, after=0.0):

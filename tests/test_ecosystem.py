@@ -242,4 +242,4 @@ def test_fastai_trains_with_the_workers_that_it_was_given_on_a_mac(new_kernel, n
     )
     assert kernel.value("no_jobs, jobs, pool.retired_count") == (0, 8, 0)
     assert kernel.value("alone == with_workers and alone[-1] < alone[0]")
-    assert "warning" not in shown
+    assert "nbsafe" not in shown

@@ -244,3 +244,16 @@ def test_a_clone_beside_the_notebook_is_used_and_not_the_installed_copy(spawn, f
             (package / f"part_{number}.py").touch()
     spawn.run(f"sys.path[:] = ['', *sys.path, os.path.abspath('site-packages')]\nimport {package.name} as lib")
     assert spawn.value("load(lib.item)") == ["clone"] * 4
+
+
+def test_what_a_part_of_a_library_does_to_another_on_import_stays_for_later_jobs(spawn):
+    (home := spawn.folder / "site-packages/twice_patching").mkdir(parents=True)
+    (home / "__init__.py").touch()
+    (home / "core.py").write_text("import torch\ntorch.Tensor.twice_as_much = lambda self: 2 * int(self)")
+    spawn.run(f"""
+        sys.path.append({str(home.parent)!r})
+        def item(i):
+            __import__("twice_" + "patching.core"[:99])
+            return torch.tensor(i).twice_as_much()
+    """)
+    assert spawn.value("[load(item, 1) for _ in range(2)]") == [[0, 2, 4, 6]] * 2

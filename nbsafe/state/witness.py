@@ -112,8 +112,9 @@ class Witness:
         is_main = threading.current_thread() is threading.main_thread()
         if not is_main or not self._is_wanted() or not scope.is_watched(package):
             return []
-        # Libraries import their own parts on first use, hundreds of times, and those look after their own.
-        if package in self.snapshots:
+        # Libraries import their own parts on first use, hundreds of times, and those seldom change another library.
+        # In the kernel, such a change is then carried needlessly. A worker would undo it for good, so there all count.
+        if package in self.snapshots and (origins.notebook.is_kernel or scope.is_foundation(package)):
             return [self.snapshots[package]]
         return [] if package in sys.stdlib_module_names else list(self.snapshots.values())
 
