@@ -50,6 +50,8 @@ ITERATOR_ATTRIBUTES = (
     "_worker_result_queue",
     "_index_queues",
     "_task_info",
+    "_dataset",
+    "_collate_fn",
 )
 LOADER_ATTRIBUTES = ("_iterator", "_dataset_kind", "_IterableDataset_len_called")
 # The positions of a worker loop's arguments, the same in torch and torchdata.

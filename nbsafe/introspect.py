@@ -41,9 +41,13 @@ def is_scalar(obj: object) -> bool:
     return id(type(obj)) in SCALAR_IDS
 
 
+class Forgetting(weakref.finalize):  # type: ignore[type-arg]
+    """A finalizer of nbsafe's own, which only keeps a table true."""
+
+
 def forget_with(obj: object, table: dict[int, Any]) -> None:
     """Take an object's id out of a table when the object goes. A weak dict would hash it, and so run its code."""
-    weakref.finalize(obj, table.pop, id(obj), None).atexit = False
+    Forgetting(obj, table.pop, id(obj), None).atexit = False
 
 
 def once_for_each_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:

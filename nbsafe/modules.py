@@ -1,15 +1,15 @@
-"""Tell the user's own modules, which are edited and reloaded, from libraries.
+"""Tell the user's own modules, which workers get as copies, from libraries, which workers import.
 
-A library is whatever the user is not editing, and its folder's name does not tell: `pip install --target`,
-Debian, Nix and a cloned repository all lie outside `site-packages`. So a package is a library if an installer
-recorded it, if it has compiled parts, which cannot be imported twice, or if it is large and has not been edited
-since the kernel imported it. A wrong answer costs time and not data, since the state of both kinds is carried.
+A folder's name does not tell which is which: `pip install --target`, Debian, Nix and a cloned repository all lie
+outside `site-packages`. So a package is a library if an installer recorded it, if it has compiled parts, which cannot
+be copied, if a library's own import needs it, or if the user lists it in `NbSafe.import_modules`.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib.machinery
+import itertools
 import os
 import sys
 import sysconfig
@@ -17,14 +17,19 @@ import types
 from pathlib import Path
 
 from nbsafe.introspect import instance_dict, is_a
+from nbsafe.settings import settings
 
 SIDECAR_PACKAGE = "__nbsafe__"
 _NEVER_OWN = frozenset({"__main__", "__mp_main__", "nbsafe", "torch", "numpy", *sys.stdlib_module_names})
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
-_MOST_OWN_FILES, _MOST_FOLDERS = 50, 200
-# Large packages that the user turned out to be editing. A worker is given the kernel's set.
-edited: set[str] = set()
+_MOST_FOLDERS = 200
+# The packages that no installer put there, and that a library imports.
+needed_by_libraries: set[str] = set()
+
+
+def imported_by_workers() -> tuple[str, ...]:
+    return *settings.import_modules, *needed_by_libraries
 
 
 @functools.lru_cache(maxsize=16384)
@@ -46,18 +51,13 @@ def _recorded_in(folder: str) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _contents_of(folder: str) -> tuple[bool, bool]:
-    """Whether a package's folder is large, and whether it holds compiled modules."""
-    count = 0
-    for number, (_, inner, files) in enumerate(os.walk(folder)):
+def _has_compiled_parts(folder: str) -> bool:
+    for _, inner, files in itertools.islice(os.walk(folder), _MOST_FOLDERS):
         if any(name.endswith(_EXTENSIONS) for name in files):
-            return False, True
-        count += sum(name.endswith(".py") for name in files)
+            return True
         # A folder without code may hold a million images.
         inner[:] = [name for name in inner if name.isidentifier() and any(f.endswith(".py") for f in files)]
-        if number > _MOST_FOLDERS:
-            break
-    return count > _MOST_OWN_FILES, False
+    return False
 
 
 def loaded(name: str) -> types.ModuleType | None:
@@ -83,8 +83,8 @@ def stamp_of(path: str | os.PathLike[str]) -> tuple[int, int] | None:
 
 
 def is_editable(name: str) -> bool:
-    """Whether the imported module `name` is pure Python that no installer put there."""
-    return _editable_size(name, instance_dict(loaded(name)).get("__spec__"), file_of(loaded(name))) is not None
+    """Whether the imported module `name` is Python source that no installer put there."""
+    return _is_editable_file(name, instance_dict(loaded(name)).get("__spec__"), file_of(loaded(name)))
 
 
 def is_own(name: str) -> bool:
@@ -95,28 +95,23 @@ def is_own(name: str) -> bool:
 
 
 def is_own_file(name: str, spec: object, path: str) -> bool:
-    size = _editable_size(name, spec, path)
-    return size == "small" or (size == "large" and name.partition(".")[0] in edited)
+    is_listed = name.partition(".")[0] in imported_by_workers()
+    return not is_listed and _is_editable_file(name, spec, path) and not _is_beside_compiled_code(name, path)
 
 
-def _editable_size(name: str, spec: object, path: str) -> str | None:
+def _is_editable_file(name: str, spec: object, path: str) -> bool:
     if name.partition(".")[0] in _NEVER_OWN:
-        return None
+        return False
     if not path:  # It is a namespace package, or was made up at run time.
         folders = instance_dict(getattr(spec, "submodule_search_locations", None)).get("_path")
-        return "small" if folders and not any(map(is_installed_file, folders)) else None
-    return _size_of_package(name, path)
+        return bool(folders) and not any(map(is_installed_file, folders or ()))
+    return path.endswith(".py") and not is_installed_file(path)
 
 
 @functools.lru_cache(maxsize=16384)
-def _size_of_package(name: str, path: str) -> str | None:
-    if not path.endswith(".py") or not os.path.isabs(path) or is_installed_file(path):
-        return None
-    depth = name.count(".") + (os.path.basename(path) == "__init__.py")
-    if not 0 < depth < len(Path(path).parents):
-        return "small"
-    is_large, is_compiled = _contents_of(str(Path(path).parents[depth - 1]))
-    return None if is_compiled else "large" if is_large else "small"
+def _is_beside_compiled_code(name: str, path: str) -> bool:
+    depth, folders = name.count(".") + (os.path.basename(path) == "__init__.py"), Path(path).absolute().parents
+    return bool(path) and 0 < depth < len(folders) and _has_compiled_parts(str(folders[depth - 1]))
 
 
 def submodules_named(module_name: str, words: frozenset[str]) -> list[str]:

@@ -72,12 +72,16 @@ class ModuleText:
     stamp: tuple[int, int] | None
     text: bytes
 
+    @functools.cached_property
+    def tree(self) -> ast.Module:
+        return parse(self.text)
+
 
 notebook = Notebook()
 _texts: dict[str, ModuleText] = {}
 
 
-def parse(source: str) -> ast.Module:
+def parse(source: str | bytes) -> ast.Module:
     """Return the syntax tree of a cell; an empty one if the cell did not compile, and so did not run."""
     try:
         with warnings.catch_warnings():
@@ -136,18 +140,9 @@ def module_text(name: str) -> ModuleText | None:
 
 
 def editable_module_texts() -> dict[str, ModuleText]:
-    """Return the text of each imported module that no installer put there.
-
-    It also notes the large packages that have been reloaded, and so are the user's own after all.
-    """
-    found = {}
-    for name in _editable_names(tuple(sys.modules)):
-        earlier = _texts.get(name)
-        if str(name) not in notebook.sidecar_modules and (known := module_text(name)):
-            found[name] = known
-            if earlier is not None and earlier is not known:
-                modules.edited.add(name.partition(".")[0])
-    return found
+    """Return the text of each imported module that no installer put there."""
+    names = (name for name in _editable_names(tuple(sys.modules)) if str(name) not in notebook.sidecar_modules)
+    return {name: known for name in names if (known := module_text(name))}
 
 
 def is_users_code(obj: object) -> bool:
@@ -165,11 +160,13 @@ def place(filename: str, line: int) -> str:
     return ""
 
 
+def place_in_any_file(filename: str, line: int) -> str:
+    return place(filename, line) or ("" if filename.startswith("<") else f"{os.path.basename(filename)}, line {line}")
+
+
 def place_of(definition: object) -> str:
     if type(definition) is types.FunctionType:
-        code = definition.__code__
-        in_file = "" if code.co_filename.startswith("<") else os.path.basename(code.co_filename)
-        return place(code.co_filename, code.co_firstlineno) or (in_file and f"{in_file}, line {code.co_firstlineno}")
+        return place_in_any_file(definition.__code__.co_filename, definition.__code__.co_firstlineno)
     if not is_notebook_code(definition):
         return ""
     name = introspect.short_name(definition)

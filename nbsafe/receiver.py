@@ -27,6 +27,8 @@ class Receiver:
     inherited: list[Any] = field(default_factory=list)
     # The globals of each script whose functions a pool's tasks have brought.
     namespaces: dict[int, types.ModuleType] = field(default_factory=dict)
+    # The user's modules that were run here after all, for an object that cannot be copied.
+    modules_run: dict[str, types.ModuleType] = field(default_factory=dict)
     # Work that needs every global in place, such as compiling a numba function.
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     # Objects that only weak references lead to.

@@ -20,6 +20,8 @@ class Refusal(Exception):
         self.what, self.reason, self.fix, self.rule = what, reason, fix, rule
         # With these, a finding can give the fix as code. The command is a call of one of the object's methods.
         self.command, self.is_open_for_writing = "", False
+        # It is open for writing or has changes pending, so opening it again could lose or miss data.
+        self.holds_writes = False
 
 
 class Call:

@@ -16,6 +16,7 @@ class Settings:
     stall_seconds: float = 30.0
     fork_warm_workers: bool = True
     seed_batches: bool = False
+    import_modules: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
 
 

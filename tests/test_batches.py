@@ -11,7 +11,7 @@ NOISY = """
     import random
     class Noisy(Dataset):
         def __init__(self):
-            self.own = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0), random.Random(0)]
+            self.own = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0), random.Random(1)]
             self.torchs = torch.Generator().manual_seed(0)
         def __len__(self): return 6
         def __getitem__(self, i):
@@ -24,9 +24,10 @@ NOISY = """
 """
 
 
-def test_no_draw_repeats_and_a_seeded_run_does(nb):
+def test_only_a_workers_first_sample_repeats_and_a_seeded_run_does(nb):
     assert nb.run(NOISY, "first = run(num_workers=2)") == ""
-    assert nb.value("len({number for batch, _ in first for number in batch})") == 2 * 6 * 8
+    # Five generator objects give the same first numbers in two workers and two epochs.
+    assert nb.value("len({number for batch, _ in first for number in batch})") == 2 * 6 * 8 - 5 * 3
     assert nb.value("first == run(num_workers=2) != run(1, num_workers=2)")
 
 
@@ -41,8 +42,15 @@ def test_generators_are_left_to_whoever_asks_for_that(nb):
 
 
 def test_each_of_many_datasets_gets_a_seed(nb):
-    nb.run(NOISY, "many = torch.utils.data.ConcatDataset([Noisy() for _ in range(150)])")
-    assert nb.value("len({float(row[0]) for row in load(many, 1)})") == 900
+    nb.run("""
+        class Part(Dataset):
+            def __init__(self, seed): self.rng = np.random.default_rng(seed)
+            def __len__(self): return 2
+            def __getitem__(self, i): return self.rng.random()
+        many = torch.utils.data.ConcatDataset(map(Part, range(150)))
+        first, second = (load(many, 1, sampler=[*range(300)] * 3) for epoch in range(2))
+    """)
+    assert nb.value("len(set(first)), len(set(first[600:]) & set(second))") == (900, 0)
 
 
 @pytest.mark.parametrize("batch_size", [2, None])
@@ -55,7 +63,7 @@ def test_seed_batches_gives_one_run_at_any_worker_count(nb, batch_size):
 
 HIDDEN = """
     import functools
-    made, spawning = nbsafe.per_worker(np.random.default_rng, 0), np.random.default_rng(0)
+    made, spawning = nbsafe.per_worker(np.random.default_rng, 1), np.random.default_rng(2)
     @functools.cache
     def cached(): return np.random.default_rng(0)
     cached()
@@ -69,7 +77,7 @@ HIDDEN = """
 def test_generators_that_a_walk_does_not_meet(nb, module):
     helper = module(nb, "import random\nrng = random.Random(0)\ndef noise(): return rng.random()", installed=False)
     nb.run(HIDDEN.format(module=helper.stem))
-    assert nb.value("len({number for epoch in range(2) for row in load(draw) for number in row})") == 2 * 4 * 4
+    assert nb.value("len({number for epoch in range(2) for row in load(draw) for number in row})") == 4 * (1 + 4)
 
 
 def test_seed_batches_reaches_a_generator_that_is_made_on_first_use(spawn):
@@ -219,3 +227,36 @@ def test_compare_leaves_no_new_attribute_and_no_painted_image(spawn, held, edit,
         result = nbsafe.compare(DataLoader(dataset := Changing(), num_workers=1))
     """)
     assert spawn.value(check)
+
+
+PAIRED = """
+    import functools
+    class Part(Dataset):
+        def __init__(self, start, stop):
+            self.span, self.splitter = slice(start, stop), np.random.RandomState(42)
+            self.for_image, self.for_mask, self.only_read = (np.random.default_rng(seed) for seed in (0, 0, 1))
+        @functools.cached_property
+        def rows(self): return self.splitter.permutation(20)[self.span].tolist()
+        def __len__(self): return self.span.stop - self.span.start
+        def __getitem__(self, i):
+            return self.rows[i], self.for_image.random(), self.for_mask.random(), self.only_read.bit_generator.state["state"]["state"]
+"""
+
+
+@pytest.mark.parametrize("seed_batches", [False, True])
+def test_pairs_stay_equal_and_a_split_that_is_drawn_on_first_use_is_one_split(nb, seed_batches):
+    nb.run(PAIRED, f"%config NbSafe.seed_batches = {seed_batches}", "train, val = Part(0, 15), Part(15, 20)")
+    rows, images, masks, states = zip(*nb.value("load(train) + load(val)"), strict=True)
+    assert sorted(rows) == list(range(20))
+    assert images == masks and len(set(images[:15])) >= 14
+    assert set(states) == {nb.value("train.only_read.bit_generator.state['state']['state']")}
+
+
+def test_a_generators_own_seed_decides_and_its_holder_counts_the_epochs(nb):
+    nb.run(PAIRED, """
+        from torch.utils.data import Subset
+        def epoch(part): return [row[1] for rows in load(Subset(Subset(part, range(8)), range(8)), batch_size=4) for row in rows]
+        one, other = Part(0, 8), Part(0, 8)
+        first, second, again = epoch(one), epoch(one), epoch(other)
+    """)  # fmt: skip
+    assert nb.value("first == again, len({*first, *second})") == (True, 13)

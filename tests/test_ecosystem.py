@@ -1,5 +1,9 @@
 """Real libraries, each against its result with no workers. None of them may cost a worker its place."""
 
+import importlib.util
+import shutil
+from pathlib import Path
+
 import pytest
 from harness import Kernel
 
@@ -202,6 +206,27 @@ def test_joblib_goes_on_working_with_todays_globals(kernel, folder):
     kernel.run("import joblib; SCALE = 2", "%%worker_safe\ndef scaled(x): return x * SCALE", "SCALE = 10")
     assert kernel.value("joblib.Parallel(2)(joblib.delayed(scaled)(x) for x in (1, 2))") == [10, 20]
     kernel.run("joblib.externals.loky.get_reusable_executor().shutdown()")
+
+
+BESIDE = {
+    "einops": "def item(i): return einops.rearrange(torch.arange(6) + i, '(a b) -> b a', a=2)",
+    "toolz": "def item(i): return toolz.pipe(range(i), toolz.curry(map, abs), list)",
+    "yaml": "def item(i): return yaml.safe_load(f'a: [{i}, x]'), yaml.dump(i)",
+    "yacs.config": "(cfg := yacs.config.CfgNode({'A': {'B': 3}})).freeze()\ndef item(i): return cfg.clone().dump(), cfg.is_frozen()",
+    "jinja2": "page = jinja2.Template('{% for x in r %}{{x|upper}}{{y|default(1)}}{% endfor %}')\ndef item(i): return page.render(r=['a', i])",
+    "lark": """parser = lark.Lark('start: /a/+', parser="lalr")\ndef item(i): return parser.parse('a' * (i + 1)).pretty()""",
+}
+
+
+def test_real_packages_beside_the_notebook_go_by_value(new_kernel, folder):
+    for name in BESIDE:
+        home = Path(importlib.util.find_spec(name.partition(".")[0]).origin).parent
+        shutil.copytree(home, folder / home.name, ignore=shutil.ignore_patterns("*.so", "*.pyd", "cyaml.py"))
+    kernel = new_kernel().prepare()
+    kernel.run("sys.path.insert(0, os.getcwd())")
+    for name, cell in BESIDE.items():
+        shown = kernel.run(f"import {name}", cell, f"assert nbsafe.modules.is_own({name!r})", "rows = agree(item)")
+        assert "warning" not in shown and "workers import" not in shown, name
 
 
 FASTAI = {

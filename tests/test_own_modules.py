@@ -1,4 +1,4 @@
-"""A worker imports the user's modules as stock spawn would, unless that could destroy something."""
+"""A worker gets a copy of the user's modules, and runs one only for an object that cannot be copied."""
 
 import itertools
 import textwrap
@@ -100,13 +100,6 @@ def test_a_package_around_a_part_that_writes(spawn, project):
     assert runs(spawn) == 1
 
 
-def test_a_write_that_only_the_kernels_import_shows(spawn, project, module):
-    library = module(spawn, f"def start():\n    {HARM}", installed=True).stem
-    name = project({"N.py": f"import {library}\n{library}.start()\ndef item(i): return i"})
-    spawn.run(f"import {name} as lib", "agree(lib.item)")
-    assert runs(spawn) == 1
-
-
 def test_a_branch_that_the_kernel_did_not_take(spawn, project):
     text = "import os, shutil\nif os.path.exists('run'): shutil.rmtree('run')\ndef item(i): return i"
     spawn.run(f"import {project({'N.py': text})} as lib", "os.mkdir('run')", "agree(lib.item)")
@@ -132,25 +125,6 @@ def test_a_module_that_only_patched_a_library_is_not_imported(spawn, project, to
         assert "imported" not in spawn.run("assert load(lambda i: torch.tensor(i).stepped()) == [2, 3, 4, 5]")
     finally:
         spawn.run("del torch.Tensor.stepped")
-
-
-def test_an_import_by_a_computed_name_is_refused(spawn, project):
-    name = project({"N.py": "<harm>\n"})
-    spawn.run(f"import {name}\ndel {name}")
-    assert f"{name}.py, line 1" in spawn.fails(f"load(lambda i: __import__({name[::-1]!r}[::-1]).__name__)")
-    assert runs(spawn) == 1
-
-
-def test_a_large_package_that_imports_such_a_module_is_not_imported_ahead(spawn, project):
-    parts = {f"N/part{number}.py": "" for number in range(60)}
-    name = project(
-        parts
-        | {"N/__init__.py": "from <N>_config import SIZE\ndef item(i): return SIZE", "N_config.py": "<harm>\nSIZE = 3"}
-    )
-    spawn.run(f"import {name} as lib", "from nbsafe.state.own_modules import is_safe_to_import")
-    assert spawn.value("[is_safe_to_import(lib.__name__), is_safe_to_import('json')]") == [False, True]
-    assert spawn.value("agree(lib.item)") == [3] * 4
-    assert runs(spawn) == 1
 
 
 def test_a_pool_does_not_run_it_either(spawn, project):
@@ -204,3 +178,103 @@ def test_a_harmful_module_that_takes_anothers_place_in_the_count(spawn, module):
         rows = load(logs.item)
     """)
     assert spawn.value("(rows, open('log').read())") == ([0, 1, 2, 3], "x")
+
+
+@pytest.fixture
+def counted(spawn, module):
+    """A statement that counts the runs of a top level, and that no reading of its text could find out."""
+    library = module(spawn, f"def begin():\n    {HARM}", installed=True).stem
+    return f"import {library}\n{library}.begin()\n"
+
+
+def test_no_size_and_no_wording_lets_a_top_level_run_again(spawn, project, counted):
+    parts = {f"N/part{number}.py": "" for number in range(60)}
+    spawn.run(f"import {project(parts | {'N/__init__.py': counted + 'def item(i): return 3'})} as lib")
+    assert spawn.run("for epoch in range(2): agree(lib.item)") == ""
+    assert runs(spawn) == 1
+
+
+def test_a_module_that_code_names_only_as_it_runs(spawn, project, counted):
+    name = project({"N.py": counted + "class Record: size = 5"})
+    spawn.run(f"import pickle, {name}\nstored = pickle.dumps({name}.Record())\ndel {name}")
+    assert spawn.value(f"load(lambda i: __import__({name[::-1]!r}[::-1]).Record.size)") == [5] * 4
+    assert spawn.value("load(lambda i: pickle.loads(stored).size)") == [5] * 4
+    spawn.run("unpack = pickle.loads\ndel pickle")
+    assert "import_modules" in spawn.fails("load(lambda i: unpack(stored).size)")
+    assert runs(spawn) == 1
+
+
+NATIVE = """
+    import zlib
+    print("top level")
+    STATE = {"packer": zlib.compressobj(), "scale": 1}
+    class Rows:
+        packer, offset = zlib.compressobj(), 0
+        def __call__(self, i): return len(STATE["packer"].copy().flush() + self.packer.copy().flush()) * STATE["scale"] + self.offset
+    PACKER = zlib.compressobj()
+    def size(i): return len(PACKER.copy().flush())
+"""
+
+
+def test_only_what_cannot_be_copied_comes_from_a_new_run(spawn, project):
+    spawn.run(f"import {project({'N.py': NATIVE})} as lib", "lib.STATE['scale'], lib.Rows.offset = 10, 3")
+    shown = spawn.run("for epoch in range(2): assert agree(lib.Rows()) == [163] * 4")
+    assert shown.count("each worker runs the top level") == len(shown.splitlines()) == 1
+
+
+def test_an_object_that_the_notebook_replaced_is_not_made_again(spawn, project):
+    spawn.run(f"import zlib, {project({'N.py': NATIVE})} as lib", "lib.PACKER = zlib.compressobj(0)")
+    assert "PACKER" in spawn.fails("load(lib.size)")
+
+
+def test_a_listed_module_is_imported_and_the_cell_says_so(spawn, project, counted):
+    name = project({"N.py": counted + "SIZE = 1\ndef item(i): return SIZE"})
+    spawn.run(f"import {name} as lib", "agree(lib.item); lib.SIZE = 2", f"%config NbSafe.import_modules = ['{name}']")
+    shown = spawn.run("for epoch in range(2): assert load(lib.item, 1) == [2] * 4")
+    assert shown.count(f"workers import {name}") == 1
+    assert runs(spawn) > 1
+
+
+def test_a_module_that_a_library_imports_is_a_library(spawn, project, module):
+    name = project({"N.py": "class Base: size = 4"})
+    module(
+        spawn, f"import {name}\nclass Rows({name}.Base):\n    def __call__(self, i): return self.size", installed=True
+    )
+    try:
+        assert "a library needs it" in spawn.run("assert agree(lib.Rows()) == [4] * 4")
+    finally:
+        spawn.run("nbsafe.modules.needed_by_libraries.clear()", "%nbsafe stop")
+
+
+def test_a_call_into_compiled_code_at_the_top_level_is_told(spawn, project):
+    pytest.importorskip("h5py")
+    name = project(
+        {"N.py": "import h5py\nh5py._errors.unsilence_errors()\nh5py._errors.silence_errors()\ndef item(i): return i"}
+    )
+    shown = spawn.run(f"import {name} as lib", "rows = load(lib.item)")
+    assert f"{name}.py, line 2" in shown and f"NbSafe.import_modules = ['{name}']" in shown
+
+
+def test_unusual_modules(spawn, project):
+    text = """
+        import sys, types
+        from dataclasses import MISSING
+        class Proxy:
+            __name__ = property(lambda self: "inner")
+            __class__ = property(lambda self: int)
+        class Module(types.ModuleType):
+            def __call__(self): return 7
+        sys.modules[__name__].__class__ = Module
+        def __getattr__(name): return name.upper() if name == "lazy" else object.__getattribute__(0, name)
+        def item(i, default=MISSING):
+            import dataclasses
+            return Proxy().__name__, isinstance(Proxy(), int), default is dataclasses.MISSING
+    """
+    spawn.run(f"import {project({'N.py': text})} as lib")
+    assert spawn.value("agree(lambda i: (*lib.item(i), lib(), lib.lazy))[0]") == ("inner", True, True, 7, "LAZY")
+
+
+def test_a_hash_and_a_sets_order_in_a_module_are_told(spawn, project):
+    name = project({"N.py": "WORDS = ['a', 'b', 'c']\ndef item(i): return hash('a'), list(set(WORDS)).index('a')"})
+    shown = spawn.run(f"import {name} as lib", "rows = load(lib.item)")
+    assert "hash()" in shown and "set(WORDS)" in shown and shown.count(f"{name}.py, line 2") == 2

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import sys
 import types
 
 from nbsafe import introspect, origins
-from nbsafe.checks import fixes, syntax
+from nbsafe.checks import fixes
 from nbsafe.findings import Finding
 from nbsafe.graph import edges
-from nbsafe.graph.walk import Node, Reach
+from nbsafe.graph.walk import Node
 from nbsafe.reductions import PER_WORKER, Refusal
 from nbsafe.transport import obstacles
 
@@ -33,7 +32,11 @@ def refused(node: Node, refusal: Refusal) -> Finding:
             refusal.rule,
         )
     fix = refusal.fix
-    if PER_WORKER in fix:
+    cache = next((link.parent for link in node.lineage() if link.step == "result"), None)
+    if cache and PER_WORKER in fix:
+        it = fixes.expression_of(cache) or str(cache.label)
+        fix = f"If it is safe for each worker to call the function again, run `{it}.cache_clear()` before the loop."
+    elif PER_WORKER in fix:
         fix = fix.replace(PER_WORKER, fixes.per_worker(whole))
         if introspect.class_attribute(type(whole.obj), "close") is not introspect.MISSING:
             fix = f"Call .close() on the old one, since some can be open only once. {fix}"
@@ -68,26 +71,6 @@ def recognisable(node: Node) -> Node:
             break
         found, is_private = link.parent, False
     return found
-
-
-def is_opened_on_first_use(node: Node, reach: Reach) -> bool:
-    """Whether workers' code has `if self.x is None: self.x = ...` for it, so that they can be sent None."""
-    if node.step not in ("attribute", "member", "global"):
-        return False
-    trees = (syntax.tree_of(f) for f in reach.live_functions if node.label in introspect.code_names(f.__code__).words)
-    for branch in (part for tree in filter(None, trees) for part in ast.walk(tree) if isinstance(part, ast.If)):
-        match (
-            branch.test.values[0]
-            if isinstance(branch.test, ast.BoolOp) and isinstance(branch.test.op, ast.Or)
-            else branch.test
-        ):
-            case ast.Compare(tested, [ast.Is() | ast.Eq()], [ast.Constant(None)]) | ast.UnaryOp(ast.Not(), tested):
-                stored = [
-                    p for line in branch.body for p in ast.walk(line) if isinstance(getattr(p, "ctx", None), ast.Store)
-                ]
-                if syntax.word_of(tested) == node.label and node.label in map(syntax.word_of, stored):
-                    return True
-    return False
 
 
 def place_of(node: Node) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 
 from nbsafe import compat, introspect, origins
 from nbsafe.checks import fixes
-from nbsafe.checks.refusals import is_opened_on_first_use, place_of, recognisable, refused
+from nbsafe.checks.first_use import is_opened_on_first_use
+from nbsafe.checks.refusals import place_of, recognisable, refused
 from nbsafe.findings import BadArgument, Finding
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import instance_dict, is_a
@@ -91,10 +92,10 @@ class Subject:
 
     def made_again(self, node: Node) -> object | None:
         """Return the object of which this is a part, if the dataset opens that on first use and a look at a sample has
-        done so. A file that this would empty does not count.
+        done so. A handle that may have emptied its file, or has changes pending, does not count.
         """
         refusal = obstacles.foreseen(node.obj)
-        if refusal and obstacles.would_be_emptied(refusal, self.reach.live_words):
+        if refusal and not obstacles.may_be_opened_again(node.obj, refusal):
             return None
         return whole.obj if is_opened_on_first_use(whole := recognisable(node), self.reach) else None
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from nbsafe import introspect
 from nbsafe.introspect import SCALAR_IDS, class_attribute, instance_dict, is_a
 
-Step = Literal["root", "attribute", "item", "key", "class", "member", "global", "closure", "part"]
+Step = Literal["root", "attribute", "item", "key", "class", "member", "global", "closure", "part", "result"]
 Edge = tuple[Step, Any, Any]
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)

@@ -13,7 +13,7 @@ import sys
 import types
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafe import introspect, origins
 from nbsafe.graph import edges, kinds, memory, walk
@@ -21,8 +21,20 @@ from nbsafe.graph.walk import Node, Reach
 from nbsafe.introspect import is_a
 from nbsafe.origins import notebook
 
-_MOST_BYTES_EXACT, _MOST_BYTES_SUMMED, _WORDS_SAMPLED = 4 << 20, 64 << 20, 16_384
-_MOST_ITEMS_EXACT, _ITEMS_SAMPLED, _MOST_IN_ORDER = 20_000, 256, 100_000
+
+class _Limits(NamedTuple):
+    """How closely to look."""
+
+    exact_bytes: int
+    summed_bytes: int
+    words_sampled: int
+    exact_items: int
+    # In a list of up to so many items, any that is replaced or moved changes the mark.
+    in_order: int
+
+
+_USUAL, _BRIEF = _Limits(4 << 20, 64 << 20, 16_384, 20_000, 100_000), _Limits(1 << 16, 0, 512, 1000, 0)
+_ITEMS_SAMPLED = 256
 _ROW = 4099  # a prime, so that rows of usual sizes which trade places change the column sums
 # This version of marshal writes no references, so equal data gives equal bytes.
 _WITHOUT_REFERENCES = 2
@@ -30,16 +42,21 @@ _WITHOUT_REFERENCES = 2
 
 def of_value(value: object, reach: Reach) -> int:
     """Return one number for a value and for what a walk from it reached."""
-    return hash((summary(value), *(mark for node in reach.nodes for _, mark in _marks(node, sys.maxsize))))
+    return hash(
+        (
+            summary(value),
+            *(mark for node in reach.nodes for _, mark in _marks(node, _USUAL._replace(in_order=sys.maxsize))),
+        )
+    )
 
 
-def by_path(reach: Reach) -> dict[str, int]:
-    """Return a checksum for each path that workers use."""
+def by_path(reach: Reach, *, is_brief: bool = False) -> dict[str, int]:
+    """Return a checksum for each path that workers use. A brief look reads only a sample of any array or list."""
     found = {f"global {name}": summary(notebook.namespace.get(name)) for name in reach.live_globals}
     for node in reach.nodes:
         if not node.is_dormant and not any(map(_is_library_business, node.lineage())):
             path = node.path
-            for ending, mark in _marks(node, _MOST_IN_ORDER):
+            for ending, mark in _marks(node, _BRIEF if is_brief else _USUAL):
                 found[path + ending] = hash((found.get(path + ending), mark))
     for label, value in reach.module_globals.items():
         found.setdefault(f"global {label}", summary(value))
@@ -61,22 +78,19 @@ def summary(value: Any) -> int:
 
 def _is_library_business(link: Node) -> bool:
     if link.step != "attribute" or link.parent is None:
-        return False
+        return link.step == "result"
     return kinds.is_private_cache(link.parent.obj, link.label) or kinds.is_a_value(link.parent.obj)
 
 
-def _marks(node: Node, most_in_order: int) -> Iterator[tuple[str, int]]:
-    """Yield the marks of one object, each with what to add to its path.
-
-    In a list of up to `most_in_order` items, any that is replaced or moved changes the mark.
-    """
+def _marks(node: Node, limits: _Limits) -> Iterator[tuple[str, int]]:
+    """Yield the marks of one object, each with what to add to its path."""
     obj = node.obj
     if is_a(obj, types.ModuleType) or kinds.belongs_to_multiprocessing(type(obj)) or kinds.is_a_value(obj):
         return
     if is_a(obj, type):
         if origins.is_users_code(obj):
             yield from ((f".{name}", summary(member)) for name, member in introspect.members(obj).items())
-    elif (checksum := _of_memory(obj)) is not None:
+    elif (checksum := _of_memory(obj, limits)) is not None:
         yield "", checksum
     elif (node.is_opaque and not edges.is_object_array(obj)) or introspect.package_name(obj) == "pyarrow":
         yield "", id(obj)
@@ -84,19 +98,19 @@ def _marks(node: Node, most_in_order: int) -> Iterator[tuple[str, int]]:
         if type(obj) is types.FunctionType:
             yield "", hash(tuple(summary(value) for _, value in introspect.closure(obj)))
         elif edges.contents(obj, 1)[1]:
-            yield "", _of_contents(obj, most_in_order)
+            yield "", _of_contents(obj, limits)
         for step, label, value in edges.attributes(obj):
             if not kinds.is_private_cache(obj, label):
                 yield walk.step_text(step, label), summary(value)
 
 
-def _of_contents(obj: Any, most_in_order: int) -> int:
+def _of_contents(obj: Any, limits: _Limits) -> int:
     """Mark the items of a container that has some."""
     held, size = edges.contents(obj, None)
     order: tuple[int, ...] = ()
-    if size > _MOST_ITEMS_EXACT:
+    if size > limits.exact_items:
         held = edges.contents(obj, _ITEMS_SAMPLED)[0]
-        if is_a(obj, list) and size <= most_in_order:
+        if is_a(obj, list) and size <= limits.in_order:
             order = tuple(map(object.__hash__, list.__iter__(obj)))  # As `id`, but no audit hook is called.
     elif _begins_with_plain_data(obj):
         with contextlib.suppress(ValueError):
@@ -114,7 +128,7 @@ def _begins_with_plain_data(container: Any) -> bool:
     return edges.is_plain(first, edges.is_flat, depth=2)
 
 
-def _of_memory(obj: Any) -> int | None:
+def _of_memory(obj: Any, limits: _Limits) -> int | None:
     """Mark an array or tensor. Memory that is shared or mapped from a file is never stale, and is not read."""
     np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if type(obj) is bytearray:
@@ -126,7 +140,7 @@ def _of_memory(obj: Any) -> int | None:
         if kinds.views_a_mapping(obj):
             return id(obj)
         _, low, high = memory.span_of(array)
-        return hash((array.shape, array.strides, array.dtype.str, _of_bytes(low, high - low)))
+        return hash((array.shape, array.strides, array.dtype.str, _of_bytes(low, high - low, limits)))
     if torch is None or not is_a(obj, torch.Tensor):
         return None
     with torch._C.DisableTorchFunction():
@@ -134,19 +148,21 @@ def _of_memory(obj: Any) -> int | None:
             return id(obj)
         storage = obj.untyped_storage()
         size = 0 if storage.is_shared() or memory.may_be_mapped(storage) else storage.nbytes()
-        return hash((obj.shape, obj.stride(), obj.storage_offset(), obj.dtype, _of_bytes(storage.data_ptr(), size)))
+        return hash(
+            (obj.shape, obj.stride(), obj.storage_offset(), obj.dtype, _of_bytes(storage.data_ptr(), size, limits))
+        )
 
 
-def _of_bytes(address: int, size: int) -> int:
+def _of_bytes(address: int, size: int, limits: _Limits) -> int:
     content = memoryview((ctypes.c_char * size).from_address(address))
-    if size <= _MOST_BYTES_EXACT:
+    if size <= limits.exact_bytes:
         return zlib.crc32(content)
     import numpy as np
 
     words = np.frombuffer(content, np.uint64, size // 8 // _ROW * _ROW)
-    if size > _MOST_BYTES_SUMMED:
+    if size > limits.summed_bytes:
         # An odd step does not keep to one column.
-        digest = words[:: len(words) // _WORDS_SAMPLED | 1]
+        digest = words[:: len(words) // limits.words_sampled | 1]
     else:
         # Sums run at the speed of memory, several times that of a CRC.
         digest = words.reshape(-1, _ROW).sum(axis=0)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import random
 import sys
 import types
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,8 +17,8 @@ from nbsafe.introspect import instance_dict, is_a
 
 # numpy's older generator takes no larger seed, and OpenCV's only half of it.
 _SEEDS = 1 << 32
-# While a loader's worker runs, this seeds the generators in an object that `per_worker` has just made at some place.
-seed_inside: Callable[[object, str], None] | None = None
+# While a loader's worker runs, this is told of each object that `per_worker` makes, and of its place.
+watch_inside: Callable[[object, str], None] | None = None
 
 
 def in_reach(reach: Reach) -> dict[str, Any]:
@@ -72,16 +72,30 @@ def shared() -> dict[str, Any]:
 
 
 def seed(generators: dict[str, Any], number: int) -> None:
-    """Seed each generator in place, so that all who hold it see that. Its path makes its seed its own."""
+    """Seed each generator in place. Its path makes its seed its own."""
     for path, generator in generators.items():
-        own = number ^ zlib.crc32(path.encode(errors="replace")) * (_SEEDS + 1)
-        if hasattr(generator, "manual_seed"):
-            generator.manual_seed(own % _SEEDS**2)
-        elif hasattr(generator, "bit_generator") and not hasattr(generator, "seed"):
-            # From numpy 2 on this includes the seed sequence, from which `spawn` makes further generators.
-            generator.bit_generator.__setstate__(type(generator.bit_generator)(own).__getstate__())
-        else:
-            generator.seed(own % _SEEDS)
+        seed_one(generator, mixed(number, path))
+    seed_opencv(number)
+
+
+def mixed(*parts: object) -> int:
+    """Return a seed that follows from these numbers and strings, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest())
+
+
+def seed_one(generator: Any, number: int) -> None:
+    """Seed a generator in place, so that all who hold it see that."""
+    if hasattr(generator, "manual_seed"):
+        generator.manual_seed(number)
+    elif hasattr(generator, "bit_generator") and not hasattr(generator, "seed"):
+        # From numpy 2 on this includes the seed sequence, from which `spawn` makes further generators.
+        generator.bit_generator.__setstate__(type(generator.bit_generator)(number).__getstate__())
+    else:
+        generator.seed(number % _SEEDS)
+
+
+def seed_opencv(number: int) -> None:
+    """Seed OpenCV's generator, whose state cannot be read."""
     if set_opencvs := instance_dict(sys.modules.get("cv2")).get("setRNGSeed"):
         set_opencvs(number % (_SEEDS // 2))
 

@@ -115,7 +115,9 @@ def generator_state(generator: Any) -> int:
         return zlib.crc32(generator.get_state().numpy())
     is_legacy = "numpy.random.mtrand.RandomState" in names
     state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
-    numbers = [*state.pop("state").values(), *state.values()]
+    # `spawn` draws nothing, and only counts.
+    spawned = 0 if is_legacy else getattr(generator.bit_generator._seed_seq, "n_children_spawned", 0)
+    numbers: list[Any] = [*state.pop("state").values(), *state.values(), spawned]
     return hash(
         tuple(zlib.crc32(each) if hasattr(each, "tobytes") else each for each in numbers if type(each) is not str)
     )

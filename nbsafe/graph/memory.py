@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.introspect import instance_dict, is_a
@@ -69,6 +70,12 @@ def may_be_mapped(storage: Any) -> bool:
 def is_dense(tensor: Any) -> bool:
     """Whether a tensor is one storage in main memory, with a shape and strides."""
     return bool(tensor.is_cpu and tensor.layout is sys.modules["torch"].strided and not tensor.is_nested)
+
+
+def shared_tensors(objects: Iterable[object]) -> list[Any]:
+    """Return the tensors among these that lie in shared memory, as a large batch from workers does."""
+    tensors: list[Any] = [obj for obj in objects if is_a(obj, sys.modules["torch"].Tensor)]
+    return [tensor for tensor in tensors if is_dense(tensor) and tensor.untyped_storage().is_shared()]
 
 
 def arenas() -> list[Any]:

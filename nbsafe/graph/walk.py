@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe import introspect, origins
-from nbsafe.graph import kinds
+from nbsafe.findings import shortened
+from nbsafe.graph import caches, kinds
 from nbsafe.graph.edges import Step, attributes, contents, is_flat, is_object_array
 from nbsafe.introspect import class_attribute, class_dict, code_names, instance_dict, is_a
 
@@ -81,7 +82,13 @@ def step_text(step: Step, label: Any) -> str:
     if step == "item":
         text = repr(label) if introspect.is_scalar(label) else f"<{introspect.short_name(label)}>"
         return f"[{text}]" if len(text) < _LONGEST_KEY else f"[{text[: _LONGEST_KEY - 4]}...]"
-    return {"root": str(label), "attribute": f".{label}", "member": f".{label}", "key": ".keys()"}.get(step, "")
+    return {
+        "root": str(label),
+        "result": str(label),
+        "attribute": f".{label}",
+        "member": f".{label}",
+        "key": ".keys()",
+    }.get(step, "")
 
 
 def _joined(reversed_parts: list[str]) -> str:
@@ -198,6 +205,10 @@ class _Walker:
             return
         if is_a(obj, weakref.ref):
             self._add(Node(weakref.ref.__call__(obj), node, "part", None))
+        if caches.is_cache(obj) and origins.is_users_code(instance_dict(obj).get("__wrapped__")):
+            for entry in itertools.islice(caches.entries_of(obj), None if self._exhaustive else SAMPLE):
+                if not is_flat(entry.result):
+                    self._add(Node(entry.result, node, "result", shortened(str(entry), _LONGEST_KEY)))
         for step, label, child in itertools.chain(
             contents(obj, None if self._exhaustive else SAMPLE)[0], attributes(obj)
         ):

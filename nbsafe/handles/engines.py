@@ -10,7 +10,7 @@ from typing import Any
 
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
-from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with
+from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, unsaved
 from nbsafe.origins import notebook
 
 _SETTINGS = "select name, value from duckdb_settings() where value is not null"
@@ -40,14 +40,14 @@ def _plan_duckdb(connection: Any) -> Reopening:
     unseen = f"where not internal and (temporary or {not path})"
     held = query(f"select 1 from duckdb_tables() {unseen} union all select 1 from duckdb_views() {unseen}")
     if held or len(databases) > 1:
-        raise refuse(
+        raise unsaved(
             what,
             "It has tables, views or attached databases that only this connection sees.",
             "Write a function that connects and makes them, and pass that to nbsafe.per_worker. Or keep them in "
             "a file.",
         )
     if path and not is_read_only:
-        raise refuse(
+        raise unsaved(
             what,
             "It is open for writing, and duckdb then lets no other process open the file.",
             "Close it, and connect with read_only=True.",

@@ -18,7 +18,7 @@ from typing import Any
 from nbsafe import receiver
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
-from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse
+from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, unsaved
 from nbsafe.introspect import words_of
 
 _READ_ONLY = "Reopened read-only in each worker."
@@ -118,7 +118,7 @@ def _plan_transaction(transaction: Any) -> Reopening:
     what, _ = _source(environment, "transaction on")
     latest = environment.info()["last_txnid"]
     if transaction.id() > latest:
-        raise refuse(
+        raise unsaved(
             what,
             "It is a write transaction, whose changes workers would not see.",
             "Call .commit() on it, and read through env.begin().",

@@ -18,6 +18,8 @@ class Reopening:
     # None where the object pickles as it is, once the file inside it has been reopened.
     reduce: Callable[[], Reduction] | None
     outcome: str = "Reopened in each worker."
+    # What the new handle will lack, if the old one shows that it has it.
+    loss: str = ""
 
 
 Reopener = Callable[[Any], Reopening | None]
@@ -33,13 +35,20 @@ def refuse(what: str, reason: str, fix: str, command: str = "") -> Refusal:
     return refusal
 
 
+def unsaved(what: str, reason: str, fix: str, command: str = "") -> Refusal:
+    """Refuse a handle that holds changes which its file does not."""
+    refusal = refuse(what, reason, fix, command)
+    refusal.holds_writes = True
+    return refusal
+
+
 def writable(what: str, how_to_read: str) -> Refusal:
     refusal = refuse(
         what,
         "It is open for writing, and a second writer in each worker could damage the file.",
         f"Close it, and if the dataset reads from it, open it with {how_to_read}. Write from the training loop.",
     )
-    refusal.is_open_for_writing = True
+    refusal.is_open_for_writing = refusal.holds_writes = True
     return refusal
 
 

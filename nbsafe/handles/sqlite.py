@@ -12,7 +12,7 @@ from typing import Any
 
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
-from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse
+from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, unsaved
 from nbsafe.introspect import instance_dict, words_of
 
 # The settings of a connection that bear on what a query returns, or on how soon. Reading others may run them.
@@ -62,9 +62,9 @@ def _plan_connection(connection: Any) -> Reopening:
     always_open = getattr(connection, "autocommit", None) is False and not _may_have_written(connection, files["main"])
     if connection.in_transaction and not always_open and files["main"]:
         reason = "It has changes that are not committed, which workers would not see."
-        raise refuse(what, reason, "Call .commit() on it.", "commit()")
+        raise unsaved(what, reason, "Call .commit() on it.", "commit()")
     if temporary:
-        raise refuse(what, "It has temporary tables, which only this connection sees.", "Make them ordinary tables.")
+        raise unsaved(what, "It has temporary tables, which only this connection sees.", "Make them ordinary tables.")
     sources = {name: descriptors.locate_named(path, what)[0] for name, path in files.items() if path}
     slot = _detect_types_slot()
     detect_types = 0 if slot is None else words_of(connection)[slot] & 3
@@ -82,7 +82,22 @@ def _plan_connection(connection: Any) -> Reopening:
         made = type(connection), list(files), sources, copies, detect_types, converters, pragmas
         return _connect, made, settings | instance_dict(connection), None, None, _configure
 
-    return Reopening(what, reduce, _READ_ONLY if sources else "Copied to each worker.")
+    added = ", ".join(sorted(_added_functions(connection) - _functions_of_every_connection()))
+    loss = f"Workers lack what create_function added to it: {added}." if added else ""
+    return Reopening(what, reduce, _READ_ONLY if sources else "Copied to each worker.", loss)
+
+
+def _added_functions(connection: Any) -> set[str]:
+    with contextlib.suppress(sys.modules["sqlite3"].OperationalError):  # This build cannot list them.
+        rows = _query(connection, "select cast(name as blob) from pragma_function_list where not builtin")
+        return {name.decode() for (name,) in rows}
+    return set()
+
+
+@functools.cache
+def _functions_of_every_connection() -> set[str]:
+    with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as connection:
+        return _added_functions(connection)
 
 
 def _may_have_written(connection: Any, path: str) -> bool:
@@ -137,7 +152,9 @@ def _plan_cursor(cursor: Any) -> Reopening:
         return planned
     settings = {"row_factory": cursor.row_factory, "arraysize": cursor.arraysize}
     what = planned.what.replace("connection to", "cursor on")
-    return Reopening(what, lambda: (_open_cursor, (cursor.connection,), settings, None, None, _configure), _READ_ONLY)
+    return Reopening(
+        what, lambda: (_open_cursor, (cursor.connection,), settings, None, None, _configure), _READ_ONLY, planned.loss
+    )
 
 
 def _open_cursor(connection: Any) -> Any:

@@ -8,10 +8,14 @@ Libraries name such calls alike (`save_*`, `write_*`, a mode of "w"), so it goes
 from __future__ import annotations
 
 import ast
+import functools
+import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nbsafe import origins
 from nbsafe.history.scopes import Reach, Scope
 from nbsafe.history.statements import last_name, root_name
 from nbsafe.introspect import MISSING
@@ -39,6 +43,18 @@ _EXPORT = re.compile(r"to_(csv|json|parquet|pickle|feather|hdf|excel|netcdf|zarr
 _OPENER = re.compile(r"(\w*_)?open|\w*File(Handler|IO)?|memmap|HDFStore")
 _WRITING_MODE = re.compile(r"[bt]?([wax]|r[bt]?\+)[bt+-]*([:|]\w*)?")
 _READING_SQL = re.compile(r"\s*(select|pragma|with|explain)\b", re.IGNORECASE)
+
+
+def in_module(name: str) -> str:
+    """Say which line of an imported module could do harm if the module ran again. It is empty if none seems to."""
+    known = origins.module_text(name)
+    return _in_text(name, known) if known else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _in_text(name: str, known: origins.ModuleText) -> str:
+    statement = harmful_statement(known.tree, vars(sys.modules[name]))
+    return f"{os.path.basename(known.path)}, line {statement.lineno}, could change files" if statement else ""
 
 
 def harmful_statement(tree: ast.Module, namespace: dict[str, Any]) -> ast.stmt | None:

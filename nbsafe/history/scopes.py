@@ -261,10 +261,14 @@ def _definitions_in(tree: ast.Module) -> dict[str, list[Function]]:
 _parse = functools.lru_cache(maxsize=64)(origins.parse)
 
 
+def tree_of_file(file: str) -> ast.Module:
+    return _parse("".join(linecache.getlines(file)))
+
+
 def text_of(code: types.CodeType) -> list[Function]:
     """Find a function's node in its cell or file. The body of `%%time` has no file, and is among the cells."""
-    if lines := linecache.getlines(code.co_filename):
-        trees = [_parse("".join(lines))]
+    if linecache.getlines(code.co_filename):
+        trees = [tree_of_file(code.co_filename)]
     else:
         trees = [cell.tree for cell in origins.notebook.cells if not cell.filename]
     named = (node for tree in trees for node in _definitions_in(tree).get(code.co_name, ()))

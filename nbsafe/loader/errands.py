@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafe.checks.rules import copied_generator
-from nbsafe.graph import generators
+from nbsafe.graph import generators, kinds
 
 Fetch = Callable[[Any], Any]
 _GENERATORS = "_nbsafe_generators"
@@ -60,24 +60,58 @@ class Seeded(Errand):
 
     def run(self, fetcher: Any, fetch: Fetch) -> Any:
         __tracebackhide__ = True
-        if (found := vars(fetcher).get(_GENERATORS)) is not None:
-            return self._load(found, fetch)
-        batch = self._load(found := self._find(fetcher), fetch)
-        # A dataset may make its generators on first use, too late for that seed. A stream cannot go back.
-        if (later := self._find(fetcher)).keys() - found.keys() and not hasattr(fetcher, "dataset_iter"):
-            return self._load(later, fetch)
-        return batch
+        if (own := vars(fetcher).get(_GENERATORS)) is None:
+            own = vars(fetcher)[_GENERATORS] = _OwnGenerators(fetcher, self.left_alone)
+        while True:
+            put_back = generators.keep(generators.shared().values() if self.puts_back else ())
+            try:
+                generators.seed(generators.shared(), self.seed)
+                own.seed(self.seed)
+                batch = fetch(self.indices)
+                is_unseeded = own.has_drawn_from_another(fetcher)
+            finally:
+                put_back()
+                own.put_back()
+            # A stream cannot go back.
+            if not is_unseeded or hasattr(fetcher, "dataset_iter"):
+                return batch
 
-    def _find(self, fetcher: Any) -> dict[str, Any]:
-        own = copied_generator.generators_of(fetcher.dataset, fetcher.collate_fn, self.left_alone)
-        vars(fetcher)[_GENERATORS] = found = generators.shared() | own
-        return found
 
-    def _load(self, found: dict[str, Any], fetch: Fetch) -> Any:
-        __tracebackhide__ = True
-        put_back = generators.keep(found.values() if self.puts_back else ())
-        try:
-            generators.seed(found, self.seed)
-            return fetch(self.indices)
-        finally:
-            put_back()
+class _OwnGenerators:
+    """The generator objects of one fetcher's dataset.
+
+    One is seeded only once a batch has drawn from it, and that batch is then loaded again. So whatever the dataset
+    sets up on first use, such as a split, comes from the notebook's state, and is the same in every worker.
+    """
+
+    def __init__(self, fetcher: Any, left_alone: set[str] | None) -> None:
+        self._left_alone, self._is_new = left_alone, True
+        # Each with the name that decides its seed, which equal generators share, and with what puts it back.
+        self._unused: dict[str, tuple[Any, str, Callable[[], None], int]] = {}
+        self._used: dict[str, tuple[Any, str, Callable[[], None], int]] = {}
+        self._find(fetcher, self._unused)
+
+    def _find(self, fetcher: Any, table: dict[str, Any]) -> bool:
+        """Add the generators that are not known yet to a table, and return whether there were any."""
+        found = copied_generator.generators_of(fetcher.dataset, fetcher.collate_fn, self._left_alone)
+        names: dict[int, str] = {}
+        new = [path for path in found if path not in self._used and path not in self._unused]
+        for path in new:
+            state = kinds.generator_state(found[path])
+            table[path] = found[path], names.setdefault(state, path), generators.keep([found[path]]), state
+        return bool(new)
+
+    def seed(self, number: int) -> None:
+        for generator, name, _, _ in self._used.values():
+            generators.seed_one(generator, generators.mixed(number, name))
+
+    def has_drawn_from_another(self, fetcher: Any) -> bool:
+        moved = [path for path, (each, _, _, state) in self._unused.items() if kinds.generator_state(each) != state]
+        self._used.update({path: self._unused.pop(path) for path in moved})
+        # A dataset may make its generators on first use.
+        is_first, self._is_new = self._is_new, False
+        return (is_first and self._find(fetcher, self._used)) or bool(moved)
+
+    def put_back(self) -> None:
+        for _, _, restore, _ in self._used.values():
+            restore()

@@ -17,7 +17,7 @@ from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 from nbsafe import compat, interrupts, origins, reporting
-from nbsafe.checks import examination
+from nbsafe.checks import examination, module_notes
 from nbsafe.checks.rules import (
     copied_generator,
     lossy_pickle,
@@ -28,9 +28,11 @@ from nbsafe.checks.rules import (
 )
 from nbsafe.checks.subject import TRIAL, Subject, is_trial
 from nbsafe.findings import NbSafeError
+from nbsafe.graph import memory
 from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job
 from nbsafe.loader.worker.observing import Observer
+from nbsafe.pages import Page
 from nbsafe.reporting import reporter
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import loggers
@@ -115,7 +117,10 @@ def _observer_for(subject: Subject) -> Observer:
         # Looking for generators takes a worker some time, which most datasets can be spared.
         if copied_generator.may_be_in(subject.reach):
             observer.left_alone = copied_generator.paths_left_alone()
-        if not is_trial(subject.loader):
+            observer.epochs_served = copied_generator.count_epoch(subject)
+        if is_trial(subject.loader):
+            observer.has_private_copies = bool(memory.shared_tensors(node.obj for node in subject.reach.nodes))
+        else:
             observer.collectors = lost_writes.to_watch(subject)
             collected = {id(held) for held, _ in observer.collectors}
             observer.caches = [entry for entry in lost_cache.to_watch(subject) if id(entry[0]) not in collected]
@@ -176,7 +181,7 @@ class WarmLaunch:
             payload.keep_for(weakref.ref(subject.loader))
         self.definitions += payload.definitions
         self._on_loss = lossy_pickle.findings_for(payload.measured, subject)
-        self._hash = hash(job.HASHED) if "hash" in subject.reach.live_globals else None
+        self._hash = hash(job.HASHED) if "hash" in subject.reach.live_words else None
         try:
             pool.need_modules(own_modules.with_their_imports(payload.modules))
             if not is_trial(subject.loader):
@@ -244,7 +249,9 @@ def _after_sending(loop: job.Loop, payload: Payload) -> None:
 
 
 def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
-    findings = list(uncarried_state.after_packing(payload.uncarried))
+    findings = [*uncarried_state.after_packing(payload.uncarried), *uncarried_state.in_modules(payload.copied_modules)]
+    for note in module_notes.about(payload):
+        reporter.show(Page(note))
     met = set(map(id, payload.repaired))
     if any(node.is_guarded and id(node.obj) in met for node in subject.reach.nodes):
         subject.met = met

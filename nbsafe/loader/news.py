@@ -9,8 +9,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from nbsafe import reporting
 from nbsafe.checks import examination
-from nbsafe.checks.rules import copied_generator, lost_cache
+from nbsafe.checks.rules import copied_generator, lost_cache, stale_workers
 from nbsafe.checks.subject import Subject, is_trial
 from nbsafe.findings import Finding, NbSafeError
 from nbsafe.loader import stalls
@@ -26,6 +27,7 @@ from nbsafe.workers.progress import StallWatch
 from nbsafe.workers.relay import Relay
 
 _SECONDS_FOR_A_STACK, _SECONDS_BEFORE_A_NOTICE = 0.3, 3.0
+_BATCHES_BEFORE_A_LOOK = 64
 
 
 class News:
@@ -44,6 +46,8 @@ class News:
         self._prompts: dict[int, str | None] = {}
         # For the batch that is being awaited.
         self.stall: StallWatch | None = None
+        self._changes: stale_workers.EpochWatch | None = None
+        self._next_look = _BATCHES_BEFORE_A_LOOK
         self._waiting_since: float | None = None
         self._remove_notice: Callable[[], None] | None = None
 
@@ -57,6 +61,22 @@ class News:
         for number, member in enumerate(self._members):
             if events := member.events():
                 self._take(number, events)
+
+    def watch_for_changes(self, iterator: Any) -> None:
+        """Note the dataset as it is now, when workers get it."""
+        if not self._is_trial and stale_workers.NAME not in settings.ignore:
+            with reporting.own_faults_skipped(f"the rule {stale_workers.NAME}"):
+                self._changes = stale_workers.EpochWatch(_roots_of(iterator))
+
+    def look_for_changes(self, iterator: Any, batches: int) -> None:
+        """Tell if the loop has changed the dataset. It looks at the last batch, and ever less often before that."""
+        is_last = not iterator._task_info
+        if self._changes is None or batches < 2 or not (is_last or batches >= self._next_look):
+            return
+        watch, self._next_look = self._changes, batches * 4
+        self._changes = None if is_last else watch
+        with reporting.own_faults_skipped(f"the rule {stale_workers.NAME}"):
+            reporter.tell(examination.report_of(self._name, watch.findings(_roots_of(iterator))))
 
     def begin_waiting(self) -> None:
         self._waiting_since = self._waiting_since or time.monotonic()
@@ -152,6 +172,10 @@ class News:
                 self._lost_caches.add(content)
             elif not self._is_trial:
                 reporter.tell(examination.report_of(self._name, [content]))
+
+
+def _roots_of(iterator: Any) -> dict[str, object]:
+    return {".dataset": iterator._dataset, ".collate_fn": iterator._collate_fn}
 
 
 def _owing(iterator: Any) -> list[int]:

@@ -254,8 +254,13 @@ def _next_of(stock: Method) -> Method:
         try:
             if supervisor:
                 supervisor.before_batch()
-            return stock(self)
+            batch = stock(self)
+            if supervisor:
+                supervisor.after_batch(self)
+            return batch
         except StopIteration:
+            if supervisor and self._dataset_kind:
+                supervisor.after_batch(self)
             if supervisor:
                 supervisor.end_epoch()
             raise

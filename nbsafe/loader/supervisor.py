@@ -137,6 +137,7 @@ class Supervisor:
                 with self._aborting_on_failure(iterator):
                     self._begin_jobs(launch)
             self._end_launch()
+            self._news.watch_for_changes(iterator)
             for thread in filter(None, [_pin_thread(iterator), *(each._thread for each in self._queues)]):
                 compat.keep_running_under_debugger(thread)
 
@@ -209,6 +210,10 @@ class Supervisor:
             )
         if self.put_off and self.batches_given > 1:
             self._run_what_was_put_off()
+
+    def after_batch(self, iterator: Any) -> None:
+        """Look for changes of the dataset. A stream's last batch is known only at its end, so that calls this too."""
+        self._news.look_for_changes(iterator, self.batches_given)
 
     def settle(self) -> None:
         """Run the checks that were put off, and end an epoch that the cell left by an error.

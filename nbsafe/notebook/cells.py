@@ -1,7 +1,8 @@
 """Keep a record of the cells that run, and of those that ran before nbsafe was loaded.
 
 A front end also runs code of its own, as VS Code does for its Variables view. It asks for no history, nobody sees the
-output, and there may be thousands of such requests. They are no cells.
+output, and there may be thousands of such requests. They are no cells. But some test runners ask for no history
+either, so code that gives the notebook a public name is always a cell.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafe.origins import PYTHON_CELL_MAGICS, Cell, notebook
+from nbsafe.history.statements import bound_names
+from nbsafe.origins import PYTHON_CELL_MAGICS, Cell, notebook, parse
 from nbsafe.patching import Patches
 
 _CELL_FILE = re.compile(r"^<ipython-input-|ipython-input-[\d-]+\.py$|ipykernel_\d+.\d+\.py$")
@@ -27,6 +29,8 @@ class _Latest(threading.local):
 
     has_history = False
     is_a_request = False
+    # Whether a person is likely to see its output as it comes.
+    is_watched = False
 
 
 latest = _Latest()
@@ -40,7 +44,7 @@ def install(patches: Patches, shell: Any) -> None:
     def cache(transformed_code: str, number: int = 0, *args: Any, **options: Any) -> str:
         filename: str = stock(transformed_code, number, *args, **options)
         latest.is_a_request = not _is_a_cell(shell, transformed_code)
-        latest.has_history = False
+        latest.has_history, latest.is_watched = False, latest.has_history or (latest.is_watched and _is_under_a_magic())
         if latest.is_a_request:
             return filename
         # `ipython notebook.ipynb` keeps no history, and gives every cell the number 1.
@@ -66,6 +70,10 @@ def _is_a_cell(shell: Any, source: str) -> bool:
     """Whether the user wrote this. What a magic runs, as `%%capture` and `%run` do, has no history either."""
     if latest.has_history or not hasattr(shell, "kernel") or "worker_safe" in source:
         return True
+    return _is_under_a_magic() or any(not name.startswith("_") for name in bound_names(parse(source)))
+
+
+def _is_under_a_magic() -> bool:
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     return not {"run_cell_magic", "run_line_magic"}.isdisjoint(callers)
 

@@ -16,6 +16,7 @@ from typing import Any
 from IPython.display import display
 
 from nbsafe.findings import Finding, Report
+from nbsafe.notebook import cells
 from nbsafe.pages import Bar, Shown
 from nbsafe.patching import Patches
 from nbsafe.reporting import reporter
@@ -102,6 +103,8 @@ def _bar(share: float, colour: str) -> str:
 
 
 def _notice(text: str) -> Callable[[], None]:
+    if not cells.latest.is_watched:
+        return lambda: None
     # It has no plain form, since a front end without HTML cannot take a line away again.
     handle = display({"text/plain": "", "text/html": _box("repair", text, "")}, raw=True, display_id=True)
     return lambda: handle.update({"text/plain": ""}, raw=True)

@@ -10,6 +10,7 @@ from traitlets.config import Configurable
 
 from nbsafe.patching import Patches
 from nbsafe.settings import Settings, settings
+from nbsafe.state.witness import witness
 
 
 class NbSafe(Configurable):
@@ -41,6 +42,9 @@ class NbSafe(Configurable):
         Settings.seed_batches,
         help="Seed each batch by its position, so that a run is the same with any number of workers.",
     ).tag(config=True)
+    import_modules = traitlets.List(
+        traitlets.Unicode(), help="Your own modules or packages that workers import, in place of getting a copy."
+    ).tag(config=True)
     ignore = traitlets.Union(
         [traitlets.List(traitlets.Unicode()), traitlets.Unicode()],
         default_value=[],
@@ -62,15 +66,21 @@ class NbSafe(Configurable):
                 raise traitlets.TraitError(f"nbsafe has no rule {name!r}. Its rules are: {', '.join(RULES)}.")
         return names
 
+    @traitlets.validate("import_modules")
+    def _whole_packages(self, proposal: Any) -> list[str]:
+        return [name.removesuffix(".py").partition(".")[0] for name in proposal["value"]]
+
     @traitlets.observe(*vars(Settings()))
     def _apply(self, change: Any) -> None:
-        setattr(settings, change["name"], tuple(change["new"]) if change["name"] == "ignore" else change["new"])
+        setattr(settings, change["name"], tuple(change["new"]) if type(change["new"]) is list else change["new"])
+        if change["name"] == "import_modules":
+            witness.start_over({*change["old"]} ^ {*change["new"]})
         if (module := sys.modules.get("nbsafe.workers.pool")) is None:
             return
         if not (settings.repair and settings.reuse_workers):
             module.pool.stop("reuse was turned off")
-        elif change["name"] == "fork_warm_workers":
-            module.pool.stop("fork_warm_workers was changed")
+        elif change["name"] in ("fork_warm_workers", "import_modules"):
+            module.pool.stop(f"{change['name']} was changed")
 
 
 def install(patches: Patches, shell: Any) -> None:

@@ -16,13 +16,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from nbsafe import origins
-from nbsafe.history import effects, flaws, lambdas
+from nbsafe.history import effects, flaws, harm, lambdas
 from nbsafe.history.imports import Import, imports_in
 from nbsafe.history.outside import settings_behind, settings_below
 from nbsafe.history.statements import FUNCTIONS, is_builtin
 from nbsafe.history.steps import Flaw, Step, flaw_of, history
 from nbsafe.origins import notebook
-from nbsafe.state import import_harm, own_modules
+from nbsafe.state import own_modules
 
 # Gives the module from which another cell's definition can be imported, or None if it has to be copied.
 Lend = Callable[[str], str | None]
@@ -108,9 +108,6 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
     while waiting:
         step = waiting.pop()
         result.read_later |= step.later
-        if step.imported:
-            for module in _own_modules_run_by(step):
-                step.idle_streams |= import_harm.streams_moved.get(module, set())
         for name, steps in step.reads.items():
             take(name, steps)
         for name in sorted(step.later | settings_behind(step.later) | settings_below([*step.reads, *step.later])):
@@ -128,9 +125,9 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
 def _flaw_by_now(steps: list[Step]) -> Flaw | None:
     """Find a file that these steps rest on: data that has changed since, or a module that must not run again."""
     for step in sorted(_closure(steps, lambda step: step.needs), key=lambda step: step.index):
-        for harm in filter(None, map(import_harm.of, _own_modules_run_by(step))):
+        for why in filter(None, map(harm.in_module, _own_modules_run_by(step))):
             fix = "move that into a function, call it from a cell, and restart the kernel"
-            return flaws.because(step.statement, f"is not safe to repeat: {harm}", fix)
+            return flaws.because(step.statement, f"is not safe to repeat: {why}", fix)
         for path, stamp in step.inputs.items():
             if effects.has_changed(path, stamp):
                 fix = "run that statement again. If the notebook saves to it, save elsewhere"

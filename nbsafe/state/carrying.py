@@ -98,7 +98,7 @@ def _learn_fresh_state(packages: set[str], carried: Carried) -> None:
         if not str(name).startswith("_")
     }
     standard = witness.unseen & sys.stdlib_module_names
-    late = (witness.unseen - standard) & (packages | named)
+    late = (witness.unseen - standard) & (packages | {name for name in named if not modules.is_editable(name)})
     witness.take(standard | late)
     witness.unseen -= standard | late
     for package in standard:

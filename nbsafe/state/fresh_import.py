@@ -57,7 +57,6 @@ def compare(snapshots: list[Snapshot]) -> None:
     asked = [
         (s, holder)
         for s in snapshots
-        if own_modules.is_safe_to_import(s.package)
         for holder in s.holders
         if edges.is_plain([getattr(step, "key", step) for step in holder.place.steps])
     ]
@@ -92,7 +91,7 @@ def answer(reply: str, finder: own_modules.Finder, imported: list[str], holders:
 
     The new interpreter runs this.
     """
-    # It stops a library that would import one of the user's modules that could do harm.
+    # It stops a library that would import one of the user's modules.
     sys.meta_path.insert(0, finder)
     # The kernel's order is that in which imports ended, and a package has to begin before its parts.
     for name in sorted(imported, key=lambda name: "." in name):

@@ -15,9 +15,7 @@ from importlib import _bootstrap
 from typing import Any
 
 from nbsafe import modules
-from nbsafe.origins import notebook
 from nbsafe.patching import Patches
-from nbsafe.state import import_harm
 
 
 class _Thread(threading.local):
@@ -30,7 +28,7 @@ this_thread = _Thread()
 
 
 def around_library_imports(patches: Patches, watch: Callable[[str], AbstractContextManager[None]]) -> None:
-    """Run each import of a library inside `watch(name)`, and see what the import of any other file does.
+    """Run each import of a library inside `watch(name)`.
 
     The imports that a library makes as it is imported are a part of its own.
     """
@@ -40,11 +38,6 @@ def around_library_imports(patches: Patches, watch: Callable[[str], AbstractCont
             __tracebackhide__ = True
             with contextlib.ExitStack() as around:
                 file = spec.origin if spec.has_location else ""
-                if notebook.is_kernel and file.endswith(".py") and not modules.is_installed_file(file):
-                    around.enter_context(import_harm.watching(spec.name, file))
-                elif not notebook.is_kernel and spec.name in import_harm.seen:
-                    around.callback(setattr, this_thread, "is_repeating", this_thread.is_repeating)
-                    this_thread.is_repeating = True
                 if not this_thread.is_importing and not (file and modules.is_own_file(spec.name, spec, file)):
                     around.enter_context(watch(spec.name))
                     this_thread.is_importing = True

@@ -1,11 +1,7 @@
-"""The user's own modules: which a worker needs, and how it comes by each.
+"""The user's own modules: which of them a worker needs, and how its imports find them.
 
-Running a top level again is how stock spawn works, and some modules rely on it, since they make a tokenizer or set
-compiled code up. So for every job a worker imports the text that the kernel imported. That alone would give other
-data, since a top level may draw a random split, so its values are then replaced by the kernel's (`own_values.py`).
-
-A module whose top level could destroy something is never run. It is *copied*: the worker imports an empty module of
-that name, which the payload fills by value, as it does the notebook's namespace.
+A worker does not run such a module, since a top level may draw a random split or empty a file. It imports an empty
+module of that name, which the payload fills (`transport/own_copies.py`).
 """
 
 from __future__ import annotations
@@ -19,59 +15,37 @@ import os
 import pathlib
 import sys
 import types
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from nbsafe import introspect, modules, origins
+from nbsafe import modules, origins
 from nbsafe.findings import NbSafeError
-from nbsafe.history.statements import bound_names, is_simple
 from nbsafe.introspect import code_names, instance_dict
-from nbsafe.state import import_harm
+from nbsafe.settings import settings
 
 _PLAIN_LOADERS = (importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader)
 _EMPTY = b""
 
 
-@dataclass
-class Source:
-    """What a module's text says. A worker imports the same text, though the file has been edited since."""
+class _Imports(NamedTuple):
+    """The modules that a module's text imports."""
 
-    signatures: set[tuple[Any, ...]] = field(default_factory=set)
-    imported: set[str] = field(default_factory=set)
-    imported_at_top: set[str] = field(default_factory=set)
-    # The names that its statements bind whenever it is imported, and those that they may bind.
-    always_bound: set[str] = field(default_factory=set)
-    bound: set[str] = field(default_factory=set)
-    _verdicts: dict[types.CodeType, bool] = field(default_factory=dict)
-
-    def contains(self, code: types.CodeType) -> bool:
-        if code not in self._verdicts:
-            self._verdicts[code] = (code.co_name, introspect.code_signature(code)) in self.signatures
-        return self._verdicts[code]
+    anywhere: set[str]
+    at_the_top: set[str]
 
 
-def source_of(name: str) -> Source:
+def _imports_of(name: str) -> _Imports:
     known = origins.module_text(name)
-    return _read(known, instance_dict(sys.modules[name]).get("__package__") or "") if known else Source()
+    return _read(known, instance_dict(sys.modules[name]).get("__package__") or "") if known else _Imports(set(), set())
 
 
-@functools.lru_cache(maxsize=1024)
-def _read(known: origins.ModuleText, package: str) -> Source:
-    source = Source()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(known.text)
-            code = compile(tree, known.path, "exec", dont_inherit=True)
-    except (SyntaxError, ValueError):
-        return source  # The worker's import will say what is wrong.
-    source.imported = {name for node in ast.walk(tree) for name in _imported_by(node, package)}
-    source.imported_at_top = {name for node in tree.body for name in _imported_by(node, package)}
-    source.signatures = {(part.co_name, introspect.code_signature(part)) for part in introspect.code_objects(code)}
-    source.always_bound = {name for node in tree.body if is_simple(node) for name in bound_names(node)}
-    source.bound = {name for node in tree.body for name in bound_names(node)}
-    return source
+@functools.lru_cache(maxsize=4096)
+def _read(known: origins.ModuleText, package: str) -> _Imports:
+    anywhere, at_the_top = (
+        {name for node in nodes for name in _imported_by(node, package)}
+        for nodes in (ast.walk(known.tree), known.tree.body)
+    )
+    return _Imports(anywhere, at_the_top)
 
 
 def _imported_by(node: ast.AST, package: str) -> list[str]:
@@ -94,51 +68,23 @@ def imported_by(functions: Iterable[types.FunctionType]) -> set[str]:
 
 def needed_with(names: Iterable[str]) -> list[str]:
     """Return the user's modules among these and those that they import, in the order in which their imports ended."""
-    return list(filter(_with_all_they_import(names, _is_own).__contains__, list(sys.modules)))
-
-
-def _with_all_they_import(names: Iterable[str], is_followed: Callable[[str], bool]) -> set[str]:
     found, waiting = set(), list(names)
     while waiting:
-        if (name := waiting.pop()) not in found and is_followed(name):
+        # A package that workers import may itself import a module that they do not.
+        if (name := waiting.pop()) not in found and modules.is_editable(name):
             found.add(name)
-            waiting += [name.rpartition(".")[0], *source_of(name).imported]
-    return found
+            waiting += [name.rpartition(".")[0], *_imports_of(name).anywhere]
+    return [name for name in list(sys.modules) if name in found and origins.is_own_module(name)]
 
 
-def _is_own(name: str) -> bool:
-    """Whether a module is to be treated as the user's.
-
-    A large package counts as a library, and so is imported ahead. Once an import of it could do harm, it is noted as
-    the user's for good.
-    """
-    package = name.partition(".")[0]
-    if not origins.is_own_module(name) and modules.is_editable(name) and not is_safe_to_import(package):
-        modules.edited.add(package)
-    return origins.is_own_module(name)
+def every_one() -> list[str]:
+    """Return all of the user's modules that have been imported."""
+    return list(filter(origins.is_own_module, origins.editable_module_texts()))
 
 
 def with_their_imports(names: set[str]) -> list[str]:
     """Add to these modules those that the user's own among them are sure to import, for an idle worker to import."""
-    return sorted(names.union(*(source_of(name).imported_at_top for name in needed_with(names))))
-
-
-def is_safe_to_import(name: str) -> bool:
-    """Whether a new interpreter may import this module. That may run any of its package, and what that imports."""
-    return _is_safe_among(name.partition(".")[0], tuple(origins.editable_module_texts().items()))
-
-
-@functools.lru_cache(maxsize=64)
-def _is_safe_among(package: str, texts: tuple[tuple[str, origins.ModuleText], ...]) -> bool:
-    editable = dict(texts)
-    parts = [name for name in editable if name.partition(".")[0] == package]
-    return not any(map(import_harm.of, _with_all_they_import(parts, editable.__contains__)))
-
-
-def harmful() -> dict[str, str]:
-    """Return the user's modules that must not run again, each with the reason."""
-    names = filter(origins.is_own_module, origins.editable_module_texts())
-    return {name: harm for name in names if (harm := import_harm.of(name))}
+    return sorted(names.union(*(_imports_of(name).at_the_top for name in needed_with(names))))
 
 
 class Found(NamedTuple):
@@ -149,28 +95,28 @@ class Found(NamedTuple):
     folders: list[str] | None
     # None if the file still has the text that the kernel imported, and empty if the module is copied.
     text: bytes | None = None
-    harm: str = ""
 
 
-def files(copied: Iterable[str] = ()) -> dict[str, Found]:
+def files(copied: Collection[str] = ()) -> dict[str, Found]:
     """Return the modules that no installer put there, as a `Finder` needs them."""
-    found, harms = {}, harmful()
+    found = {}
     for name, known in origins.editable_module_texts().items():
         folders = instance_dict(sys.modules[name]).get("__path__")
-        text = known.text if modules.stamp_of(known.path) != known.stamp else None
-        found[name] = Found(
-            known.path, folders and list(folders), _EMPTY if name in copied else text, harms.get(name, "")
-        )
+        if name in copied:
+            found[name] = Found(known.path, folders and list(folders), _EMPTY)
+        elif not origins.is_own_module(name):
+            text = known.text if modules.stamp_of(known.path) != known.stamp else None
+            found[name] = Found(known.path, folders and list(folders), text)
     return found
 
 
-def libraries_off_the_path(packages: Iterable[str]) -> dict[str, Found]:
+def libraries_off_the_path(packages: Iterable[str]) -> dict[str, Found | None]:
     """Return the packages that a worker may not find on its path, such as a clone or what `torch.hub` imported.
 
-    The user's harmful modules are listed too, so that the `Finder` stops a library that would import one.
+    The user's modules are listed with None, so that the `Finder` stops whatever would run one.
     """
     on_path = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and entry}
-    found = {name: Found("", None, None, harm) for name, harm in harmful().items()}
+    found: dict[str, Found | None] = dict.fromkeys(every_one())
     for name in set(packages) - sys.stdlib_module_names - found.keys():
         held = instance_dict(modules.loaded(name))
         loader, folders = held.get("__loader__"), held.get("__path__")
@@ -181,10 +127,15 @@ def libraries_off_the_path(packages: Iterable[str]) -> dict[str, Found]:
     return found
 
 
+def how_to_import(name: str) -> str:
+    """Return the line that makes workers import a module of the user's."""
+    return f"`%config NbSafe.import_modules = {[*settings.import_modules, name.partition('.')[0]]}`"
+
+
 class Finder:
     """Imports the user's modules as the kernel did, though the folder, the path or the file has changed since."""
 
-    def __init__(self, known: dict[str, Found]) -> None:
+    def __init__(self, known: Mapping[str, Found | None]) -> None:
         self._known = known
 
     def find_spec(
@@ -192,14 +143,14 @@ class Finder:
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in self._known:
             return None
-        file, folders, text, harm = self._known[name]
-        if harm and text != _EMPTY:
+        if (found := self._known[name]) is None:
             # Code would take an ImportError for a missing optional package, and go on with other data.
             raise NbSafeError(
-                f"A worker does not import {name}, since {harm}.\n"
-                f"Fix: write `import {name}` in the function that needs it, and workers get the notebook's copy."
+                f"A worker has no copy of {name}, since none of the dataset's code names it.\n"
+                f"Fix: write `import {name}` in the function that needs it. Or, if it is safe for each worker to run "
+                f"that file again: {how_to_import(name)}"
             )
-        import_harm.seen[name] = harm
+        file, folders, text = found
         loader = None if text is None else _GivenText(file, text)
         return importlib.util.spec_from_file_location(name, file, loader=loader, submodule_search_locations=folders)
 

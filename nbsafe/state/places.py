@@ -14,7 +14,7 @@ import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbsafe import introspect, origins
+from nbsafe import introspect
 from nbsafe.introspect import MISSING, attribute, instance_dict, is_a
 from nbsafe.patching import Patches
 
@@ -193,8 +193,6 @@ class Edit:
             patches.on_undo(_write_all, owner, before)
             for key in (key for key in values if type(key) is str):
                 originals.setdefault((id(owner), key), before[key])
-                if origins.is_own_module(self.place.module):
-                    _refresh_in_place(before[key], values[key])
             _write_all(owner, values)
         else:
             patches.on_undo(refill, owner, before := copy_of(owner))
@@ -210,8 +208,8 @@ def _write_all(owner: Any, values: dict[Any, Any]) -> None:
 def _with_inserted(items: list[Any], additions: list[tuple[int, Any, int]]) -> list[Any]:
     """Return the items with each addition at its position, unless it is there already.
 
-    An addition comes with the number of its equals in the kernel, since the user's own module may just have added
-    its items again.
+    An addition comes with the number of its equals in the kernel, since a module that the worker imported may have
+    added some too.
     """
     items, counts = list(items), collections.Counter(map(likeness, items))
     for position, item, count in additions:
@@ -224,13 +222,3 @@ def _with_inserted(items: list[Any], additions: list[tuple[int, Any, int]]) -> l
 def likeness(item: object) -> object:
     """Return a key under which equal scalars, and nothing else but the very same object, count as one."""
     return (type(item), item) if introspect.is_scalar(item) else id(item)
-
-
-def _refresh_in_place(old: Any, new: Any) -> None:
-    """Give the old object the new one's contents, since default arguments and closures hold on to the old one."""
-    if type(old) is not type(new) or old is new or introspect.is_definition(old):
-        return
-    if is_a(old, (dict, *SEQUENCES)):
-        refill(old, new)
-    if origins.is_users_code(type(old)) or type(old) is types.SimpleNamespace:
-        instance_dict(old).update(instance_dict(new))

@@ -123,7 +123,20 @@ def _functions(module: str, getter: str, setter: str) -> Switch:
     return Switch(module, lambda m: attrgetter(getter)(m)(), lambda m, value: attrgetter(setter)(m)(value), setter)
 
 
+_inference_modes: list[Any] = []
+
+
+def _set_inference_mode(torch: Any, is_on: bool) -> None:
+    """Enter the mode, or leave the one that was entered here. It has no setter."""
+    if is_on:
+        _inference_modes.append(torch.inference_mode())
+        _inference_modes[-1].__enter__()
+    elif _inference_modes:
+        _inference_modes.pop().__exit__(None, None, None)
+
+
 SWITCHES = {
+    "inference": Switch("torch", lambda t: t.is_inference_mode_enabled(), _set_inference_mode),
     "default dtype": Switch(
         "torch",
         lambda t: str(t.get_default_dtype()).removeprefix("torch."),

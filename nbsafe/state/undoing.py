@@ -62,9 +62,6 @@ def _stays(change: Change) -> bool:
     # A patch that nbsafe made for one job, as that job imported the module, is in the snapshot and must not return.
     if type(change.old) is types.FunctionType and scope.is_the_kernels(change.old):
         return True
-    # A copy that is collected after the job must still find nbsafe's `__del__`.
-    if change.key == "__del__" and scope.is_the_kernels(change.new):
-        return True
     is_private = any(type(step) is str and step.startswith("_") for step in change.place.steps)
     is_private_cache = is_private and scope.is_foundation(change.place.package)
     if not change.is_bookkeeping and not is_private_cache and scope.holds_data(change.place.module):

@@ -3,7 +3,7 @@
 An import changes other modules too, as when a plug-in adds itself to a table. A worker that makes the same
 import gets the same change, and would get it twice if it were also carried. So whatever happens during a
 library's import counts as a part of the fresh state, and only the name of that import is kept. The user's own
-modules are different: they are imported again for each job, so what they do to a library counts as a change.
+modules are different: workers do not import them, so what they do to a library counts as a change.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 
 from nbsafe import introspect, modules, origins, reporting
+from nbsafe.history import harm
 from nbsafe.introspect import instance_dict
 from nbsafe.patching import Patches
 from nbsafe.state import importlib_bootstrap, scope
@@ -78,6 +79,15 @@ class Witness:
 
     def forget(self, names: Iterable[str]) -> None:
         self._known.difference_update(names)
+
+    def start_over(self, packages: set[str]) -> None:
+        """Forget these packages, which have become libraries or ceased to be."""
+        with self.lock:
+            self.forget([name for name in self._known if str(name).partition(".")[0] in packages])
+            self.unseen -= packages
+            for snapshot in filter(None, [self.snapshots.pop(package, None) for package in packages]):
+                for holder in snapshot.holders:
+                    self.holders.pop(id(holder.obj), None)
 
     @contextlib.contextmanager
     def _watch(self, name: str) -> Iterator[None]:
@@ -154,9 +164,18 @@ class Witness:
                 self.unseen.add(package)
             else:
                 self.snapshots.setdefault(package, Snapshot(package, self.holders)).add_modules(names)
-                # A large package of the user's may draw or read something as it is imported, as a library would not.
+                # A package of the user's may draw or read something as it is imported, as a library would not.
                 if package in names and modules.is_editable(package):
                     self.unseen.add(package)
+                if were_seen and origins.notebook.is_kernel:
+                    self._note_needed(self.snapshots[package].dependencies)
+
+    def _note_needed(self, packages: set[str]) -> None:
+        """Count those of a library's dependencies that were the user's as libraries, unless they seem to write."""
+        own = {each for each in packages if origins.is_own_module(each) and not harm.in_module(each)}
+        if own:
+            modules.needed_by_libraries |= own
+            self.start_over(own)
 
 
 @contextlib.contextmanager

@@ -82,11 +82,11 @@ def _keep_contents(obj: Any, undo: contextlib.ExitStack) -> None:
 
 
 def _is_own_memory(obj: Any) -> bool:
-    """Whether it is an array or tensor that can be written to, and of which a worker would get a copy."""
+    """Whether it is an array or tensor that can be written to, and that views no file."""
     if is_a(obj, np.ndarray):
         return bool(obj.flags.writeable) and not kinds.views_a_mapping(obj)
     is_plain = is_a(obj, torch.Tensor) and memory.is_dense(obj) and not obj.is_inference() and all(obj.stride())
-    return is_plain and not obj.is_shared() and not memory.may_be_mapped(obj.untyped_storage())
+    return is_plain and (obj.is_shared() or not memory.may_be_mapped(obj.untyped_storage()))
 
 
 def _is_a_file(obj: object) -> bool:

@@ -58,8 +58,8 @@ class Recipe:
             raise
         for name, value in self.attributes.items():
             setattr(made, name, value)
-        if generators.seed_inside is not None:
-            generators.seed_inside(made, self.place)
+        if generators.watch_inside is not None:
+            generators.watch_inside(made, self.place)
         return made
 
 

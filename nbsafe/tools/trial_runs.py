@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pkgutil import resolve_name
 from typing import Any
@@ -19,10 +20,11 @@ from nbsafe import origins
 from nbsafe.checks import examination
 from nbsafe.checks.subject import TRIAL, Subject, in_code, loader_in
 from nbsafe.findings import BadArgument, NbSafeError
-from nbsafe.graph import generators
+from nbsafe.graph import generators, kinds, memory
 from nbsafe.loader.errands import Errand
 from nbsafe.reporting import reporter
 from nbsafe.transport.reach import reach_of
+from nbsafe.workers.memory import available
 
 
 @contextlib.contextmanager
@@ -32,6 +34,7 @@ def trying(target: Any, tool: str) -> Iterator[tuple[str, Any]]:
     # Trials tell nothing, since their paths are not the user's. So tell, or raise, beforehand.
     subject = Subject.of(target)
     subject.num_workers = subject.num_workers or 2
+    _refuse_what_would_be_changed(subject, tool)
     report = examination.examine(subject)
     if errors := [finding for finding in report if finding.severity == "error"]:
         raise NbSafeError.of(examination.with_hidden_causes(subject, errors))
@@ -44,6 +47,24 @@ def trying(target: Any, tool: str) -> Iterator[tuple[str, Any]]:
     finally:
         put_back()
         torch.cuda.set_rng_state_all(on_gpus)
+
+
+def _refuse_what_would_be_changed(subject: Subject, tool: str) -> None:
+    """Refuse a dataset whose workers would change the notebook's objects, and cannot be given copies of those."""
+    for node in subject.live_nodes():
+        names = kinds.lineage(type(node.obj))
+        if any(re.match(r"multiprocess(ing)?\.(queues\.|connection\.|managers\..*Queue)", name) for name in names):
+            raise BadArgument(
+                f"{node.path} is a queue, and nbsafe.{tool} would take or add items for good. "
+                "Fix: try it on a dataset that reads a list"
+            )
+    shared = memory.shared_tensors(node.obj for node in subject.live_nodes())
+    size = sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in shared}.values())
+    if size * subject.num_workers > available() // 2:
+        raise BadArgument(
+            f"the dataset holds {size / 1e6:,.0f} MB of shared tensors. Each worker of nbsafe.{tool} needs "
+            "its own copy, so that yours stay as they are, and there is no room. Fix: try it on a smaller dataset"
+        )
 
 
 def trial_of(loader: Any, workers: int, errands: Iterable[Errand] | None = None, **options: Any) -> Any:

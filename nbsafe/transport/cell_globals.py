@@ -30,7 +30,7 @@ _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _QUERIED = re.compile(r"@(\w+)")
 _IPYTHONS_OWN = re.compile(r"_[_\dio]*h?|__.*|In|Out|exit|quit|get_ipython")
 _LOOKS_UP_BY_NAME = frozenset({"globals", "exec", "__main__"})
-_UNPICKLES = frozenset({"pickle", "joblib", "dill", "allow_pickle", "weights_only", "read_pickle", "shelve"})
+UNPICKLES = frozenset({"pickle", "joblib", "dill", "allow_pickle", "weights_only", "read_pickle", "shelve"})
 # Importing these for the sake of a name that may never be looked up would cost each worker seconds.
 _SLOW_TO_IMPORT = ("matplotlib", "seaborn", "plotly", "wandb", "tensorflow")
 _LIGHT = frozenset({*sys.stdlib_module_names, "torch", "pydantic"})
@@ -65,7 +65,7 @@ class CellGlobals:
         used += self._new(scope, _QUERIED.findall(" ".join(sorted(names.words))))
         if names.words & _LOOKS_UP_BY_NAME or "eval" in names.global_reads or {"modules", "__name__"} <= names.words:
             used += self._new(scope, _names_in_reach(scope))
-        elif names.words & _UNPICKLES:
+        elif names.words & UNPICKLES:
             # Files name such a class as `__main__.Record`.
             used += self._new(scope, [name for name, value in list(scope.items()) if _is_a_light_class(value)])
         # These cannot lead back to a class, and the `__setstate__` of a class attribute may need them.
@@ -79,8 +79,8 @@ class CellGlobals:
         hints = type_hints.annotations_of(cls)
         texts = [hint for hint in hints.values() if type(hint) is str]
         names = [name for name in _IDENTIFIER.findall(" ".join(texts)) if _is_a_type(scope.get(name))]
-        if scope.get(cls.__name__) is cls:
-            names.append(cls.__name__)
+        if scope.get(own := introspect.type_field(cls, "__name__")) is cls:
+            names.append(own)
         self._waiting += [(scope, name) for name in self._new(scope, names)]
 
     def end_of(self, definition: object) -> Later:

@@ -26,13 +26,16 @@ from nbsafe import introspect, receiver
 from nbsafe.introspect import class_dict, mro
 from nbsafe.origins import notebook
 from nbsafe.reductions import Call, Reduction, nothing
-from nbsafe.transport import tokens
+from nbsafe.state import places
+from nbsafe.transport import finalizers, tokens
 from nbsafe.transport.tokens import Token
 from nbsafe.transport.type_hints import annotations_of
 
 _MADE_WITH_THE_CLASS = ("__module__", "__doc__", "__slots__", "__dict__", "__weakref__")
 _NOT_COPIED = frozenset({*_MADE_WITH_THE_CLASS, "_abc_impl", "__annotate_func__", "__annotate__", "__slotnames__"})
 _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__type_params__")
+# A class may have these for its instances, as a proxy does. Assigning one would change the class itself.
+_OF_THE_TYPE = frozenset({"__name__", "__class__", "__bases__", "__base__", "__mro__", "__text_signature__"})
 _STRUCTURES = ctypes.Structure, ctypes.Union
 
 
@@ -58,7 +61,7 @@ def reduce_class(cls: type, stamp: int | None, last: object) -> Reduction:
     data = {name: value for name, value in members.items() if name not in code}
     registered = [ref() for ref in abc._get_dump(cls)[0]] if "_abc_impl" in entries else None  # type: ignore[attr-defined]
     token = tokens.token_for(cls)
-    made = (token, type(cls), cls.__name__, cls.__bases__, given, registered is not None)
+    made = (token, type(cls), introspect.type_field(cls, "__name__"), cls.__bases__, given, registered is not None)
     filling = (
         Call(_fill_class, cls, (token, "code"), stamp, code),
         Call(_fill_class, cls, (token, "data"), stamp, data),
@@ -189,7 +192,12 @@ def _fill_class(cls: type, key: tuple[Token, str], stamp: int | None, members: d
         is_missing = name not in class_dict(cls) or name == "__abstractmethods__"
         # A structure's fields can be set only once.
         is_fixed = (id(cls), name) in receiver.current.initialized or (name == "_fields_" and not is_missing)
-        if (is_changed or is_missing) and not is_fixed:
+        if not (is_changed or is_missing) or is_fixed:
+            continue
+        if name in _OF_THE_TYPE:
+            places.namespace_of(cls)[name] = value
+            ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+        else:
             native.__setattr__(cls, name, value)
 
 
@@ -203,6 +211,7 @@ def _finish_class(cls: type, token: Token, order: list[str], registered: list[ty
             value = class_dict(cls)[name]
             native.__delattr__(cls, name)
             native.__setattr__(cls, name, value)
+    finalizers.pause(cls)
     for subclass in filter(None, registered or ()):
         abc.ABCMeta.register(cls, subclass)  # type: ignore[arg-type]
     # The class may name a sidecar that this process has not imported. Its names are then those of `__main__`.

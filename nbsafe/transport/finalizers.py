@@ -1,55 +1,84 @@
-"""Keep a worker's copy from running its `__del__`, which may delete or overwrite what the original still uses.
+"""Keep all that loading a payload makes from ever being finalized, as a forked worker's inherited objects never are.
 
-A forked worker never runs it either. An instance that the worker makes for itself does.
+A `__del__` or a `weakref.finalize` may delete the folder that the notebook's object still uses. Python finalizes an
+object at most once (PEP 442), so each is finalized as it arrives, by a `__del__` that does nothing. What a worker makes
+later, for itself, is finalized as usual.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+import contextlib
+import ctypes
+import gc
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing import util
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.introspect import class_attribute
-from nbsafe.reductions import Reduction
+from nbsafe import introspect
+from nbsafe.introspect import MISSING
+from nbsafe.reductions import nothing
+from nbsafe.state import places
 
-_CHANGES_FILES = re.compile(r"rmtree|unlink|remove|rename|write|dump|commit|sync")
-# The ids of the copies that are alive in this process.
-_copies: set[int] = set()
-
-
-def may_do_harm(cls: type) -> bool:
-    """Whether a class has a `__del__` of the user's, or one that seems to change files.
-
-    Most of a library's only close what the copy has opened, which a warm worker needs them to do.
-    """
-    finalizer = class_attribute(cls, "__del__")
-    functions = introspect.functions_in(finalizer)
-    for function in functions:
-        words = {*function.__code__.co_names, *function.__code__.co_varnames}
-        if any(map(_CHANGES_FILES.search, words)):
-            return True
-        methods = {method for word in words for method in introspect.functions_in(class_attribute(cls, word))}
-        functions += methods.difference(functions)
-    return origins.is_users_code(finalizer)
+# While a payload loads: for each class whose `__del__` is switched off, by its id, the class and its own entry.
+_paused: dict[int, tuple[type, object]] | None = None
+# The handles that reopeners have opened meanwhile. Those are the worker's own, and must be closed.
+_opened: list[object] = []
 
 
-def without_finalizer(reduced: Reduction) -> Reduction:
-    """Change a reduction so that its copy is never finalized, even if the rest of the pickle fails to load."""
-    return _make, reduced[:2], *reduced[2:]
+@contextlib.contextmanager
+def disarmed() -> Iterator[None]:
+    """Disarm the finalizers of all that the block makes."""
+    global _paused
+    if _paused is not None:
+        yield
+        return
+    registries = [weakref.finalize._registry, util._finalizer_registry]  # type: ignore[attr-defined]
+    earlier, registered, _paused = _finalizable(), [set(each) for each in registries], {}
+    # This is how Python turns these off as it exits. It also covers an object that is dropped during the load.
+    weakref.finalize._shutdown = True  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        weakref.finalize._shutdown = False  # type: ignore[attr-defined]
+        for registry, known in zip(registries, registered, strict=True):
+            for key in [key for key in registry.keys() - known if not isinstance(key, introspect.Forgetting)]:
+                del registry[key]
+        spared = {*map(id, earlier), *map(id, _opened)}
+        for obj in _finalizable():
+            if id(obj) not in spared:
+                pause(type(obj))
+                ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(obj))
+        for cls, own in _paused.values():
+            places.write(cls, "__del__", own)
+        _paused = None
+        _opened.clear()
 
 
-def _make(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    copy = function(*arguments)
-    _copies.add(id(copy))
-    stock = class_attribute(type(copy), "__del__")
+def pause(cls: object) -> None:
+    """Switch a class's `__del__` off until the load is over, since a `__setstate__` may make and drop an instance."""
+    if _paused is not None and isinstance(cls, type) and id(cls) not in _paused and _has_finalizer(cls):
+        _paused[id(cls)] = cls, introspect.class_dict(cls).get("__del__", MISSING)
+        places.write(cls, "__del__", nothing)
 
-    def finalize(obj: object) -> None:
-        if id(obj) in _copies:
-            _copies.remove(id(obj))
-        else:
-            stock(obj)
 
-    if getattr(stock, "__code__", None) not in (None, finalize.__code__):
-        type.__setattr__(type(copy), "__del__", finalize)
-    return copy
+def opened_here(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Open a handle, whose finalizer is to run as usual."""
+    handle = function(*arguments)
+    if _paused is not None:
+        _opened.append(handle)
+    return handle
+
+
+def _has_finalizer(cls: type) -> bool:
+    return introspect.class_attribute(cls, "__del__") is not MISSING and not introspect.is_compiled(cls)
+
+
+def _finalizable() -> list[object]:
+    """Return the objects that have a `__del__`. A warm worker has frozen all that is older than its job."""
+    found = gc.get_objects()
+    class_ids = list(map(id, map(type, found)))
+    classes = dict(zip(class_ids, map(type, found), strict=True))
+    wanted = {key for key, cls in classes.items() if _has_finalizer(cls)}
+    return list(itertools.compress(found, map(wanted.__contains__, class_ids)))

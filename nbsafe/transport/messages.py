@@ -11,7 +11,7 @@ from typing import Any
 from nbsafe import introspect, origins, receiver
 from nbsafe.reductions import Reduction
 from nbsafe.sidecar import registry
-from nbsafe.transport import initializers, objects, packing, references, tokens
+from nbsafe.transport import finalizers, initializers, instances, packing, references, tokens
 from nbsafe.transport.pickler import Options, Pickler, Unpickler
 
 # The checksum of the bytes that last brought each definition here, and what they gave.
@@ -37,20 +37,17 @@ def is_from_a_cell(obj: object) -> bool:
 
 
 def reduce_instance(pickler: Any, obj: object) -> Any:
-    """Mend a wrapper or an attribute dict. A pool's worker that cannot load one dies, and the pool waits for ever."""
+    """Reduce an instance of the user's class, if pickle would rebuild it wrongly."""
     cls = type(obj)
-    if introspect.is_a(obj, type) or cls in getattr(pickler, "dispatch_table", ()):
+    if introspect.is_a(obj, type) or cls in getattr(pickler, "dispatch_table", ()) or instances.is_ordinary(cls):
         return NotImplemented
-    if not objects.overrides(cls, "__getattr__") and not introspect.is_a(obj, dict):
-        return NotImplemented
-    reduced = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    return objects.with_safe_state(obj, reduced) if type(reduced) is tuple else reduced
+    return instances.reduce(obj, pickle.DEFAULT_PROTOCOL)
 
 
 def reduce_for_child(definition: object) -> Reduction:
     """Reduce a definition by value, with the globals as they are now. Raises `packing.Blocked`."""
     options = Options(has_segment=False, with_stamps=True)
-    pickler, _ = packing.pack({getattr(definition, "__name__", ""): definition}, options, with_state=False)
+    pickler = packing.pack({getattr(definition, "__name__", ""): definition}, options, with_state=False).pickler
     return _load, (tokens.token_for(definition), pickler.output.getvalue())
 
 
@@ -67,7 +64,10 @@ def reduce_from_child(definition: object, *, only_to_parent: bool) -> Reduction:
 
 def _find_or_load(token: tokens.Token, body: bytes) -> Any:
     found = tokens.find(token)
-    return pickle.loads(body) if found is None else found
+    if found is None:
+        found = pickle.loads(body)
+        receiver.finish_loading()
+    return found
 
 
 def _load(token: tokens.Token, body: bytes) -> Any:
@@ -79,8 +79,10 @@ def _load(token: tokens.Token, body: bytes) -> Any:
         if not _loaded:
             receiver.current.patches.on_undo(_loaded.clear)
         try:
-            _loaded[token] = checksum, Unpickler(io.BytesIO(body)).load()[0]
-            receiver.finish_loading()
+            unpickler = Unpickler(io.BytesIO(body))
+            with finalizers.disarmed():
+                _loaded[token] = checksum, unpickler.load()[0]
+                receiver.finish_loading()
         except Exception as error:
             # A pool's worker that fails to read a task dies with it, and the pool then waits for ever.
             return functools.partial(_fail, error)

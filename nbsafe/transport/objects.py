@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import functools
 import io
 import marshal
@@ -43,14 +42,6 @@ def has_users_pickling(cls: type) -> bool:
     return any(map(origins.is_users_code, overrides(cls, *_HOOKS, "__getattribute__")))
 
 
-def is_ordinary(cls: type) -> bool:
-    """Whether pickle is right about a class's instances as they are, so that none needs a closer look."""
-    makers = introspect.functions_in(class_attribute(cls, "__new__"))
-    if issubclass(cls, dict) or any(map(origins.is_users_code, makers)) or has_hidden_state(cls):
-        return False
-    return not overrides(cls, "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getattr__")
-
-
 def has_hidden_state(cls: type) -> bool:
     """Make the test that `object.__reduce_ex__` makes: an instance has C fields and no way to save them."""
     if issubclass(cls, (list, dict, type, types.BuiltinFunctionType)) or overrides(cls, *_HOOKS):
@@ -60,34 +51,6 @@ def has_hidden_state(cls: type) -> bool:
     pointers = len(introspect.slot_fields(cls))
     pointers += sum(introspect.type_field(cls, name) > 0 for name in ("__dictoffset__", "__weakrefoffset__"))
     return bool(introspect.type_field(cls, "__basicsize__") > object.__basicsize__ + pointers * struct.calcsize("P"))
-
-
-def with_safe_state(obj: object, reduced: Any) -> Any:
-    """Mend the reduction of two common classes whose attributes pickle restores wrongly.
-
-    A wrapper whose `__getattr__` forwards to an attribute recurses for ever when pickle asks the still empty
-    instance for `__setstate__`. A dict with `self.__dict__ = self` comes back as two dicts.
-    """
-    make, args, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
-    if setter or not isinstance(state, dict) or overrides(type(obj), "__setstate__"):
-        return reduced
-    if isinstance(obj, dict) and getattr(obj, "__dict__", None) is obj:
-        return make, args, True, items, pairs, _be_own_attributes
-    return (make, args, state, items, pairs, set_attributes) if overrides(type(obj), "__getattr__") else reduced
-
-
-def without_own_new(obj: object, reduced: Any, imports: references.Imports) -> Any:
-    """Pass over the `__new__` of a class that goes by value. A singleton's would look for the instance being loaded."""
-    if reduced[0] is not vars(copyreg)["__newobj__"] or len(reduced[1]) > 1:
-        return reduced
-    makers = [base for base in introspect.mro(type(obj))[:-1] if "__new__" in introspect.class_dict(base)]
-    if makers and all(imports.goes_by_value(introspect.module_name(base)) for base in makers):
-        return object.__new__, (type(obj),), *reduced[2:]
-    return reduced
-
-
-def _be_own_attributes(obj: object, _: object) -> None:
-    object.__setattr__(obj, "__dict__", obj)
 
 
 def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduction:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import io
 import re
 import sys
 import types
-from collections.abc import Iterable
 
 from nbsafe import handles, introspect, origins
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node
+from nbsafe.handles import files
 from nbsafe.handles.reopening import writable
 from nbsafe.introspect import instance_dict, is_a
 from nbsafe.reductions import PER_WORKER, Refusal
@@ -110,9 +111,16 @@ def reopens_for_writing(obj: object) -> Refusal | None:
     return None
 
 
-def would_be_emptied(refusal: Refusal, words: Iterable[str]) -> bool:
-    """Whether code with these words, if it opened a refused handle again, might empty its file."""
-    return refusal.is_open_for_writing and any(_EMPTYING_MODE.fullmatch(w) or w.endswith("Writer") for w in words)
+def may_be_opened_again(handle: object, refusal: Refusal) -> bool:
+    """Whether a refused handle's own line can run again in a worker, and neither lose nor miss data.
+
+    Of those that write, only one that shows a mode which keeps its file can.
+    """
+    if not refusal.holds_writes:
+        return True
+    if raw := files.raw_file(handle):
+        return raw.mode.startswith("a") and is_a(handle, (io.FileIO, io.BufferedIOBase, io.TextIOWrapper))
+    return "numpy.memmap" in kinds.lineage(type(handle)) and instance_dict(handle).get("mode") == "r+"
 
 
 def on_a_device(obj: object) -> str:

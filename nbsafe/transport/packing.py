@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import pickle
 import sys
+import time
 import types
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from nbsafe import introspect, modules, origins
 from nbsafe.graph import walk
@@ -16,52 +18,102 @@ from nbsafe.introspect import is_a
 from nbsafe.reductions import Call, Later, Refusal, nothing
 from nbsafe.sidecar import registry
 from nbsafe.state import own_modules
+from nbsafe.state.places import Place
 from nbsafe.transport import obstacles, tables
-from nbsafe.transport.module_state import ModuleState
+from nbsafe.transport.cell_globals import UNPICKLES
+from nbsafe.transport.library_edits import LibraryEdits
 from nbsafe.transport.obstacles import Blocked
+from nbsafe.transport.own_copies import OwnCopies
 from nbsafe.transport.pickler import NeedsByValue, Options, Pickler
 from nbsafe.transport.reach import reach_of
 
 __all__ = ["Blocked", "modules_in", "pack"]
 
+_IMPORTS_BY_NAME = frozenset({"import_module", "__import__", "eval", "exec"})
 # What pickle writes for `math.nan` and `np.nan`.
 _PICKLED_NAN = pickle.BINFLOAT + bytes.fromhex("7ff8000000000000")
 
 
+class Packed(NamedTuple):
+    """A finished pickle, with the state of modules that went into it."""
+
+    pickler: Pickler
+    libraries: LibraryEdits
+    own: OwnCopies
+    # How long the user's modules took.
+    seconds_for_modules: float
+
+
 @descriptors.one_look()
-def pack(
-    roots: Mapping[str, object], options: Options, reach: Reach | None = None, *, with_state: bool
-) -> tuple[Pickler, ModuleState]:
+def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = None, *, with_state: bool) -> Packed:
     """Pickle the roots, so that they load as a list. Raises `Blocked`.
 
     `with_state` adds what the notebook changed in libraries. The user's own modules go with any pickle that has a
     segment. Pickling again is rare: only when the walk, which samples, could not foresee what the pickler met.
     """
     reach = reach or reach_of(roots)
+    _refuse_hidden_writers(reach)
     options.use_sidecars &= bool(registry.sidecars)
     options.absent_globals |= _idle_globals(reach)
-    state = ModuleState(reach, options, with_libraries=with_state)
+    libraries, own = LibraryEdits(reach, options.imports), OwnCopies(options.imports, options.is_made_again)
+
+    def cover(used: set[str]) -> None:
+        own.add(own_modules.needed_with(used))
+        if with_state:
+            own.add(own_modules.needed_with(libraries.cover(set(own_modules.with_their_imports(used)))))
+
     if options.has_segment:
-        state.cover(modules_in(reach))
+        # A pool's tasks may name any module, and cannot bring its copy.
+        may_need_any = options.with_stamps or _may_import_unseen(reach)
+        cover(modules_in(reach).union(own_modules.every_one() if may_need_any else ()))
     whole_reach = functools.cache(lambda: reach_of(roots, exhaustive=True))
     nans: dict[int, Call] = {}
     while True:
-        pickler = Pickler(options)
+        pickler, times = Pickler(options), list[float]()
         stand_ins = tables.stand_ins(tables.in_reach(reach), pickler.regions) if options.keeps_tables else {}
+        preamble = []
+        if options.has_segment:
+            copies = _timed(own.preamble(), times)
+            preamble = [libraries.plain_edits(), copies, libraries.edits_with_users_code()]
         try:
-            contents = Call(_roots, state.preamble(), list(roots.values()), Later(pickler.losses.comparison))
+            contents = Call(_roots, preamble, list(roots.values()), Later(pickler.losses.comparison))
             pickler.write(contents, stand_ins | nans)
         except NeedsByValue:
             options.use_sidecars = False
             continue
-        if pickler.refused:
-            _make_way(pickler, whole_reach(), state, next(iter(roots)))
-        elif options.has_segment and state.lacks(pickler.modules):
-            state.cover(pickler.modules)
+        lacks_own = any(map(origins.is_own_module, pickler.modules - options.imports.copied))
+        if options.has_segment and (lacks_own or (with_state and libraries.lacks(pickler.modules))):
+            cover(pickler.modules)
+        elif pickler.refused:
+            _make_way(pickler, whole_reach(), libraries, own, next(iter(roots)))
         elif not nans and _PICKLED_NAN in pickler.output.getvalue():
             nans = tables.nans()
         else:
-            return pickler, state
+            return Packed(pickler, libraries, own, times[1] - times[0] if times else 0.0)
+
+
+def _timed(part: object, times: list[float]) -> list[object]:
+    def note() -> None:
+        times.append(time.perf_counter())
+
+    return [Later(note), part, Later(note)]
+
+
+def _may_import_unseen(reach: Reach) -> bool:
+    """Whether workers may import a module that no code names. If this is wrong, such an import is refused."""
+    imported = {name for function in reach.live_functions for name in introspect.code_names(function.__code__).imports}
+    return not imported <= sys.modules.keys() or not reach.live_words.isdisjoint(_IMPORTS_BY_NAME | UNPICKLES)
+
+
+def _refuse_hidden_writers(reach: Reach) -> None:
+    """Refuse a handle with unsaved or ongoing writes, though its holder's own pickling would leave it out.
+
+    That pickling opens the file again, perhaps in the way that empties it.
+    """
+    hidden = [node for node in reach.nodes if node.is_guarded and node.is_opaque and not node.is_dormant]
+    causes = [(node, obstacles.foreseen(node.obj)) for node in hidden]
+    if unsafe := [(node, why) for node, why in causes if why and not obstacles.may_be_opened_again(node.obj, why)]:
+        raise Blocked(unsafe)
 
 
 def _roots(preamble: object, roots: list[object], afterwards: object) -> list[object]:
@@ -97,24 +149,28 @@ def _idle_globals(reach: Reach) -> set[str]:
     return found - reach.live_globals
 
 
-def _make_way(pickler: Pickler, reach: Reach, state: ModuleState, first_root: str) -> None:
+def _make_way(pickler: Pickler, reach: Reach, libraries: LibraryEdits, own: OwnCopies, first_root: str) -> None:
     """Leave out the refused objects that workers can do without, or raise for those that they cannot."""
-    options, has_left_out = pickler.options, False
-    for _, refusal, around in pickler.refused:
-        # Each is the name of a global, or an edit of a module.
-        if spare := [key for key in around if key not in reach.live_globals]:
+    options, has_left_out, in_modules = pickler.options, False, []
+    for obj, refusal, around in pickler.refused:
+        # Each is the name of a cell's global, the place of a module's, or an edit of a library.
+        for key in [key for key in around if key not in reach.live_globals][-1:]:
             has_left_out = True
-            if type(spare[-1]) is str:
-                options.absent_globals.add(spare[-1])
+            if type(key) is str:
+                options.absent_globals.add(key)
+            elif type(key) is Place:
+                in_modules.append((obj, refusal, key))
             else:
-                state.lose(spare[-1], refusal)
+                libraries.lose(key, refusal)
+    if in_modules:
+        own.make_way(in_modules, reach)
     if has_left_out:
         return
     refusals: dict[int, Refusal] = {id(obj): refusal for obj, refusal, _ in pickler.refused}
     located = walk.find(reach, refusals.keys())
     made_again = {id(options.is_made_again(node)) for node in located.values()} - {id(None)}
-    if made_again and options.in_place_of is None:
-        options.in_place_of = lambda obj: (nothing, ()) if id(obj) in made_again else None
+    if made_again - options.imports.stand_ins.keys():
+        options.imports.stand_ins.update(dict.fromkeys(made_again, (nothing, ())))
         return
     # What a `__getstate__` made on the spot is on no path, so it goes under the first root.
     unplaced = Node(None, None, "root", f"inside {first_root}")

@@ -16,16 +16,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import modules, receiver
+from nbsafe import receiver
 from nbsafe.graph import memory
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.origins import Cell, notebook
 from nbsafe.patching import Patches
 from nbsafe.reductions import Call
+from nbsafe.settings import settings
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
 from nbsafe.state.witness import witness
-from nbsafe.transport import arrays, losses, module_state, objects, packing, segments, shared_values
+from nbsafe.transport import arrays, finalizers, library_edits, losses, objects, packing, segments, shared_values
 from nbsafe.transport.pickler import Options, Pickler, Unpickler
 from nbsafe.transport.reach import reach_of
 
@@ -36,9 +37,9 @@ class _Header:
     def __init__(self, pickler: Pickler, imports: list[str], places: receiver.Places, *, for_tasks: bool) -> None:
         self.places, self.buffers, self._imports = places, pickler.regions.buffers, imports
         self.state = ProcessState.capture()
-        self.own_files = own_modules.files(pickler.options.imports.copied)
+        self._own_files = own_modules.files(pickler.options.imports.copied)
         self._libraries = own_modules.libraries_off_the_path([*witness.snapshots, *witness.unseen])
-        self._edited_packages = modules.edited
+        self._imported_modules = modules.imported_by_workers()
         self._cell_numbers = {
             file: notebook.cell_numbers[file] for file in pickler.files & notebook.cell_numbers.keys()
         }
@@ -60,10 +61,10 @@ class _Header:
         for file, lines in self._sources.items():
             linecache.cache[file] = sum(map(len, lines)), None, lines, file
             patches.on_undo(linecache.cache.pop, file, None)
-        patches.add_to(sys.meta_path, own_modules.Finder(self._libraries | self.own_files), first=True)
-        modules.edited.update(self._edited_packages)
+        patches.add_to(sys.meta_path, own_modules.Finder(self._libraries | self._own_files), first=True)
+        settings.import_modules = self._imported_modules
         for name in self._imports:
-            module_state.import_if_possible(name)
+            library_edits.import_if_possible(name)
 
 
 class Payload:
@@ -83,9 +84,10 @@ class Payload:
         else:
             options = Options(use_sidecars=True, keeps_tables=True, is_made_again=is_made_again)
         reach = reach or reach_of(roots)
-        pickler, state = packing.pack(roots, options, reach, with_state=True)
-        self.repaired, self.modules = pickler.repaired, {*pickler.modules, *state.imports}
-        self.uncarried = state.missed | dict(losses.frozen_globals(reach))
+        pickler, libraries, copies, self.seconds_for_modules = packing.pack(roots, options, reach, with_state=True)
+        self.repaired, self.modules = pickler.repaired, {*pickler.modules, *libraries.to_import}
+        self.uncarried = libraries.missed | dict(losses.frozen_globals(reach))
+        self.copied_modules, self.modules_run_again = options.imports.copied, copies.run_again
         # A batch may bring these home after their cell has been run again.
         self.definitions = pickler.definitions
         self.measured = [obj for obj, _ in pickler.losses.measured]
@@ -93,7 +95,7 @@ class Payload:
         self.segments: list[segments.Segment] = []
         try:
             places, pieces, arrays_end = pickler.regions.lay_out(self.segments)
-            head = pickle.dumps(_Header(pickler, state.imports, places, for_tasks=for_tasks), 5)
+            head = pickle.dumps(_Header(pickler, libraries.to_import, places, for_tasks=for_tasks), 5)
             body = pickler.output.getvalue()
             self.segments.insert(0, own := segments.acquire(arrays_end + len(head) + len(body)))
             own.fill(pieces, arrays_end, head, body)
@@ -126,7 +128,7 @@ class Payload:
         options = Options(
             has_segment=False, with_stamps=True, passes_sockets=True, reducers=reducers, imports=self._imports
         )
-        pickler, _ = packing.pack({"a shared object": self._inherited}, options, with_state=False)
+        pickler = packing.pack({"a shared object": self._inherited}, options, with_state=False).pickler
         sources = [segment.for_child(reduction) for segment in self.segments]
         return Call(Parcel, sources, self._pickles, pickler.output.getvalue())
 
@@ -156,9 +158,12 @@ class Parcel:
         gc.disable()
         try:
             (here.inherited,) = Unpickler(io.BytesIO(self.inherited)).load()
-            roots: list[Any] = Unpickler(stream, buffers=[arrays.region(*each) for each in header.buffers]).load()
+            # If loading fails, the unpickler holds what it has made until that is disarmed.
+            unpickler = Unpickler(stream, buffers=[arrays.region(*each) for each in header.buffers])
+            with finalizers.disarmed():
+                roots: list[Any] = unpickler.load()
         finally:
             gc.enable()
-        header.state.apply_after_imports(has_own_modules=not sys.modules.keys().isdisjoint(header.own_files))
+        header.state.apply_after_imports(has_own_modules=bool(here.modules_run or settings.import_modules))
         receiver.finish_loading()
         return roots

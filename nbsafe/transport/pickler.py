@@ -27,6 +27,8 @@ from nbsafe.transport import (
     caches,
     definitions,
     finalizers,
+    instances,
+    logs,
     losses,
     objects,
     obstacles,
@@ -79,6 +81,10 @@ class Unpickler(pickle.Unpickler):
     def persistent_load(self, stand_in: Any) -> Any:
         return stand_in
 
+    def find_class(self, module: str, name: str) -> Any:
+        finalizers.pause(found := super().find_class(module, name))
+        return found
+
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Makes one pickle, and notes what it met. It goes on past what cannot cross, so that every cause is found."""
@@ -97,7 +103,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.files: set[str] = set()
         self.modules: set[str] = set()
         self.losses = losses.Watch()
-        self._globals = CellGlobals(options)
+        self._globals, self._stand_ins = CellGlobals(options), options.imports.stand_ins
         self._dispensable: list[Any] = []
         self._sidecars: set[str] = set()
         # The owners of arrays' memory that turned out to be no mapped files.
@@ -124,6 +130,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             way, by_name = self._ways[type(obj)] = self._way_for(type(obj)), self.options.imports.sentinels(type(obj))
         if by_name and id(obj) in by_name:
             return references.original, by_name[id(obj)]
+        if self._stand_ins and id(obj) in self._stand_ins:
+            return self._stand_ins[id(obj)]
         if self.options.in_place_of and (other := self.options.in_place_of(obj)):
             return other
         try:
@@ -154,9 +162,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return Pickler._obstacle
         if not self.options.runs_users_code and objects.has_users_pickling(cls):
             return lambda *_: (nothing, ())
-        if self.options.has_segment and finalizers.may_do_harm(cls):
-            return Pickler._finalized
-        return None if objects.is_ordinary(cls) and cls not in self.dispatch_table else Pickler._other
+        return None if instances.is_ordinary(cls) and cls not in self.dispatch_table else Pickler._other
 
     def _as_it_says(self, obj: Any) -> Any:
         reducer = self.dispatch_table.get(type(obj))
@@ -165,15 +171,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _other(self, obj: Any) -> Any:
         if refusal := obstacles.reopens_for_writing(obj):
             raise refusal
-        reduced = self._as_it_says(obj)
+        reduced = self._as_it_says(obj) if type(obj) in self.dispatch_table else instances.reduce(obj, 5)
         self.losses.consider(obj)
         if type(reduced) is str:
             return self.options.imports.reduce_named(obj, reduced)
-        return objects.with_safe_state(obj, objects.without_own_new(obj, reduced, self.options.imports))
-
-    def _finalized(self, obj: object) -> Any:
-        reduced = self._other(obj)
-        return finalizers.without_finalizer(reduced) if type(reduced) is tuple else reduced
+        return reduced
 
     def _obstacle(self, obj: object) -> None:
         raise obstacles.known_obstacle(type(obj))  # type: ignore[misc]
@@ -283,7 +285,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return nothing, ()
         if reopening and reopening.what:
             self.repaired.append(handle)
-        return reopening.reduce() if reopening and reopening.reduce else self._as_it_says(handle)
+        if not reopening or not reopening.reduce:
+            return self._as_it_says(handle)
+        function, arguments, *state = reopening.reduce()
+        # The `__del__` of a user's subclass may do more than close what was opened.
+        if origins.is_users_code(class_attribute(type(handle), "__del__")) and not handles.is_registered(type(handle)):
+            return function, arguments, *state
+        return finalizers.opened_here, (function, *arguments), *state
 
     def _array(self, array: Any) -> Any:
         if array.base is not None and id(array.base) not in self._unmapped:
@@ -334,6 +342,8 @@ _WAYS: dict[str, Way] = {
     "builtins.type": Pickler._class,
     "builtins.module": Pickler._module,
     "functools._lru_cache_wrapper": Pickler._cache,
+    "logging.Logger": lambda _, logger: logs.reduce_logger(logger),
+    "logging.Handler": lambda _, handler: logs.reduce_handler(handler),
     "enum.Enum": Pickler._enum_member,
     "_ctypes._CData": Pickler._c_data,
     "torch.Tensor": Pickler._tensor,

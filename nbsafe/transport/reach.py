@@ -25,6 +25,6 @@ def _is_opaque(cls: type) -> bool:
         handles.reopener_for(cls) is not None
         or kinds.belongs_to_multiprocessing(cls)
         or obstacles.known_obstacle(cls) is not None
-        or "torch.jit._script.ScriptModule" in kinds.lineage(cls)
+        or not {"torch.jit._script.ScriptModule", "logging.Logger", "logging.Handler"}.isdisjoint(kinds.lineage(cls))
         or introspect.package_name(cls) in ("logging", "IPython", "ipykernel", "numba", "nbsafe")
     )

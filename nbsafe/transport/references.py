@@ -27,6 +27,8 @@ class Imports:
     edited: set[tuple[int, str]] = field(default_factory=set)
     # The user's modules that go by value, and so are empty when they are imported.
     copied: set[str] = field(default_factory=set)
+    # By an object's id, what to send in its place.
+    stand_ins: dict[int, Reduction] = field(default_factory=dict)
 
     def has(self, obj: object) -> bool:
         """Whether the object stands under its own name, in a module that a worker imports."""
@@ -86,7 +88,7 @@ class Imports:
         """Find the instances of a class that are known by their identity: a process's own, and empty globals."""
         homes: list[str] = []
         if cls is object:
-            homes = list(filter(origins.is_own_module, list(sys.modules)))
+            homes = list(origins.editable_module_texts())
         elif introspect.mro(cls)[1:] == (object,) and introspect.type_field(cls, "__basicsize__") <= _EMPTY_SIZE:
             homes = [introspect.module_name(cls)]
         return kinds.of_the_process(cls) | {

@@ -80,7 +80,13 @@ class Worker:
         if new := [name for name in modules if name not in self.imported]:
             self.imported.update(new)
             packages = [*witness.snapshots, *witness.unseen]
-            self.ask("import", own_modules.libraries_off_the_path(packages), new, Surroundings.capture())
+            self.ask(
+                "import",
+                own_modules.libraries_off_the_path(packages),
+                new,
+                Surroundings.capture(),
+                settings.import_modules,
+            )
 
     def start_job(self, job: bytes, descriptors: list[int], release: Callable[[], object]) -> None:
         authkey = bytes(multiprocessing.current_process().authkey)

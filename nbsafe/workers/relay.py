@@ -12,6 +12,7 @@ from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.findings import plural
+from nbsafe.transport import tokens
 from nbsafe.workers.journal import Event
 
 _CRASH_HEADINGS = ("Fatal Python error", "Windows fatal exception")
@@ -102,10 +103,13 @@ def _display(data: dict[str, Any], metadata: dict[str, Any]) -> None:
         print(data.get("text/plain", ""))
 
 
-def _log(fields: dict[str, Any], was_handled: bool) -> None:
+def _log(fields: dict[str, Any], was_handled: bool, taker: tokens.Token | None) -> None:
     record = logging.makeLogRecord(fields)
     if record.exc_text:
         record.exc_text = origins.with_cell_places(record.exc_text)
+    if taker and (found := tokens.find(taker)) is not None:
+        found.handle(record)
+        return
     logger = logging.root if record.name == "root" else logging.getLogger(record.name)
     if logger.hasHandlers() or not was_handled:
         logger.handle(record)

@@ -17,7 +17,7 @@ class Reloads:
         self._known: dict[str, Any] = {}
 
     def next_library(self, preloaded: Collection[str]) -> str | None:
-        """Return a library that has been reloaded since the last call. Own modules are imported for each job anyway."""
+        """Return a library that has been reloaded since the last call. Own modules are copied for each job anyway."""
         known = self._known
         changed = [name for name, (held, spec) in known.items() if held.get("__spec__") is not spec and spec]
         # So does a new import, after the old module was deleted from `sys.modules`.

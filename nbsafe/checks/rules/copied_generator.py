@@ -1,11 +1,11 @@
 """A stream's random generator that was seen to draw the same numbers twice.
 
 torch gives each worker new seeds for `torch.rand`, `np.random.rand` and `random.random`, but not for a generator
-object, whose copies draw alike in every worker and epoch. For a map-style dataset nbsafe seeds each such generator from
-the worker's seed, before `worker_init_fn`, and says nothing. An `IterableDataset` keeps its generators, since its
-workers may have to shuffle alike before each takes its share. There this rule speaks once a generator has repeated
-itself: in another worker, unless the code asks which worker it is, or in another epoch, unless it sets a seed. Ignoring
-the rule leaves all generators as they are.
+object, whose copies draw alike in every worker and epoch. For a map-style dataset nbsafe [seeds each such
+generator](repeating.md) after a worker's first sample, and says nothing. An `IterableDataset` keeps its
+generators, since its workers may have to shuffle alike before each takes its share. There this rule speaks once a
+generator has repeated itself: in another worker, unless the code asks which worker it is, or in another epoch, unless
+it sets a seed. Ignoring the rule leaves all generators as they are.
 
 Bad:
 
@@ -39,23 +39,23 @@ list(DataLoader(Noise(), num_workers=2))
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from nbsafe import introspect, origins
 from nbsafe.checks.refusals import place_of
-from nbsafe.checks.subject import Subject
+from nbsafe.checks.subject import Subject, is_trial
 from nbsafe.findings import Finding
 from nbsafe.graph import edges, generators, kinds, walk
 from nbsafe.graph.walk import Node
 from nbsafe.settings import settings
-from nbsafe.transport import caches
 from nbsafe.transport.reach import reach_of
 
 NAME = "copied-generator"
 _MOST_REMEMBERED = 4096
+# By the id of an object that holds a generator.
+_epochs_served: dict[int, int] = {}
 # By a stream's id: for each generator's path and state, the epoch in which a worker first reached that state.
 _reached: dict[int, dict[tuple[str, int], object]] = {}
 
@@ -82,20 +82,34 @@ def generators_of(dataset: object, collate_fn: object, left_alone: set[str] | No
 
 
 def _out_of_sight(reach: walk.Reach) -> Iterator[tuple[str, object]]:
-    """Yield what a walk does not enter: the results in a function's cache, and what `per_worker` has made here."""
+    """Yield what a walk does not enter: what `per_worker` has made here."""
     for node in reach.nodes:
-        if type(node.obj) is functools._lru_cache_wrapper and origins.is_users_code(node.obj.__wrapped__):
-            yield f"{node.path}()", [result for _, _, result in caches.entries_of(node.obj)]
-        elif kinds.is_stand_in(type(node.obj)) and node.obj.__resolved__:
+        if kinds.is_stand_in(type(node.obj)) and node.obj.__resolved__:
             yield node.path, node.obj.__wrapped__
 
 
 def may_be_in(reach: walk.Reach) -> bool:
     """Whether a worker may find a generator to seed."""
-    may_hide = (
-        type(node.obj) is functools._lru_cache_wrapper or kinds.is_stand_in(type(node.obj)) for node in reach.nodes
-    )
+    may_hide = (kinds.is_stand_in(type(node.obj)) for node in reach.nodes)
     return "cv2" in sys.modules or any(may_hide) or bool(generators.in_reach(reach))
+
+
+def count_epoch(subject: Subject) -> dict[str, int]:
+    """Count one more epoch for each object that holds a generator. Return the earlier counts, by the generators' paths.
+
+    A generator in a global or in a library has no such holder. A trial is no epoch.
+    """
+    counts, holders = {}, {}
+    for node in subject.reach.nodes:
+        links = list(node.lineage()) if kinds.is_generator(node.obj) else []
+        if all(link.step in ("root", "attribute", "item", "part", "closure") for link in links):
+            for holder in [link.obj for link in links[1:] if type(link.obj).__weakrefoffset__][:1]:
+                counts[node.path], holders[id(holder)] = _epochs_served.get(id(holder), 0), holder
+    for key, holder in () if is_trial(subject.loader) else holders.items():
+        if key not in _epochs_served:
+            introspect.forget_with(holder, _epochs_served)
+        _epochs_served[key] = _epochs_served.get(key, 0) + 1
+    return counts
 
 
 def _is_sampled(node: Node) -> bool:

@@ -1,7 +1,8 @@
 """Something that a forked worker would inherit, and that nbsafe cannot give to a spawned one.
 
-That is a value in a module that has changed since its import, cannot cross, and is read by code that workers
-run. It is a call that set something inside a library's C code. Or it is `hash()` of a string, which Python makes
+That is a value in a library that has changed since its import, cannot cross, and is read by code that workers
+run. It is a call, or a `with` block around the loop, that set something inside a library's C code, or a function
+that you added to a sqlite3 connection. Or it is `hash()` of a string, which Python makes
 differ from one process to the next. The order of a set of strings follows from their hashes, and that of numbers
 from how the set was filled. So a set whose items get other positions in a worker is reported too. So is a dict or set
 that is keyed by `id(...)`, since a worker's copies of the objects have other addresses.
@@ -30,28 +31,25 @@ list(DataLoader(["cat", "dog"], num_workers=2, collate_fn=bucket))
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import functools
+import sys
+from collections.abc import Iterable, Iterator
 
-from nbsafe import introspect, origins
-from nbsafe.checks import syntax
+from nbsafe import handles, introspect, origins
+from nbsafe.checks import set_order
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.findings import Finding
 from nbsafe.graph import edges
 from nbsafe.history.recorder import recorder
-from nbsafe.history.scopes import Function
-from nbsafe.history.statements import last_name
+from nbsafe.history.statements import is_main_guard
 from nbsafe.reductions import Refusal
-from nbsafe.state import switches
+from nbsafe.state import hidden_settings, own_modules, switches
 from nbsafe.transport import packing
 
 NAME = "uncarried-state"
 _ITEMS_LOOKED_AT = 3000
-_IGNORE_ORDER = frozenset(
-    {"sorted", "sort", "set", "frozenset", "len", "sum", "min", "max", "any", "all", "isin", "print"}
-    | {"choice", "choices", "sample", "permutation", "shuffle"}
-)
 
 
 def check(subject: Subject) -> Iterator[Finding]:
@@ -59,6 +57,8 @@ def check(subject: Subject) -> Iterator[Finding]:
         yield from _settings_kept_in_c(subject)
         yield from _sets_in_another_order(subject)
         yield from _keyed_by_address(subject)
+        yield from _blocks_around_the_loop(subject)
+        yield from _lost_in_reopening(subject)
 
 
 def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
@@ -77,76 +77,58 @@ def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
             )
 
 
+def _blocks_around_the_loop(subject: Subject) -> Iterator[Finding]:
+    for (call, package), place in hidden_settings.open_blocks():
+        if package in {name.partition(".")[0] for name in packing.modules_in(subject.reach)}:
+            outcome = (
+                f"The loop stands in this block, but workers do not. What it sets inside {package} is not set there."
+            )
+            fix = f"If the dataset needs it, write `with {ast.unparse(call)}:` inside __getitem__."
+            yield Finding(NAME, "warning", f"with {ast.unparse(call.func)}(...)", "", outcome, fix, place)
+
+
+def in_modules(copied: Iterable[str]) -> Iterator[Finding]:
+    """Yield a finding for each call into compiled code that a copied module's top level makes, and workers do not."""
+    for name in copied:
+        if known := origins.module_text(name):
+            yield from _bare_calls_in(name, known)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bare_calls_in(name: str, known: origins.ModuleText) -> list[Finding]:
+    outcome = (
+        f"Workers get a copy of {name} and do not run this line, so whatever it set in compiled code is not set there."
+    )
+    fix = f"If workers need it, and it is safe for them to run that file again: {own_modules.how_to_import(name)}"
+    body = [node for node in known.tree.body if not is_main_guard(getattr(node, "test", node))]
+    return [
+        Finding(
+            NAME,
+            "warning",
+            f"{ast.unparse(call.func)}(...)",
+            "",
+            outcome,
+            fix,
+            origins.place_in_any_file(known.path, call.lineno),
+        )
+        for call, _ in hidden_settings.bare_calls(body, vars(sys.modules[name]))
+    ]
+
+
+def _lost_in_reopening(subject: Subject) -> Iterator[Finding]:
+    for node in subject.live_nodes():
+        if node.is_opaque and (reopener := handles.reopener_for(type(node.obj))):
+            with contextlib.suppress(Refusal):
+                if (reopening := reopener(node.obj)) and reopening.loss:
+                    fix = "Write a function that makes it and sets it up, and assign nbsafe.per_worker(that_function)."
+                    yield Finding(NAME, "warning", node.path, reopening.what, reopening.loss, fix, place_of(node))
+
+
 def _sets_in_another_order(subject: Subject) -> Iterator[Finding]:
-    sets = {
-        str(node.label).rpartition(".")[2]: node
-        for node in subject.live_nodes()
-        if node.step in ("attribute", "member", "global", "closure") and _is_a_set_of_several(node.obj)
-    }
-    for function in subject.reach.live_functions:
-        is_named = not sets.keys().isdisjoint(introspect.code_names(function.__code__).words)
-        if not is_named or (tree := syntax.tree_of(function)) is None:
-            continue
-        for use in _given_positions(tree):
-            if (node := sets.pop(syntax.word_of(use), None)) and _has_another_order_there(node.obj):
-                yield Finding(
-                    NAME,
-                    "warning",
-                    node.path,
-                    "set of strings" if type(next(iter(node.obj))) is str else "set",
-                    "Its order differs from one process to the next, so workers go through it in another order.",
-                    "Use sorted(...) of it, in the dataset and in the notebook alike.",
-                    origins.place(function.__code__.co_filename, use.lineno),
-                )
-
-
-def _is_a_set_of_several(obj: Any) -> bool:
-    return introspect.is_exactly(obj, set, frozenset) and len(obj) > 1
-
-
-def _has_another_order_there(items: Any) -> bool:
-    """Whether a copy of a set has another order.
-
-    Numbers hash alike everywhere, but their order also depends on how the set was filled.
-    """
-    order = list(items)
-    return type(order[0]) is str or (all(map(introspect.is_scalar, order)) and list(set(order)) != order)
-
-
-def _given_positions(function: Function) -> Iterator[ast.expr]:
-    """Yield each expression that is gone through in a way that makes its order part of the result."""
-    nodes = list(ast.walk(function))
-    calls = [node for node in nodes if isinstance(node, ast.Call) and last_name(node) in _IGNORE_ORDER]
-    excused = {part for node in (*calls, *(n for n in nodes if isinstance(n, ast.Raise))) for part in ast.walk(node)}
-    reordered = {part.id for part in excused if isinstance(part, ast.Name)}
-    assigned = {
-        syntax.word_of(node.targets[0]): node.value
-        for node in nodes
-        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
-    }
-    excused.update(value for name, value in assigned.items() if name in reordered)
-    for node in (node for node in nodes if node not in excused):
-        for source in _gone_through(node):
-            match assigned.get(source.id, source) if isinstance(source, ast.Name) else source:
-                case value if value in excused:
-                    continue
-                case ast.Call(ast.Name("list" | "tuple" | "iter"), [inner]) | ast.List([ast.Starred(inner)]):
-                    yield inner
-                case value if not isinstance(node, ast.Subscript):  # which a set itself would refuse
-                    yield value
-
-
-def _gone_through(node: ast.AST) -> list[ast.expr]:
-    match node:
-        case ast.Call(ast.Name("enumerate" | "zip" | "next") | ast.Attribute(attr="join"), arguments):
-            return arguments
-        case ast.Subscript(value) | ast.Call(ast.Attribute(value, "index")):
-            return [value]
-        case ast.ListComp(generators=[ast.comprehension(iter=source, ifs=[])]):
-            return [source]
-        case ast.For() if any(isinstance(s, ast.Expr) and last_name(s.value) == "append" for s in node.body):
-            return [node.iter]
-    return []
+    for path, what, place in set_order.uses_in(subject.reach):
+        outcome = "Its order differs from one process to the next, so workers go through it in another order."
+        fix = "Use sorted(...) of it, in the dataset and in the notebook alike."
+        yield Finding(NAME, "warning", path, what, outcome, fix, place)
 
 
 def _keyed_by_address(subject: Subject) -> Iterator[Finding]:

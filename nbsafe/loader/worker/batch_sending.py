@@ -45,7 +45,7 @@ class BatchPickler(reduction.ForkingPickler):
         if id(obj) in _OF_EVERY_TENSOR or obj is _storage_with or obj is _received:
             return NotImplemented
         if not callable(obj) or not messages.needs_help(obj):
-            return messages.reduce_instance(self, obj) if origins.is_notebook_code(type(obj)) else NotImplemented
+            return messages.reduce_instance(self, obj) if origins.is_users_code(type(obj)) else NotImplemented
         if self.is_forked and not tokens.known(obj) and _is_found_by_name(obj):
             return NotImplemented
         return messages.reduce_from_child(obj, only_to_parent=True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -24,7 +25,14 @@ class _Indices(list[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         self.iterator = super().__iter__()
-        return self.iterator  # type: ignore[no-any-return]
+        return _with_pauses(self.iterator) if _now.between else self.iterator
+
+
+def _with_pauses(indices: Iterator[Any]) -> Iterator[Any]:
+    for index in indices:
+        yield index
+        if _now.between:
+            _now.between()
 
 
 @dataclass
@@ -35,6 +43,7 @@ class _Fetch:
     is_batch: bool = False
     dataset: Any = None
     dataset_in_code: str = ""
+    between: Callable[[], None] | None = None
 
 
 _now = _Fetch()
@@ -53,10 +62,27 @@ def track(patches: Patches, dataset_in_code: str) -> None:
             is_torchs = many_at_once is introspect.MISSING or introspect.package_name(many_at_once) == "torch"
             indices = _Indices(indices) if is_torchs else indices
         _now.indices, _now.is_batch, _now.dataset = indices, fetcher.auto_collation, fetcher.dataset
-        return stock(fetcher, indices)
+        try:
+            return stock(fetcher, indices)
+        finally:
+            if _now.between:
+                _now.between()
 
+    subset = resolve_name("torch.utils.data:Subset")
+    stock_items = subset.__getitems__
+
+    def items(dataset: Any, indices: Any) -> Any:
+        # A subset hands a plain list on to the subset inside it.
+        return stock_items(dataset, _Indices(indices) if _now.between and type(indices) is list else indices)
+
+    patches.set(subset, "__getitems__", functools.wraps(stock_items)(items))
     patches.set(fetcher_class, "fetch", fetch)
     patches.on_undo(vars(_now).update, vars(_Fetch()))
+
+
+def between_samples(action: Callable[[], None] | None) -> None:
+    """Have this called after each sample, and after each batch has been collated."""
+    _now.between = action
 
 
 def in_hand() -> str:

@@ -33,6 +33,7 @@ from nbsafe.loader.worker.unwinding import Unwinding
 from nbsafe.patching import Patches
 from nbsafe.processes import patches as process_patches
 from nbsafe.reductions import nothing
+from nbsafe.state import own_modules
 from nbsafe.transport.payload import Parcel
 from nbsafe.workers import file_offsets, pokes
 from nbsafe.workers.child import lifeline
@@ -71,7 +72,7 @@ class Loop:
         patches.set(sys.modules[self.function.__module__], "ExceptionWrapper", WorkerFailure)
         patches.on_undo(setattr, resolve_name("torch.utils.data._utils:worker"), "_worker_info", None)
         patches.set(process_patches, "is_a_loaders_worker", True)
-        patches.set(generators, "seed_inside", observer.seed_inside)
+        patches.set(generators, "watch_inside", observer.watch_inside)
         current_samples.track(patches, observer.dataset_in_code)
         fetchers = resolve_name("torch.utils.data._utils:fetch")
         for cls in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
@@ -87,6 +88,8 @@ class Loop:
 
 
 def _fetch(fetcher: Any, unwinding: Unwinding, stock: Callable[[Any, Any], Any], indices: Any) -> Any:
+    if isinstance(indices, errands.Seeded):  # It sees to the generators itself.
+        current_samples.between_samples(None)
     return unwinding.interruptibly(errands.fetch_or_run, stock, fetcher, indices)
 
 
@@ -143,7 +146,9 @@ class Job:
             output.event("read-only", None)
         arguments[compat.DATASET] = [dataset] if self.is_boxed else dataset
         if self.kernels_hash not in (None, hash(HASHED)):
-            origins.notebook.namespace.setdefault("hash", _telling_hash(output))
+            telling_hash = _telling_hash(output)
+            for scope in origins.notebook.namespace, *(vars(sys.modules[name]) for name in own_modules.every_one()):
+                scope.setdefault("hash", telling_hash)
         for position, *lengths in receiver.current.losses:
             finding = self.on_loss[position]
             output.event("finding", dataclasses.replace(finding, outcome=finding.outcome.format(*lengths)))
@@ -190,7 +195,7 @@ def _telling_hash(output: Output) -> Callable[[object], int]:
             and any(isinstance(p, (str, bytes)) for p in parts)
         ):
             told.add(place)
-            output.event("finding", uncarried_state.string_hash(origins.place(*place)))
+            output.event("finding", uncarried_state.string_hash(origins.place_in_any_file(*place)))
         return builtins.hash(value)
 
     return hash

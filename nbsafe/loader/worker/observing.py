@@ -11,7 +11,10 @@ import torch
 from nbsafe import reporting
 from nbsafe.checks.rules import copied_generator, lost_cache
 from nbsafe.findings import Finding
-from nbsafe.graph import generators, kinds
+from nbsafe.graph import generators, kinds, memory
+from nbsafe.loader.worker import current_samples
+from nbsafe.loader.worker.reseeding import Reseeding
+from nbsafe.transport.reach import reach_of
 
 _BATCHES_WATCHED = 4
 Send = Callable[..., None]
@@ -29,6 +32,9 @@ class Observer:
     collectors: list[tuple[Any, Finding]] = field(default_factory=list)
     # The paths of the generators to leave alone, or None if there is no other.
     left_alone: set[str] | None = None
+    # By a generator's path: how many epochs its holder has served.
+    epochs_served: dict[str, int] = field(default_factory=dict)
+    has_private_copies: bool = False
 
     def begin(self) -> None:
         self._cache_sizes = [lost_cache.size_of(cache) for cache, _ in self.caches]
@@ -37,23 +43,27 @@ class Observer:
         self._batches = 0
 
     def set_up(self, collate_fn: object, init: Callable[[], None]) -> None:
-        """Run the worker_init_fn. Before it, seed a map-style dataset's generators, so that its own seeding wins."""
+        """Run the worker_init_fn, and begin to watch the generators that it has not seeded."""
         worker: Any = torch.utils.data.get_worker_info()
-        is_stream, found = self.is_stream, {}
+        self._reseeding, found = Reseeding(worker.id, worker.seed, self.epochs_served), {}
+        if self.has_private_copies:
+            _make_shared_memory_private({"dataset": worker.dataset, "collate_fn": collate_fn})
         with reporting.own_faults_skipped("seeding the dataset's generators"):
             found = copied_generator.generators_of(worker.dataset, collate_fn, self.left_alone)
-            if not is_stream and self.left_alone is not None:
-                generators.seed(found, worker.seed)
+            if not self.is_stream and self.left_alone is not None:
+                self._reseeding.watch(found)
+                generators.seed_opencv(worker.seed)
+                current_samples.between_samples(self._reseeding.after_sample)
         init()
-        if is_stream:
+        self._reseeding.leave_those_that_moved()
+        if self.is_stream:
             self._watched = {path: (each, kinds.generator_state(each)) for path, each in found.items()}
 
-    def seed_inside(self, made: object, place: str) -> None:
-        """Seed the generators of an object that a map-style dataset has made on first use."""
-        worker: Any = torch.utils.data.get_worker_info()
-        if worker and not self.is_stream:
+    def watch_inside(self, made: object, place: str) -> None:
+        """Watch the generators of an object that a map-style dataset has made on first use."""
+        if not self.is_stream and self.left_alone is not None:
             found = copied_generator.generators_of(made, None, self.left_alone)
-            generators.seed({place + path: generator for path, generator in found.items()}, worker.seed)
+            self._reseeding.watch({place + path: generator for path, generator in found.items()})
 
     def after_batch(self, send: Send) -> None:
         if self._watched and self._batches < _BATCHES_WATCHED:
@@ -72,3 +82,14 @@ class Observer:
             for (cache, finding), size in zip(self.caches, self._cache_sizes, strict=True):
                 if lost_cache.was_filled(cache, size):
                     send("finding", finding)
+
+
+def _make_shared_memory_private(roots: dict[str, object]) -> None:
+    """Give this worker its own copy of each shared tensor, so that a trial's edits do not reach the notebook."""
+    copies: dict[int, Any] = {}
+    for tensor in memory.shared_tensors(node.obj for node in reach_of(roots, exhaustive=True).nodes):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in copies:
+            copies[storage.data_ptr()] = storage, storage.clone()
+        with torch.no_grad():
+            tensor.set_(copies[storage.data_ptr()][1], tensor.storage_offset(), tensor.shape, tensor.stride())

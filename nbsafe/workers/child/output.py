@@ -15,6 +15,7 @@ from nbsafe import displaying, introspect
 from nbsafe.patching import Patches
 from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.process_settings import loggers
+from nbsafe.transport import logs
 from nbsafe.workers.journal import write_event
 
 _LONGEST_LINE = 1 << 16
@@ -97,7 +98,7 @@ class Output:
             fields["msg"] = f"{record.msg!r} could not be formatted: {error}"
         if record.exc_info and not record.exc_text:
             fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-        self.event("record", fields, was_handled)
+        self.event("record", fields, was_handled, vars(logger).get(logs.TAKER))
 
 
 def _portable(value: object) -> object:

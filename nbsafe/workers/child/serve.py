@@ -15,6 +15,7 @@ from collections.abc import Callable
 from multiprocessing import process, util
 from typing import Any
 
+from nbsafe.settings import settings
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import Surroundings
 from nbsafe.transport import tables
@@ -57,6 +58,7 @@ class _Ahead:
         if kind == "import":
             finder, modules = own_modules.Finder(details[0]), details[1]
             self._take_on(details[2])
+            settings.import_modules = details[3]
             sys.meta_path.insert(0, finder)
             with self.inspector.working_ahead(), watching():
                 for name in modules:

@@ -1,0 +1,41 @@
+"""What to say, once, about the user's modules that workers run for themselves, or that are slow to copy."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from nbsafe import modules, origins
+from nbsafe.reporting import reporter
+from nbsafe.settings import settings
+from nbsafe.state import own_modules
+from nbsafe.transport.payload import Payload
+
+_SLOW_SECONDS = 0.5
+
+
+def about(payload: Payload) -> Iterator[str]:
+    for name, place in payload.modules_run_again.items():
+        if reporter.is_first_time(("run again", name)):
+            yield (
+                f"{place} cannot be copied, so each worker runs the top level of {name} to make its own. "
+                "What the notebook has done to that object since the import does not reach workers."
+            )
+    imported = {
+        name
+        for name in (*payload.modules, *modules.needed_by_libraries)
+        if modules.is_editable(name) and not origins.is_own_module(name)
+    }
+    for package in sorted({name.partition(".")[0] for name in imported - origins.notebook.sidecar_modules}):
+        if reporter.is_first_time(("run again", package)):
+            why = "a library needs it" if package in modules.needed_by_libraries else "it has compiled parts"
+            why = "it is in NbSafe.import_modules" if package in settings.import_modules else why
+            yield f"workers import {package}, and so run its top level again, since {why}."
+    if payload.seconds_for_modules > _SLOW_SECONDS:
+        packages = collections.Counter(name.partition(".")[0] for name in payload.copied_modules)
+        for largest, _ in packages.most_common(1):
+            if reporter.is_first_time(("slow copy", largest)):
+                yield (
+                    f"copying {largest} and your other modules to workers takes {payload.seconds_for_modules:.1f} s in "
+                    f"each epoch. If it is safe for workers to import it: {own_modules.how_to_import(largest)}"
+                )
