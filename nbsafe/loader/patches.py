@@ -211,6 +211,7 @@ def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None
 
 
 def _get_data(stock: Method, iterator: Any) -> Any:
+    __tracebackhide__ = True
     try:
         return stock(iterator)
     except RuntimeError:
@@ -220,6 +221,7 @@ def _get_data(stock: Method, iterator: Any) -> Any:
 
 
 def _try_get_data(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> Any:
+    __tracebackhide__ = True
     supervisor = vars(iterator).get(_SUPERVISOR)
     if supervisor is None or not supervisor.is_at_work:
         return stock(iterator, *args, **options)

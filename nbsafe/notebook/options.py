@@ -72,9 +72,10 @@ class NbSafe(Configurable):
 
     @traitlets.observe(*vars(Settings()))
     def _apply(self, change: Any) -> None:
+        before = settings.import_modules
         setattr(settings, change["name"], tuple(change["new"]) if type(change["new"]) is list else change["new"])
         if change["name"] == "import_modules":
-            witness.start_over({*change["old"]} ^ {*change["new"]})
+            witness.start_over({*before} ^ {*change["new"]})
         if (module := sys.modules.get("nbsafe.workers.pool")) is None:
             return
         if not (settings.repair and settings.reuse_workers):

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import receiver
+from nbsafe import modules, receiver
 from nbsafe.graph import memory
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.origins import Cell, notebook

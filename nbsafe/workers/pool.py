@@ -237,7 +237,11 @@ class Pool:
 
     def _launch(self, *, may_fork: bool = True) -> Worker:
         worker = Worker(self._template() if may_fork else None)
-        worker.preload(self._modules)
+        try:
+            worker.preload(self._modules)
+        except BaseException:
+            self._end([worker])
+            raise
         if self._keeper is None:
             self._wake.clear()
             self._keeper = threading.Thread(target=self._keep, name="nbsafe-pool", daemon=True)

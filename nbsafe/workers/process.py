@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from multiprocessing import connection
 
 from nbsafe import libraries
+from nbsafe.modules import imported_by_workers
 from nbsafe.reductions import nothing
 from nbsafe.state import own_modules
 from nbsafe.state.importlib_bootstrap import this_thread
@@ -85,7 +86,7 @@ class Worker:
                 own_modules.libraries_off_the_path(packages),
                 new,
                 Surroundings.capture(),
-                settings.import_modules,
+                imported_by_workers(),
             )
 
     def start_job(self, job: bytes, descriptors: list[int], release: Callable[[], object]) -> None:
