@@ -210,7 +210,7 @@ def test_joblib_goes_on_working_with_todays_globals(kernel, folder):
 
 BESIDE = {
     "einops": "def item(i): return einops.rearrange(torch.arange(6) + i, '(a b) -> b a', a=2)",
-    "toolz": "def item(i): return toolz.pipe(range(i), toolz.curry(map, abs), list)",
+    "toolz": "def item(i): return toolz.pipe(range(i), toolz.curry(map, toolz.memoize(abs)), list)",
     "yaml": "def item(i): return yaml.safe_load(f'a: [{i}, x]'), yaml.dump(i)",
     "yacs.config": "(cfg := yacs.config.CfgNode({'A': {'B': 3}})).freeze()\ndef item(i): return cfg.clone().dump(), cfg.is_frozen()",
     "jinja2": "page = jinja2.Template('{% for x in r %}{{x|upper}}{{y|default(1)}}{% endfor %}')\ndef item(i): return page.render(r=['a', i])",

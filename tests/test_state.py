@@ -203,7 +203,7 @@ def test_running_a_helper_again_empties_none_of_its_files(spawn, module):
     spawn.run("print('kernel', file=lib.LOG)")
     split = (spawn.folder / "split.txt").read_text()
     assert spawn.value("load(Each(lib.split, 1)) + load(Each(lib.split, 1))") == [split] * 2
-    assert "line 3, could change files" in spawn.fails("load(Each(lib.note, 1))")
+    assert "open for writing" in spawn.fails("load(Each(lib.note, 1))")
     assert spawn.run("lib.LOG.close()", "load(Each(lib.split, 1));") == ""
     assert (spawn.folder / "log.txt").read_text().split() == ["start", "kernel"]
 

@@ -56,12 +56,24 @@ def reduce(obj: Any, protocol: int) -> Any:
             make, arguments = _new, (new, *arguments)
         elif make is cls:
             make, arguments = _construct, (new, initialize, cls, *arguments)
-            if state is None:
-                state, setter = _own_state(obj), _set_state
+            if all(_is_standard(_home_of(hook)) for hook in hooks):
+                state, setter = _state_of(obj), _restore
     # pickle asks the empty instance for `__setstate__`, which a `__getattr__` that forwards answers for ever.
     if setter is None and not overrides(cls, "__setstate__") and overrides(cls, "__getattr__", "__setattr__"):
         setter = _set_state
     return make, arguments, state, items, pairs, setter
+
+
+def reduce_global(obj: object) -> Reduction | None:
+    """Reduce a global of a copied module to its attributes, if its own `__reduce__` is the user's.
+
+    Such a method was written for a process that imports the module, and often only looks the global up there.
+    """
+    cls = type(obj)
+    is_plain = [base for base in introspect.mro(cls) if introspect.is_compiled(base)] == [object]
+    if is_plain and any(map(origins.is_users_code, overrides(cls, "__reduce_ex__", "__reduce__"))):
+        return object.__new__, (cls,), _own_state(obj), None, None, _set_state
+    return None
 
 
 def _is_standard(module: str) -> bool:
@@ -93,11 +105,7 @@ def _through_builtin(obj: Any, base: Any) -> Reduction:
         arguments = ((), obj.maxlen) if base is collections.deque else ()
     # A dict may be its own attributes, after `self.__dict__ = self`.
     is_own_dict = issubclass(base, dict) and cls.__dictoffset__ and object.__getattribute__(obj, "__dict__") is obj
-    state: Any = None
-    if overrides(cls, "__getstate__", "__setstate__"):
-        state = obj.__getstate__()
-    elif not is_own_dict:
-        state = _own_state(obj)
+    state = None if is_own_dict and not _state_hooks(cls) else _state_of(obj)
     return _make_builtin, (cls, base, arguments), (base, contents, state, is_own_dict), None, None, _fill_builtin
 
 
@@ -117,7 +125,20 @@ def _fill_builtin(obj: Any, parts: tuple[Any, Any, Any, bool]) -> None:
         (set.update if base is set else base.extend)(obj, contents)
     if is_own_dict:
         object.__setattr__(obj, "__dict__", obj)
-    if state is not None and overrides(type(obj), "__setstate__"):
+    _restore(obj, state)
+
+
+def _state_hooks(cls: type, *names: str) -> list[Any]:
+    hooks = overrides(cls, *(names or ("__getstate__", "__setstate__")))
+    return [hook for hook in hooks if not _is_standard(_home_of(hook))]
+
+
+def _state_of(obj: Any) -> Any:
+    return obj.__getstate__() if _state_hooks(type(obj)) else _own_state(obj)
+
+
+def _restore(obj: Any, state: Any) -> None:
+    if state is not None and _state_hooks(type(obj), "__setstate__"):
         obj.__setstate__(state)
     elif state is not None:
         _set_state(obj, state)

@@ -50,4 +50,5 @@ class StandInHandler(logging.Handler):
         self.taker, self.baseFilename = taker, file
 
     def emit(self, record: logging.LogRecord) -> None:
-        _logger_for(logging.Logger, record.name, logging.NOTSET, self.taker).callHandlers(record)
+        vars(logger := logging.Logger(record.name))[TAKER] = self.taker
+        logger.callHandlers(record)

@@ -49,6 +49,7 @@ class OwnCopies:
         """Have these modules copied too."""
         for name in set(names) - self._imports.copied:
             self._imports.copied.add(name)
+            self._imports.copied_globals.update(id(value) for _, value in self._globals_of(name))
             self._imports.stand_ins.update(_taken_from_libraries(name))
 
     def preamble(self) -> list[object]:

@@ -171,6 +171,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _other(self, obj: Any) -> Any:
         if refusal := obstacles.reopens_for_writing(obj):
             raise refusal
+        if id(obj) in self.options.imports.copied_globals and (plain := instances.reduce_global(obj)):
+            return plain
         reduced = self._as_it_says(obj) if type(obj) in self.dispatch_table else instances.reduce(obj, 5)
         self.losses.consider(obj)
         if type(reduced) is str:

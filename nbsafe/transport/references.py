@@ -27,6 +27,8 @@ class Imports:
     edited: set[tuple[int, str]] = field(default_factory=set)
     # The user's modules that go by value, and so are empty when they are imported.
     copied: set[str] = field(default_factory=set)
+    # The ids of their globals.
+    copied_globals: set[int] = field(default_factory=set)
     # By an object's id, what to send in its place.
     stand_ins: dict[int, Reduction] = field(default_factory=dict)
 

@@ -22,9 +22,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbsafe import introspect
+from nbsafe import introspect, origins
 from nbsafe.loader.worker.batch_sending import BatchPickler
 from nbsafe.origins import notebook
+from nbsafe.transport import objects
 
 _PLUMBING = (
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
@@ -76,8 +77,9 @@ class _Copier(BatchPickler):
             if obj.numel() * obj.element_size() > _LARGEST_VALUE:
                 raise OverflowError
             return obj.detach().cpu().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        # A copy's `__del__` might delete the folder that the original uses.
-        if hasattr(type(obj), "__del__"):
+        # In the kernel, a copy's `__del__` or `__setstate__` might delete the folder that the original uses.
+        hooks = objects.overrides(type(obj), "__setstate__", "__reduce__", "__reduce_ex__")
+        if hasattr(type(obj), "__del__") or any(map(origins.is_users_code, hooks)):
             raise TypeError
         return super().reducer_override(obj)
 

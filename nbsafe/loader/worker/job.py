@@ -139,6 +139,9 @@ class Job:
             return None
         except Exception:
             where = f"in DataLoader worker process {arguments[compat.WORKER_ID]}, while it was loading the dataset"
+            for name in [name for name in own_modules.every_one() if "." not in name][-1:]:
+                fix = own_modules.how_to_import(name)
+                where += f".\nIf the cause is its copy of a module of yours, have workers import that, as in {fix}"
             output.event("failure", dumps(WorkerFailure(where=where), is_forked=False))
             return None
         if receiver.current.is_read_only:
