@@ -22,9 +22,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbsafe import receiver
-from nbsafe.history import effects
-from nbsafe.origins import notebook
+from nbsafe.base import receiver
+from nbsafe.base.origins import notebook
 from nbsafe.transport.payload import Payload
 
 TURNS = 7
@@ -89,8 +88,6 @@ def with_nbsafe(items: list[Any]) -> tuple[float, float]:
 def main() -> None:
     # Going through torch's own objects in each collection would slow both sides alike, and so flatter the ratios.
     gc.freeze()
-    # A kernel has this hook, which Python calls for each `id` and each use of ctypes.
-    effects.start_listening()
     print("| List | Sending | `dumps` | Ratio | Loading | `loads` | Ratio |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     for name, make in CASES.items():

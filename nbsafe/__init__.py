@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nbsafe.findings import Finding, NbSafeError, Report
+from nbsafe.base.findings import Finding, NbSafeError, Report
 
 if TYPE_CHECKING:
     from nbsafe.handles import register_reopener

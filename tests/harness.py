@@ -121,11 +121,16 @@ class Kernel:
         if extension:
             self.silently("%load_ext nbsafe")
 
-    def send(self, source, *, history=True, can_type=False):
+    def send(self, source, *, history=True, can_type=False, cell_id=None, deleted=()):
+        """Ask for a cell to be run. JupyterLab sends its id, and those of the cells deleted since its last request."""
         assert not self.is_stopped, "the kernel hung in an earlier test"
-        return self.client.execute(
-            textwrap.dedent(source).strip("\n"), store_history=history, stop_on_error=False, allow_stdin=can_type
+        content = {"code": textwrap.dedent(source).strip("\n"), "silent": False, "user_expressions": {}}
+        content |= {"store_history": history, "stop_on_error": False, "allow_stdin": can_type}
+        metadata = {"cellId": cell_id, "deletedCells": list(deleted)} if cell_id else {}
+        self.client.shell_channel.send(
+            message := self.client.session.msg("execute_request", content, metadata=metadata)
         )
+        return message["header"]["msg_id"]
 
     def collect(self, request, *, on_text=None, seconds=DEADLINE, allows_a_fault=False):
         result, deadline = Result(), time.monotonic() + seconds
@@ -159,9 +164,9 @@ class Kernel:
         assert allows_a_fault or "after a fault of its own" not in result.text, result.text
         return result
 
-    def execute(self, source, *, types=(), **options):
+    def execute(self, source, *, types=(), cell_id=None, deleted=(), **options):
         """`types` are the answers to the cell's prompts. KeyboardInterrupt among them presses the stop button."""
-        request = self.send(source, can_type=bool(types))
+        request = self.send(source, can_type=bool(types), cell_id=cell_id, deleted=deleted)
         for line in types:
             self.client.get_stdin_msg(timeout=DEADLINE)
             if line is KeyboardInterrupt:
@@ -218,7 +223,7 @@ class Kernel:
             get_ipython().reset(new_session=True)
             def forget():
                 import gc, os, re, sys
-                from nbsafe import origins, reporting, settings
+                from nbsafe.base import origins, reporting, settings
                 sys.path[:] = [entry for entry in sys.path if not entry.startswith(origins.notebook.folder)]
                 for name in origins.notebook.sidecar_modules:
                     sys.modules.pop(name, None)
@@ -230,7 +235,7 @@ class Kernel:
                 sys.modules["nbsafe.sidecar.registry"].sidecars.clear()
                 os.chdir({str(folder)!r})
                 origins.notebook.reset(get_ipython().user_ns, is_kernel=True, folder=os.getcwd())
-                sys.modules["nbsafe.history.recorder"].recorder.reset()
+                sys.modules["nbsafe.sidecar.members"].files.clear()
                 for name, value in vars(settings.Settings(fork_warm_workers={not self.is_like_macos})).items():
                     get_ipython().run_line_magic("config", f"NbSafe.{{name}} = {{value!r}}")
                 reporting.reporter.forget()

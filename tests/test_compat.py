@@ -25,7 +25,7 @@ import torch
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.magic import no_var_expand
 
-from nbsafe import compat
+from nbsafe.base import compat
 
 pytestmark = pytest.mark.core
 PYTHON_NAMES = (

@@ -225,7 +225,7 @@ def test_real_packages_beside_the_notebook_go_by_value(new_kernel, folder):
     kernel = new_kernel().prepare()
     kernel.run("sys.path.insert(0, os.getcwd())")
     for name, cell in BESIDE.items():
-        shown = kernel.run(f"import {name}", cell, f"assert nbsafe.modules.is_own({name!r})", "rows = agree(item)")
+        shown = kernel.run(f"import {name}", cell, f"assert nbsafe.base.modules.is_own({name!r})", "rows = agree(item)")
         assert "warning" not in shown and "workers import" not in shown, name
 
 

@@ -1,13 +1,10 @@
 """Which statements could do harm if an import ran them again, by their text and by what they were seen to do."""
 
 import ast
-import importlib
-import sys
 
 import pytest
 
-from nbsafe.history import effects
-from nbsafe.history.harm import harmful_statement
+from nbsafe.syntax.harm import harmful_statement
 
 pytestmark = pytest.mark.core
 START = """import io, logging, os, pickle, shutil, sqlite3, subprocess, sys
@@ -89,25 +86,3 @@ def test_reading_and_defining_are_harmless(tmp_path, source):
 
 def test_the_main_block_does_not_run_on_import(tmp_path):
     assert judged(tmp_path, 'if __name__ == "__main__":\n    drop("a")') is None
-
-
-@pytest.mark.parametrize(
-    ("source", "has_written", "has_run"),
-    [
-        ('open("kept", "w").close()', True, False),
-        ('import os; os.remove("kept")', True, False),
-        ('with open("kept", "a") as log: log.write("more")', True, False),
-        ('open("new.log", "a").close(); open("kept").close()', False, False),
-        ('import os; os.makedirs("out", exist_ok=True); open("lock", "w").close(); os.remove("lock")', False, False),
-        ('import subprocess, sys; subprocess.run([sys.executable, "-V"])', False, True),
-    ],
-)
-def test_what_an_import_is_seen_to_do(tmp_path, monkeypatch, source, has_written, has_run):
-    (tmp_path / "watched_helper.py").write_text(source)
-    (tmp_path / "kept").write_text("results")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    with effects.watching() as seen:
-        importlib.import_module("watched_helper")
-    del sys.modules["watched_helper"]
-    assert (seen.has_written, seen.has_run_a_program) == (has_written, has_run)

@@ -60,7 +60,7 @@ def test_it_keeps_no_dataset_alive(nb):
 
 
 def test_a_front_ends_request_is_no_cell(nb):
-    nb.run(f"loader = {MAKE}", "from nbsafe.origins import notebook; count = len(notebook.cells)")
+    nb.run(f"loader = {MAKE}", "from nbsafe.base.origins import notebook; count = len(notebook.cells)")
     assert nb.silently("_size = len(loader)").text == ""
     assert nb.value("len(notebook.cells) - count") == 0
     assert "lambda" in nb.run("if False: loader")

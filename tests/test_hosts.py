@@ -12,7 +12,7 @@ LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def test_a_finder_that_asks_all_the_others(tmp_path, monkeypatch):
-    from nbsafe.patching import Patches
+    from nbsafe.base.patching import Patches
 
     class AsksTheOthers:
         def find_spec(self, name, path=None, target=None):

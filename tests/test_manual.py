@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import nbsafe
+from nbsafe.base.settings import Settings
 from nbsafe.notebook.commands import COMMANDS
-from nbsafe.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("README*.md"), ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]

@@ -14,8 +14,8 @@ from multiprocessing import connection
 import pytest
 from harness import wait_until
 
+from nbsafe.base.reductions import Refusal
 from nbsafe.handles import descriptors, maps, sqlite
-from nbsafe.reductions import Refusal
 from nbsafe.transport import segments
 from nbsafe.workers import channel, memory
 from nbsafe.workers.line import Line, Message

@@ -243,7 +243,7 @@ def test_a_module_that_a_library_imports_is_a_library(spawn, project, module):
     try:
         assert "a library needs it" in spawn.run("assert agree(lib.Rows()) == [4] * 4")
     finally:
-        spawn.run("nbsafe.modules.needed_by_libraries.clear()", "%nbsafe stop")
+        spawn.run("nbsafe.base.modules.needed_by_libraries.clear()", "%nbsafe stop")
 
 
 def test_a_call_into_compiled_code_at_the_top_level_is_told(spawn, project):

@@ -5,11 +5,8 @@ import ast
 import pytest
 from harness import python
 
-from nbsafe.history import secrets
-from nbsafe.history.statements import statements_of
-from nbsafe.history.steps import Step, history
-from nbsafe.origins import Cell, notebook
-from nbsafe.sidecar import planning, store
+from nbsafe.sidecar import store
+from nbsafe.syntax import secrets
 
 pytestmark = pytest.mark.core
 
@@ -27,9 +24,12 @@ def test_a_named_file_has_no_history_and_no_looks(spawn, snapshot):
         cfg.scale = 32
         cfg.shift = 1
         cfg.scale = 3
+        # %%
+        %%worker_safe data
         rows = np.loadtxt(cfg.path)
         rows.max()
         # %%
+        %%worker_safe data
         # Smallest first.
         rows.sort()
         print(rows)
@@ -42,35 +42,6 @@ def test_a_named_file_has_no_history_and_no_looks(spawn, snapshot):
     """)
     assert (spawn.folder / "data.py").read_text(encoding="utf-8") == snapshot
     assert script(spawn, "from data import *; print(first, scaled(2))") == "3.0 6"
-
-
-EDITS = {
-    "in place, by an option": "rows = np.ones(3_000_000); rows[77] = np.nan\n# %%\nnp.nan_to_num(rows, copy=False)",
-    "through a view": "rows = np.ones(300)\npart = rows[70:80]\npart[7] = 0",
-    "through data": "rows = torch.ones(300)\nrows.data[77] = 0",
-    "through numpy": "rows = torch.ones(300)\nview = rows.numpy()\nview[77] = 0",
-    "by a helper that prints": "rows = np.ones(300)\ndef inner(a): a.fill(0)\ndef outer(b):\n    print(1); inner(b[70:])\nouter(rows)",
-    "by a method": "class Box:\n    def clear(self): self.held[77] = 0\nbox = Box(); box.held = rows = np.ones(300)\nbox.clear()",
-    "of a record that was picked": "rows = [[1] for _ in range(300)]\npicked = rows[77]\npicked[0] = 0",
-    "of a record that was kept": "picked = [1]\nrows = [picked if n == 77 else [1] for n in range(300)]\npicked[0] = 0",
-    "of a record that was put in": "picked = [1]\nrows = [[1] for _ in range(300)]\nrows[77] = picked\npicked[0] = 0",
-    "by map": "rows = [[1] for _ in range(300)]\ndef zero(row): row[0] = 0\ndone = list(map(zero, rows[77:78]))",
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("name", EDITS)
-def test_an_edit_that_no_survey_sees(spawn, name):
-    spawn.run(EDITS[name], "%%worker_safe data\nx = float(np.sum(np.asarray(rows[77])))")
-    assert script(spawn, "from data import x; print(x)").splitlines()[-1] == "0.0"
-
-
-@pytest.mark.parametrize("edit", ["table.update(k{0}={0})", "table['k{0}'] = {0}"])
-def test_a_generated_cell_of_edits_to_one_value(spawn, edit):
-    lines = 400
-    spawn.run("table = {}\n" + "\n".join(map(edit.format, range(lines))), "%%worker_safe data\nx = dict(table)")
-    assert script(spawn, "from data import x; print(list(x.values()))") == str(list(range(lines)))
-    steps = "__import__('sys').modules['nbsafe.history.steps'].history.made_by['table']"
-    assert spawn.value(f"sum(len(step.needs) for step in {steps})") < 100 * lines
 
 
 REFUSED = {
@@ -92,14 +63,12 @@ REFUSED = {
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_would_differ_or_do_harm_is_refused(spawn, cause):
-    shown = spawn.run(REFUSED[cause], "%%worker_safe data\ny = [x]")
+    shown = spawn.run(f"%%worker_safe data\n{REFUSED[cause]}\ny = [x]")
     assert cause in shown and "changed after" not in shown
 
 
 FAIR = {
-    "an unshuffled loader": "x = 0\nfor batch in DataLoader(range(4), 2): x += int(batch.sum())",
-    "a branch that makes a temporary folder": "import tempfile\nx = 6 if len('a') else tempfile.mkdtemp()",
-    "data that was trained on": "rows = torch.full((2, 1), 3.0)\nnet = torch.nn.Linear(1, 1)\nfor batch in DataLoader(rows): net(batch).sum().backward()\nx = int(rows.sum())",
+    "a look at random rows": "rows = np.full(2, 3)\nprint(np.random.choice(rows))\nx = int(rows.sum())",
     "a set of numbers": "names, out = list('abcd'), {0}\nx = np.sum(list(set(range(len(names))) - out))",
     "a time that is printed": "def load():\n    start = time.time(); took = time.time() - start; print(took, file=sys.stderr); return 6\nx = load()",
     "a display in a function": "def load():\n    display(); return 6\nx = load()",
@@ -110,7 +79,7 @@ FAIR = {
 
 @pytest.mark.parametrize("name", FAIR)
 def test_what_is_harmless_is_not_refused(spawn, name):
-    assert "not in the sidecar" not in spawn.run(FAIR[name], "%%worker_safe data\ny = x")
+    assert "not in the sidecar" not in spawn.run(f"%%worker_safe data\n{FAIR[name]}\ny = x")
     assert script(spawn, "from data import y; print(y)").splitlines()[-1] == "6"
 
 
@@ -234,34 +203,10 @@ def test_the_meaning_of_a_file():
 
 
 def test_a_second_run_and_a_stale_checkpoint_are_told(spawn):
-    spawn.run("import pickle\nrows, SIZE = [1], 1", "rows.append(2)", "rows.append(2)")
-    assert "is in the sidecar 2 times" in spawn.run(
-        "%%worker_safe\nx = rows\nclass Size:\n    def get(self): return SIZE"
+    spawn.run(
+        "import pickle\nSIZE = 1", "%%worker_safe data\nrows = [1]", again := "%%worker_safe data\nrows.append(2)"
     )
+    assert "the notebook has another rows than data.py gives" in spawn.run(again)
+    assert script(spawn, "from data import rows; print(rows)") == "[1, 2]"
+    spawn.run("%%worker_safe\nclass Size:\n    def get(self): return SIZE")
     assert "SIZE changed after the cell that marks Size" in spawn.run("SIZE = 2\nsaved = pickle.dumps(Size())")
-
-
-def test_the_planner_keeps_independent_data_apart(monkeypatch):
-    monkeypatch.setattr(history, "made_by", {})
-    monkeypatch.setattr(notebook, "namespace", dict.fromkeys(["root", "a", "b", "c", "unused"]))
-    cell = Cell(1, "", "root = 'data'\na = read(root)\nb = a[1:]\nc = read(root)\nunused = read(root)")
-    for statement, needs in zip(statements_of(cell), [[], ["root"], ["a"], ["root"], ["root"]], strict=True):
-        reads = {name: history.made_by[name] for name in needs}
-        history.add(Step(statement, frozenset(statement.names), reads=reads, reads_input=needs == ["root"]))
-    plan = planning.plan(["b", "c"])
-    assert [group.names for group in (plan.on_import, *plan.on_first_use)] == [["root"], ["a", "b"], ["c"]]
-
-
-def test_a_preview_of_a_copy_or_an_edit_of_one_large_value_outdates_nothing_else(spawn):
-    spawn.run("""
-        %%worker_safe data
-        import copy
-        class Rows:
-            def __init__(self): self.steps = [{"weights": np.ones(3), "size": n} for n in range(40)]
-        train, val = Rows(), Rows()
-        def preview(rows):
-            rows = copy.deepcopy(rows)
-            rows.steps[30]["weights"][0] = 0
-    """)
-    assert spawn.run("preview(train)") == ""
-    assert spawn.run("train.steps[30]['weights'].fill(0)").startswith("nbsafe: train changed after")

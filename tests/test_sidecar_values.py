@@ -37,88 +37,116 @@ print("<found>", found)"""
     return ast.literal_eval(script(folder, source).partition("<found>")[2].strip())
 
 
-FAITHFUL = {
-    "an edit through a function": "cfg = {'n': 1}\ndef double(c): c['n'] *= 2\ndouble(cfg)\n# %%\n%%worker_safe data\nx = [cfg]",
-    "an edit through another name": "steps = [1]\nheld = {'steps': steps}\n# %%\nsteps.append(2)\ndel steps\n# %%\n%%worker_safe data\nx = held",
-    "one record of many edited": "rows = [{'y': n != 2377} for n in range(5000)]\nfor row in rows:\n    if not row['y']: row['y'] = 9\n# %%\n%%worker_safe data\nx = rows[2377]",
-    "one record of many edited by a function": "rows = [[n] for n in range(5000)]\ndef mend(rows): rows[2377][0] = 0\nmend(rows)\n# %%\n%%worker_safe data\nx = rows[2377]",
-    "one item of many edited by a library": "import operator\nimport numpy as np\nrows, items = np.ones(200_000), [1] * 5000\nrows[12346] = np.nan\nnp.nan_to_num(rows, copy=False);\noperator.setitem(items, 2377, 0)\n# %%\n%%worker_safe data\nx = float(rows.sum()), sum(items)",
-    "an iterator that was moved on": "import csv\nreader = csv.reader(['name', 'a', 'b'])\nheader = next(reader)\nnext(reader)\nrows = list(reader)\n# %%\n%%worker_safe data\nx = rows",
-    "an import that draws": "open('draws.py', 'w').write('import random; random.random(); N = 4')\nfrom draws import N\n# %%\n%%worker_safe data\nx = [N]",
-    "a name rebound after its use": "n = 1\nfirst = [n]\nn = 2\n# %%\n%%worker_safe data\nx = first, n",
-    "a loop": "%%worker_safe data\nx = {}\nfor size in (1, 2):\n    print(size)\n    x[size] = size * size",
-    "a name that only a loop binds": "%%worker_safe data\nfor x in range(3): pass",
-    "a cell run twice": "total = [0]\n# %%\ntotal[0] += 1\n# %%\ntotal[0] += 1\n# %%\n%%worker_safe data\nx = total",
-    "a branch that was not taken": "x = [1]\nif len(x) > 5: x = [2]\n# %%\n%%worker_safe data\nx.append(3)",
-    "an earlier cell that failed": None,
+def all_marked(notebook):
+    cells = notebook.replace("%%worker_safe data\n", "").split("# %%\n")
+    return "# %%\n".join(f"%%worker_safe data\n{cell}" for cell in cells)
+
+
+MARKED = {
+    "an edit through a function": "cfg = {'n': 1}\ndef double(c): c['n'] *= 2\ndouble(cfg)\n# %%\nx = [cfg]",
+    "an edit through another name": "steps = [1]\nheld = {'steps': steps}\n# %%\nsteps.append(2)\ndel steps\n# %%\nx = held",
+    "one record of many edited": "rows = [{'y': n != 2377} for n in range(5000)]\nfor row in rows:\n    if not row['y']: row['y'] = 9\n# %%\nx = rows[2377]",
+    "one item of many edited by a library": "import operator\nrows, items = np.ones(200_000), [1] * 5000\nrows[12346] = np.nan\nnp.nan_to_num(rows, copy=False);\noperator.setitem(items, 2377, 0)\n# %%\nx = float(rows.sum()), sum(items)",
+    "an output array by position": "rows = np.zeros(5_000_000)\n# %%\nfirst = np.add(rows, 1, rows)[:2].tolist()\n# %%\nx = float(rows[77])",
+    "an edit through a view": "rows = np.ones(300)\n# %%\npart = rows[70:80]\n# %%\npart[7] = 0\n# %%\nx = float(rows[77])",
+    "an edit of a tensor through numpy": "rows = torch.ones(300)\nview = rows.numpy()\nview[77] = 0\n# %%\nx = float(rows[77])",
+    "an edit by a helper that prints": "rows = np.ones(300)\ndef zero(a):\n    print(1, file=sys.stderr); a[70:].fill(0); return 1\nzero(rows)\n# %%\nx = float(rows[77])",
+    "a list that holds itself": "rows = [1]\nrows.append(rows)\n# %%\nrows[0] = 2\nx = rows[1][1][0]",
+    "an iterator that was moved on": "import csv\nreader = csv.reader(['name', 'a', 'b'])\nheader = next(reader)\nnext(reader)\nrows = list(reader)\n# %%\nx = rows",
+    "a name rebound after its use": "n = 1\nfirst = [n]\nn = 2\n# %%\nx = first, n",
+    "a loop": "x = {}\nfor size in (1, 2):\n    print(size)\n    x[size] = size * size",
+    "a name that only a loop binds": "for x in range(3): pass",
+    "a branch that was not taken": "x = [1]\nif len(x) > 5: x = [2]\n# %%\nx.append(3)",
+    "a module's name reused": "import json\njson = json.dumps([1])\nx = json",
+    "a seed": "import random\nrandom.seed(3)\nfirst = random.random()\n# %%\nx = random.random()",
+    "a timed cell": "%%time\nn = 2\nm = [n]\nm.append(5)\n# %%\n%time x = m * n",
+    "a global that a function fills": "seen = {}\ndef keep(f): seen[f.__name__] = f(1)\n# %%\n@keep\ndef one(n): return n\nx = seen",
+    "an annotation and a long string": 'x: list = list("""a\n b""")',
+    "a library's setting": "torch.set_default_dtype(torch.float64)\nx = str(torch.ones(1).dtype)\n# %%\n# nothing\nx += ''",
+    "an edit that changes nothing the second time": "x = [3, 1]\n# %%\nx.pop() if len(x) > 1 else 0\n# %%\nx.pop() if len(x) > 1 else 0",
+}  # fmt: skip
+SUPPLIED = {
     "a star import": "from math import *\n# %%\n%%worker_safe data\nx = floor(pi)",
-    "a module's name reused": "import json\n# %%\n%%worker_safe data\njson = json.dumps([1])\nx = json",
-    "a seed": "import random\nrandom.seed(3)\nrandom.random()\n# %%\n%%worker_safe data\nx = random.random()",
-    "a timed cell": "%%time\nn = 2\nm = [n]\nm.append(5)\n# %%\n%%worker_safe data\n%time x = m * n",
     "a cycle between cells": "def even(n): return n == 0 or odd(n - 1)\n# %%\n%%worker_safe data\ndef odd(n): return n != 0 and even(n - 1)\nx = odd(3)",
-    "a global that a function fills": "seen = {}\ndef keep(f): seen[f.__name__] = f(1)\n# %%\n%%worker_safe data\n@keep\ndef one(n): return n\nx = seen",
-    "an annotation and a long string": '%%worker_safe data\nx: list = list("""a\n b""")',
-    "a library's setting": "import decimal\ndecimal.getcontext().prec = 3\n# %%\n%%worker_safe data\nx = str(decimal.Decimal(1) / 3)\n# %%\ndecimal.getcontext().prec = 28",
     "a folder on the path": "os.mkdir('src'); open('src/far.py', 'w').write('N = 4')\nsys.path.append(os.path.abspath('src'))\nimport far\n# %%\n%%worker_safe data\nx = far.N",
-}
+    "a class with edited attributes": "class CFG:\n    size, rate = 1, 2\n    names = ['a']\nCFG.size = 4; CFG.names.append('b'); CFG.new = 5\n# %%\n%%worker_safe data\nx = CFG.size, CFG.rate, CFG.names, CFG.new",
+    "a class made from a number that has changed": "N = 1\nclass CFG: size = N\nN = 2\n# %%\n%%worker_safe data\nx = CFG.size, N",
+    "a dataclass and an enum": "import dataclasses, enum\nclass Pool(enum.Enum): MAX = 1\n@dataclasses.dataclass\nclass Cfg:\n    pool: Pool = Pool.MAX\n    size: int = 1\ncfg = Cfg(); cfg.size = 7\n# %%\n%%worker_safe data\nx = cfg.size, cfg.pool.name",
+    "numbers that were computed": "mean = np.random.rand(3).astype('float32'); std = torch.rand(2); kind = torch.float16; top = np.float32(0.1), float('inf')\n# %%\n%%worker_safe data\nx = repr((mean, mean.tolist(), std.tolist(), kind, top))",
+    "a value as each cell found it": "n = 1\n# %%\n%%worker_safe data\nfirst = [n]\n# %%\nn = 2\n# %%\n%%worker_safe data\nx = first, n",
+    "a name that a branch leaves alone": "x = 5\n# %%\n%%worker_safe data\nif x > 9: x = 0",
+    "seeds of all three generators": "import random\nSEED = 7\nrandom.seed(SEED); np.random.seed(SEED); torch.manual_seed(SEED)\n# %%\n%%worker_safe data\nx = random.random(), np.random.rand(), torch.rand(()).item()",
+    "a definition after a failure": None,
+}  # fmt: skip
 
 
-@pytest.mark.parametrize("name", FAITHFUL)
+@pytest.mark.parametrize("name", MARKED | SUPPLIED)
 def test_a_script_gets_the_notebooks_value(spawn, name):
-    if FAITHFUL[name] is None:
-        spawn.fails("n = 1\n1 / 0\nn = 2")
-    shown = spawn.run(FAITHFUL[name] or "%%worker_safe data\nx = [n]")
+    notebook = all_marked(MARKED[name]) if name in MARKED else SUPPLIED[name]
+    if notebook is None:
+        spawn.fails("def f(): return 1\n1 / 0\ndef f(): return 2")
+    shown = spawn.run(notebook or "%%worker_safe data\nx = f()", "torch.set_default_dtype(torch.float32)")
     assert "wrote data.py with" in shown and "not in the sidecar" not in shown
     spawn.run(DESCRIBE)
     assert in_a_script(spawn.folder, ["x"]) == {"x": spawn.value("describe(x)")}
 
 
 REPORTED = {
-    "magic": ("lines = !echo a", "lines"),
-    "stopped half way": (None, "half"),
-    "writes files": ("def prepare():\n    with open('a.txt', 'w') as file: return file.write('a')\nsize = prepare()", "size"),
-    "trains": ("w = torch.ones(1, requires_grad=True)\nfor _ in range(2):\n    (w * w).sum().backward()\n    w.data -= w.grad", "w"),
-    "no seed repeats": ("order = np.random.permutation(9)", "order"),
-    "something else each time": ("def now(): return time.time()\nstart = now()", "start"),
-    "whose order differs": ("classes = list(set('abc'))", "classes"),
-    "goes through a set": ("counts = __import__('collections').Counter()\nfor text in ('abc', 'bcd'): counts.update(set(text))", "counts"),
-    "set of strings": ("rare = list(dict.fromkeys('abc').keys() - {'a'})", "rare"),
-    "draws random numbers": ("import random\nrandom.seed(0)\nopen('draws_too.py', 'w').write('import random; random.random()')\nimport draws_too\ndrawn = random.random()", "drawn"),
-    "could not see it": ("import threading\nbox = []\nthreading.Timer(0.3, box.append, [1]).start()\n# %%\ntime.sleep(1)", "box"),
-    "`%run`": ("open('setup.py', 'w').write('N = 1')\n%run setup.py", "N"),
-    "downloads": ("""
-        import http.server, threading, urllib.request
-        server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
-        threading.Thread(target=server.handle_request).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=30).read()
-        server.server_close()
-    """, "page"),
+    "magic": "made = !echo a\nmade = list(made)",
+    "writes files": "def prepare():\n    with open('a.txt', 'w') as file: return file.write('a')\nmade = prepare()",
+    "trains": "made = torch.ones(1, requires_grad=True)\nfor _ in range(2):\n    (made * made).sum().backward()\n    made.data -= made.grad\nmade = made.tolist()",
+    "no seed repeats": "made = np.random.permutation(9).tolist()",
+    "something else each time": "def now(): return time.time()\nmade = now()",
+    "whose order differs": "made = list(set('abc'))",
+    "goes through a set": "made = __import__('collections').Counter()\nfor text in ('abc', 'bcd'): made.update(set(text))",
+    "set of strings": "made = list(dict.fromkeys('abc').keys() - {'a'})",
+    "draws random numbers": "np.random.seed(0)\nprint(np.random.rand())\nmade = np.random.rand()",
+    "comes from an unmarked cell": "made = table.sum().item()",
+    "table comes from": "made = len(table)\ntable = table[:3]",
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("cause", REPORTED)
-def test_what_cannot_be_written_is_said_and_its_fix_works(spawn, cause):
-    source, name = REPORTED[cause]
-    spawn.run(source) if source else spawn.fails("half = []\nfor n in (1, 0): half.append(1 / n)")
-    marked = f"%%worker_safe data\nx = [{name}]\nfine = 1"
-    (said,) = re.findall(r"nbsafe: (x is not in the sidecar.*)", spawn.run(marked))
+def test_what_cannot_be_written_is_said_and_its_line_mends_it(spawn, cause):
+    spawn.run(DESCRIBE, "table = np.ones(1000)")
+    body = f"{REPORTED[cause]}\nx = [made]\nfine = 1"
+    said = re.findall(r"nbsafe: .*not in the sidecar, (.*)", spawn.run(f"%%worker_safe data\n{body}"))[0].strip()
     assert cause in said
-    assert in_a_script(spawn.folder, ["x", "fine"]) == {"x": f"failed: {said.strip()}", "fine": "1"}
-    if stored := re.search(r"save it with (.*), and read it in a statement of its own: (.*)\.", said):
-        assert "not in the sidecar" not in spawn.run(stored[1], stored[2], "%%worker_safe data\ny = x")
-    if seed := re.search(r"call (\S+) just before", said):
-        assert "not in the sidecar" not in spawn.run(f"{seed[1]}\n{source}", marked)
-        assert script(spawn.folder, "import data; print(data.x)") == spawn.value("str(x)")
+    assert in_a_script(spawn.folder, ["x", "fine"]) == {"x": f"failed: x is not in the sidecar, {said}", "fine": "1"}
+    assert "not in the sidecar" not in spawn.run(re.search("`(%%worker_safe data --keep.*?)`", said)[1] + f"\n{body}")
+    assert in_a_script(spawn.folder, ["x"]) == {"x": spawn.value("describe(x)")}
+
+
+def test_no_statement_of_an_unmarked_cell_runs_and_all_cells_to_mark_are_named(spawn):
+    cells = ["rows = np.arange(1000)", "size = 3", "rows = rows * 2", "rows[0] = 5", "x = rows[:size].tolist()"]
+    first = spawn.value("get_ipython().execution_count")
+    spawn.run(*cells[:-1])
+    shown = spawn.run(f"%%worker_safe data\n{cells[-1]}")
+    assert f"above cell {first}, cell {first + 2}, cell {first + 3}, and run" in shown
+    assert "arange" not in (spawn.folder / "data.py").read_text()
+    spawn.run(*(f"%%worker_safe data\n{cell}" for cell in cells[:-1]))
+    assert spawn.run(f"%%worker_safe data\n{cells[-1]}").startswith("nbsafe: wrote data.py with rows, size, x.")
+    assert in_a_script(spawn.folder, ["x"]) == {"x": ["5", "2", "4"]}
+
+
+def test_a_string_that_no_cell_typed_is_never_written(spawn):
+    spawn.run(
+        "os.environ['ROWS_KEY'] = 'drowssap'[::-1]; key = os.environ.get('ROWS_KEY').strip(); word = 'terces'[::-1]"
+    )
+    shown = spawn.run("%%worker_safe data\nx = [key]\ny = [word]", "del os.environ['ROWS_KEY']")
+    text = (spawn.folder / "data.py").read_text()
+    assert (
+        "--keep word" in shown and 'os.environ["ROWS_KEY"]' in text and "password" not in text and "secret" not in text
+    )
 
 
 def test_importing_builds_no_dataset_and_a_checkpoint_needs_no_data(spawn):
     (spawn.folder / "rows.txt").write_text("abc")
     assert spawn.run("""
         import pathlib, pickle
-        rows = pathlib.Path("rows.txt").read_text()
         # %%
         %%worker_safe
+        rows = pathlib.Path("rows.txt").read_text()
         class Rows:
             def __init__(self): print("built")
             def __getitem__(self, i): return rows[i]
@@ -255,18 +283,20 @@ def test_generated_notebooks(spawn, tmp_path):
                 text.format(a=rng.choice("pqr"), b=rng.choice("pqr"), n=rng.randrange(4)) for text in texts
             )
 
-        cells = [cell(STATEMENTS) for _ in range(4)]
-        cells = [START, *rng.choices(cells, k=rng.randint(2, 6))]
-        cells.append(f"%%worker_safe data\n{cell(STATEMENTS[:-1])}\nx, y = p, [q]\ndef z(_): return r, Box.held")
-        shown = [spawn.execute(source).text for source in cells][-1]
-        names = rng.sample(["x", "y", "z"], 3)
+        # Each cell has an id, so none is taken for another's second run.
+        cells = [START, *(cell(STATEMENTS) for _ in range(rng.randint(1, 5)))]
+        cells = [rng.choice(["", "%%worker_safe data\n"]) * ("1 / 0" not in each) + each for each in cells]
+        body = f"{cell(STATEMENTS[:-1])}\nx, y = p, [q]\ndef z(_): return r, Box.held"
+        cells.append(f"%%worker_safe data\n{body}")
+        shown = [spawn.execute(source, cell_id=str(number)).text for number, source in enumerate(cells)]
+        story = f"notebook {seed}:\n" + "\n# %%\n".join(cells)
+        assert not any("fault of its own" in text for text in shown), story + "".join(shown)
         spawn.run(DESCRIBE)
-        for name, found in in_a_script(folder, names).items():
+        for name, found in in_a_script(folder, rng.sample(["x", "y", "z"], 3)).items():
             outcomes.append(is_equal := not str(found).startswith("failed: "))
-            story = f"notebook {seed}, {name}:\n" + "\n# %%\n".join(cells)
             if is_equal:
-                assert found == spawn.value(f"describe({name})"), story
+                assert found == spawn.value(f"describe({name})"), f"{name} in {story}"
             else:
-                assert found.partition(", because ")[2].partition(" Fix: ")[0] in shown, story
+                assert found.partition(", because ")[2].partition(" Fix: ")[0] in "".join(shown), f"{name} in {story}"
     print(f"{sum(outcomes)} names were equal, and {outcomes.count(False)} reported")
     assert 0.3 < sum(outcomes) / len(outcomes) < 1

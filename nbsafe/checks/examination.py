@@ -6,14 +6,14 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterable
 
-from nbsafe import reporting
+from nbsafe.base import reporting
+from nbsafe.base.findings import Finding, Report
+from nbsafe.base.reporting import is_ignored
+from nbsafe.base.settings import settings
 from nbsafe.checks.refusals import refused
 from nbsafe.checks.rules import RULES
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding, Report
 from nbsafe.handles import descriptors
-from nbsafe.reporting import is_ignored
-from nbsafe.settings import settings
 from nbsafe.transport import packing
 from nbsafe.transport.pickler import Options
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.origins import notebook
 from nbsafe.checks import syntax
 from nbsafe.graph.walk import Node, Reach
-from nbsafe.origins import notebook
 
 
 def is_opened_on_first_use(node: Node, reach: Reach) -> bool:

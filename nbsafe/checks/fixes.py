@@ -12,12 +12,12 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.origins import Cell, notebook
 from nbsafe.checks import syntax
 from nbsafe.graph.walk import Node
-from nbsafe.history.statements import bound_names
-from nbsafe.history.steps import history
-from nbsafe.origins import Cell, notebook
+from nbsafe.syntax import bindings
+from nbsafe.syntax.statements import bound_names
 
 _KEEPS_ITS_FILE = re.compile(r"r[bt]?\+[bt]?|a[bt+]*")
 
@@ -58,7 +58,7 @@ def per_worker(node: Node) -> str:
     name = introspect.short_name(node.obj)
     for named in (each for each in _names_for(node) if each.step == "global"):
         # A worker would make the object without what these statements did to it.
-        if later := [step.statement for step in history.made_by.get(named.label, [])[1:] if named.label in step.stored]:
+        if later := bindings.made_by(named.label)[1:]:
             return (
                 f"{needs_import}Make it once in each process: write a function that makes {named.label}, also does "
                 f"what workers need of {later[0]} and the like, and returns it. Then assign {named.label} = "
@@ -117,8 +117,7 @@ def _names_for(node: Node) -> list[Node]:
 def _assignment_of(named: Node) -> _Assignment | None:
     label = str(named.label)
     if named.step == "global":
-        steps = history.made_by.get(label, [])[:1]
-        scopes: list[tuple[Cell, ast.AST]] = [(step.statement.cell, step.statement.node) for step in steps]
+        scopes: list[tuple[Cell, ast.AST]] = [(made.cell, made.node) for made in bindings.made_by(label)[:1]]
     elif named.parent is not None and named.step in ("attribute", "member"):
         owner = named.parent.obj if named.step == "member" else type(named.parent.obj)
         classes = [cls for cls in introspect.mro(owner) if origins.is_notebook_code(cls)]

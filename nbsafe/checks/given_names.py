@@ -8,11 +8,11 @@ import ast
 import sys
 from typing import Any
 
-from nbsafe import introspect
-from nbsafe.history.statements import bound_names
-from nbsafe.history.steps import history
-from nbsafe.introspect import instance_dict, is_a
-from nbsafe.origins import notebook
+from nbsafe.base import introspect
+from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.origins import notebook
+from nbsafe.syntax import bindings
+from nbsafe.syntax.statements import bound_names
 
 _DEEPEST, _MOST_ATTRIBUTES = 3, 50
 # By a loader's id: the names, with their paths from the loader.
@@ -73,7 +73,7 @@ def lists_of(loader: object) -> dict[str, Any]:
 
 
 def _is_a_loops(name: str) -> bool:
-    """Whether a name is a loop's variable. The loop that is running has no step yet, and is known by its text."""
+    """Whether a name is a loop's variable."""
     loops = (node for cell in notebook.cells[-1:] if name in cell.source for node in ast.walk(cell.tree))
     is_running = any(isinstance(node, ast.For) and name in bound_names(node.target) for node in loops)
-    return is_running or any(step.statement.is_temporary(name) for step in history.made_by.get(name, [])[:1])
+    return is_running or any(made.is_temporary(name) for made in bindings.made_by(name)[:1])

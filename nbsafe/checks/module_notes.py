@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
-from nbsafe import modules, origins
-from nbsafe.reporting import reporter
-from nbsafe.settings import settings
+from nbsafe.base import modules, origins
+from nbsafe.base.reporting import reporter
+from nbsafe.base.settings import settings
 from nbsafe.state import own_modules
 from nbsafe.transport.payload import Payload
 

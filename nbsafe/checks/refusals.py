@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 import types
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.reductions import PER_WORKER, Refusal
 from nbsafe.checks import fixes
-from nbsafe.findings import Finding
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Node
-from nbsafe.reductions import PER_WORKER, Refusal
 from nbsafe.transport import obstacles
 
 _PARTS_OF_OTHERS = frozenset({*sys.stdlib_module_names, "_cffi_backend", "cffi"})

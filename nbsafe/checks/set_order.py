@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import shortened
 from nbsafe.checks import syntax
-from nbsafe.findings import shortened
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Reach
-from nbsafe.history.scopes import Function
-from nbsafe.history.statements import last_name
+from nbsafe.syntax.scopes import Function
+from nbsafe.syntax.statements import last_name
 
 _BUILD_SET = dis.opmap["BUILD_SET"]
 _IGNORE_ORDER = frozenset(

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import compat, introspect, origins
+from nbsafe.base import compat, introspect, origins
+from nbsafe.base.findings import BadArgument, Finding
+from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.reductions import Refusal
+from nbsafe.base.settings import settings
 from nbsafe.checks import fixes
 from nbsafe.checks.first_use import is_opened_on_first_use
 from nbsafe.checks.refusals import place_of, recognisable, refused
-from nbsafe.findings import BadArgument, Finding
 from nbsafe.graph.walk import Node, Reach
-from nbsafe.introspect import instance_dict, is_a
-from nbsafe.reductions import Refusal
-from nbsafe.settings import settings
 from nbsafe.transport import obstacles
 from nbsafe.transport.reach import reach_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import types
 
-from nbsafe.history.scopes import Function, text_of
+from nbsafe.syntax.scopes import Function, text_of
 
 
 def tree_of(function: types.FunctionType) -> Function | None:

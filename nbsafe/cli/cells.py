@@ -10,7 +10,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe.origins import MARKER_COMMENT, PYTHON_CELL_MAGICS
+from nbsafe.base.origins import MARKER_COMMENT, PYTHON_CELL_MAGICS
 
 _CELL_MAGIC = re.compile(r"%%(\w+)")
 # What follows one of these is a statement like any other.

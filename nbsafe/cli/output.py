@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from nbsafe.base.findings import plural
 from nbsafe.cli.results import Result, StaticFinding
-from nbsafe.findings import plural
 
 
 def as_text(results: Sequence[Result]) -> str:

@@ -7,7 +7,7 @@ import gc
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nbsafe import introspect
+from nbsafe.base import introspect
 
 
 class Entry(NamedTuple):

@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
-from nbsafe import introspect
-from nbsafe.introspect import SCALAR_IDS, class_attribute, instance_dict, is_a
+from nbsafe.base import introspect
+from nbsafe.base.introspect import SCALAR_IDS, class_attribute, instance_dict, is_a
 
 Step = Literal["root", "attribute", "item", "key", "class", "member", "global", "closure", "part", "result"]
 Edge = tuple[Step, Any, Any]

@@ -15,11 +15,11 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import is_a
+from nbsafe.base.origins import notebook
 from nbsafe.graph import edges, kinds, memory, walk
 from nbsafe.graph.walk import Node, Reach
-from nbsafe.introspect import is_a
-from nbsafe.origins import notebook
 
 
 class _Limits(NamedTuple):
@@ -111,7 +111,7 @@ def _of_contents(obj: Any, limits: _Limits) -> int:
     if size > limits.exact_items:
         held = edges.contents(obj, _ITEMS_SAMPLED)[0]
         if is_a(obj, list) and size <= limits.in_order:
-            order = tuple(map(object.__hash__, list.__iter__(obj)))  # As `id`, but no audit hook is called.
+            order = tuple(map(id, list.__iter__(obj)))
     elif _begins_with_plain_data(obj):
         with contextlib.suppress(ValueError):
             return zlib.crc32(marshal.dumps(obj, _WITHOUT_REFERENCES))

@@ -10,10 +10,10 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nbsafe import introspect, libraries
+from nbsafe.base import introspect, libraries
+from nbsafe.base.introspect import instance_dict, is_a
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Reach
-from nbsafe.introspect import instance_dict, is_a
 
 # numpy's older generator takes no larger seed, and OpenCV's only half of it.
 _SEEDS = 1 << 32

@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import is_a
 from nbsafe.graph import memory
-from nbsafe.introspect import is_a
 
 _Entry = TypeVar("_Entry")
 _MOST_BITS_OF_A_SEED = 96

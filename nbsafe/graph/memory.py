@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe.introspect import instance_dict, is_a
+from nbsafe.base.introspect import instance_dict, is_a
 
 _WORTH_ASKING_ABOUT = 4 << 20
 # Blocks that other processes share, each as a multiprocessing `Arena`, for as long as its key lives.

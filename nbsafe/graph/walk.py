@@ -17,11 +17,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.findings import shortened
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import shortened
+from nbsafe.base.introspect import class_attribute, class_dict, code_names, instance_dict, is_a
 from nbsafe.graph import caches, kinds
 from nbsafe.graph.edges import Step, attributes, contents, is_flat, is_object_array
-from nbsafe.introspect import class_attribute, class_dict, code_names, instance_dict, is_a
 
 # Unless a walk is exhaustive, it looks at this many items of a container and at this many objects in all.
 SAMPLE, _MOST_NODES = 96, 4000

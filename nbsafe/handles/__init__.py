@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe import introspect
+from nbsafe.base import introspect
+from nbsafe.base.reductions import Reduction
 from nbsafe.graph.kinds import lineage
 from nbsafe.handles import (
     archives,
@@ -27,7 +28,6 @@ from nbsafe.handles import (
     sqlite,
 )
 from nbsafe.handles.reopening import Reopener, Reopening
-from nbsafe.reductions import Reduction
 
 __all__ = ["Reopening", "register_reopener", "reopener_for"]
 

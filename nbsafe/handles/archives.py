@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from nbsafe.base.introspect import instance_dict, short_name
 from nbsafe.handles.files import describe
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, writable
-from nbsafe.introspect import instance_dict, short_name
 
 
 def _compressed(module: str, inner: str) -> Reopener:

@@ -15,9 +15,9 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nbsafe.base.origins import notebook
+from nbsafe.base.reductions import Refusal
 from nbsafe.handles.reopening import refuse
-from nbsafe.origins import notebook
-from nbsafe.reductions import Refusal
 
 # The C runtime's limit. It cannot list the open ones.
 _MOST_WINDOWS_DESCRIPTORS = 8192

@@ -8,10 +8,10 @@ import os
 import sys
 from typing import Any
 
+from nbsafe.base.origins import notebook
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, unsaved
-from nbsafe.origins import notebook
 
 _SETTINGS = "select name, value from duckdb_settings() where value is not null"
 _SESSION_OPTIONS = (

@@ -9,11 +9,11 @@ import stat
 import threading
 from typing import Any
 
+from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.reductions import PER_WORKER, set_attributes
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
-from nbsafe.introspect import instance_dict, is_a
-from nbsafe.reductions import PER_WORKER, set_attributes
 
 _BUFFERS = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 # Where the standard library's wrappers keep the file that they read from.

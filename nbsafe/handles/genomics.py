@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from nbsafe.base.reductions import PER_WORKER, Call
 from nbsafe.handles import descriptors, noted_readers
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
-from nbsafe.reductions import PER_WORKER, Call
 
 # The constructor's options that a reader shows, by the attribute that shows each.
 _OPTIONS = {

@@ -15,11 +15,11 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import receiver
+from nbsafe.base import receiver
+from nbsafe.base.introspect import words_of
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, unsaved
-from nbsafe.introspect import words_of
 
 _READ_ONLY = "Reopened read-only in each worker."
 _LOW_HALF = 0xFFFFFFFF

@@ -16,14 +16,14 @@ import tempfile
 import weakref
 from typing import Any
 
-from nbsafe import receiver
+from nbsafe.base import receiver
+from nbsafe.base.introspect import instance_dict, words_of
+from nbsafe.base.reductions import Call, Reduction, set_attributes
 from nbsafe.graph import memory
 from nbsafe.graph.memory import linux_mapping as _linux_mapping
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import Reopener, Reopening, closed, reopen_with, writable
-from nbsafe.introspect import instance_dict, words_of
-from nbsafe.reductions import Call, Reduction, set_attributes
 
 _DESCRIPTION = re.compile(r"access=ACCESS_(\w+), .*offset=(\d+)")
 # A mapping never changes its file, and asking the system takes milliseconds.

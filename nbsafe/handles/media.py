@@ -6,9 +6,9 @@ import os
 import sys
 from typing import Any
 
+from nbsafe.base.reductions import PER_WORKER, Call
 from nbsafe.handles import descriptors, noted_readers
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
-from nbsafe.reductions import PER_WORKER, Call
 
 
 def _plan_sound(file: Any) -> Reopening:

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nbsafe.base.introspect import instance_dict
+from nbsafe.base.reductions import blank, set_attributes
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, reopen_with, writable
-from nbsafe.introspect import instance_dict
-from nbsafe.reductions import blank, set_attributes
 
 _SETTERS = {
     "mask": "set_auto_mask",

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from nbsafe.base.reductions import PER_WORKER, Call
 from nbsafe.handles import descriptors, openings
 from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import refuse
-from nbsafe.reductions import PER_WORKER, Call
 
 
 def arguments_of(reader: object, kind: str) -> tuple[str, tuple[Any, ...], dict[str, Any]]:

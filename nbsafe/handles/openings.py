@@ -12,8 +12,8 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbsafe import introspect
-from nbsafe.patching import Patches
+from nbsafe.base import introspect
+from nbsafe.base.patching import Patches
 
 # For each module: the class, and its methods that open.
 NOTED = {

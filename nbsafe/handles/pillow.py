@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.introspect import instance_dict, short_name
 from nbsafe.handles.files import describe, raw_file
 from nbsafe.handles.reopening import Reopener, Reopening, reopen_with
-from nbsafe.introspect import instance_dict, short_name
 
 
 def _plan_image(image: Any) -> Reopening | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe.reductions import Reduction, Refusal
+from nbsafe.base.reductions import Reduction, Refusal
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import sys
 import urllib.parse
 from typing import Any
 
+from nbsafe.base.introspect import instance_dict, words_of
 from nbsafe.handles import descriptors
 from nbsafe.handles.descriptors import Located
 from nbsafe.handles.reopening import Reopener, Reopening, closed, refuse, unsaved
-from nbsafe.introspect import instance_dict, words_of
 
 # The settings of a connection that bear on what a query returns, or on how soon. Reading others may run them.
 _PRAGMAS = (

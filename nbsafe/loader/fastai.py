@@ -11,8 +11,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.patching import Patches
-from nbsafe.settings import settings
+from nbsafe.base.patching import Patches
+from nbsafe.base.settings import settings
 
 _IS_DEFAULT = "_nbsafe_has_default_workers"
 

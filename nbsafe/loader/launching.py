@@ -16,7 +16,10 @@ from collections.abc import Callable, Sequence
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
-from nbsafe import compat, interrupts, origins, reporting
+from nbsafe.base import compat, interrupts, origins, reporting
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.pages import Page
+from nbsafe.base.reporting import reporter
 from nbsafe.checks import examination, module_notes
 from nbsafe.checks.rules import (
     copied_generator,
@@ -27,13 +30,10 @@ from nbsafe.checks.rules import (
     uncarried_state,
 )
 from nbsafe.checks.subject import TRIAL, Subject, is_trial
-from nbsafe.findings import NbSafeError
 from nbsafe.graph import memory
 from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job
 from nbsafe.loader.worker.observing import Observer
-from nbsafe.pages import Page
-from nbsafe.reporting import reporter
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import loggers
 from nbsafe.transport import tokens

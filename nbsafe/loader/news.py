@@ -9,17 +9,17 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe import reporting
+from nbsafe.base import reporting
+from nbsafe.base.findings import Finding, NbSafeError
+from nbsafe.base.origins import notebook
+from nbsafe.base.reporting import reporter
+from nbsafe.base.settings import Settings, settings
 from nbsafe.checks import examination
 from nbsafe.checks.rules import copied_generator, lost_cache, stale_workers
 from nbsafe.checks.subject import Subject, is_trial
-from nbsafe.findings import Finding, NbSafeError
 from nbsafe.loader import stalls
 from nbsafe.loader.launching import WorkerHandle
 from nbsafe.loader.worker.prompts import Answer
-from nbsafe.origins import notebook
-from nbsafe.reporting import reporter
-from nbsafe.settings import Settings, settings
 from nbsafe.workers import crashes, pokes
 from nbsafe.workers.journal import Event
 from nbsafe.workers.pool import pool

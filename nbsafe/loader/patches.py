@@ -14,18 +14,18 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
-from nbsafe import compat, interrupts, introspect, reporting
+from nbsafe.base import compat, interrupts, introspect, reporting
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.patching import Patches, unseen_by_warnings
+from nbsafe.base.reporting import reporter
+from nbsafe.base.settings import settings
 from nbsafe.checks import examination, given_names
 from nbsafe.checks.rules import stale_workers
 from nbsafe.checks.subject import Subject, as_data_loader, is_trial, workers_of
-from nbsafe.findings import NbSafeError
 from nbsafe.loader import seeding, waiting, warming
 from nbsafe.loader.supervisor import Supervisor, leaving_to_torch
 from nbsafe.loader.worker.failures import FRAMES
-from nbsafe.patching import Patches, unseen_by_warnings
 from nbsafe.processes import patches as process_patches
-from nbsafe.reporting import reporter
-from nbsafe.settings import settings
 from nbsafe.workers.pool import pool
 
 _SUPERVISOR, _STOPWATCH, _STAND_IN = "_nbsafe_supervisor", "_nbsafe_stopwatch", "_nbsafe_loader"

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from nbsafe import introspect
+from nbsafe.base import introspect
+from nbsafe.base.settings import settings
 from nbsafe.checks.rules import copied_generator
 from nbsafe.checks.subject import is_stream, is_trial
 from nbsafe.graph import generators
 from nbsafe.loader.errands import FetcherInKernel, Seeded
-from nbsafe.settings import settings
 
 # On an iterator whose batches are seeded: how many it has asked its sampler for in this epoch.
 _POSITION = "_nbsafe_position"

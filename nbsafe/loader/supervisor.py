@@ -14,16 +14,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafe import compat, interrupts, reporting
+from nbsafe.base import compat, interrupts, reporting
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.introspect import is_a
+from nbsafe.base.origins import notebook
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import NbSafeError
 from nbsafe.graph import edges
-from nbsafe.introspect import is_a
 from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
 from nbsafe.loader.news import News
 from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, prepare_for_sending
 from nbsafe.loader.worker.failures import FRAMES
-from nbsafe.origins import notebook
 from nbsafe.workers import crashes, pokes
 from nbsafe.workers.pool import pool
 

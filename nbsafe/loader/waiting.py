@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 
-from nbsafe import introspect
+from nbsafe.base import introspect
 
 _latest: dict[int, Stopwatch] = {}
 

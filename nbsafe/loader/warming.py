@@ -7,9 +7,9 @@ import importlib
 import weakref
 from typing import Any
 
-from nbsafe import interrupts
+from nbsafe.base import interrupts
+from nbsafe.base.settings import settings
 from nbsafe.checks.subject import Subject, start_method, workers_of
-from nbsafe.settings import settings
 from nbsafe.state import own_modules
 from nbsafe.transport import packing
 from nbsafe.workers import memory

@@ -17,9 +17,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafe.history.statements import bound_names
-from nbsafe.origins import PYTHON_CELL_MAGICS, Cell, notebook, parse
-from nbsafe.patching import Patches
+from nbsafe.base.origins import PYTHON_CELL_MAGICS, Cell, notebook, parse
+from nbsafe.base.patching import Patches
+from nbsafe.syntax.statements import bound_names
 
 _CELL_FILE = re.compile(r"^<ipython-input-|ipython-input-[\d-]+\.py$|ipykernel_\d+.\d+\.py$")
 
@@ -31,9 +31,12 @@ class _Latest(threading.local):
     is_a_request = False
     # Whether a person is likely to see its output as it comes.
     is_watched = False
+    cell_id: str | None = None
 
 
 latest = _Latest()
+# Told of each cell just before it is compiled, and of the body under its `%%time`.
+observers: list[Callable[[Cell, Cell | None], None]] = []
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -50,11 +53,24 @@ def install(patches: Patches, shell: Any) -> None:
         # `ipython notebook.ipynb` keeps no history, and gives every cell the number 1.
         if notebook.cells and not hasattr(shell, "kernel") and not any(shell.history_manager.input_hist_parsed):
             number = max(notebook.cells[-1].number, number) + 1
-        notebook.add_cell(Cell(number, filename, transformed_code))
+        notebook.add_cell(cell := Cell(number, filename, transformed_code))
+        body = None
+        # `%%time` and `%%prun` compile their bodies themselves. Other magics hand theirs back as a cell.
+        if transformed_code.startswith(("get_ipython().run_cell_magic('time'", "get_ipython().run_cell_magic('prun'")):
+            source = shell.input_transformer_manager.transform_cell(_body_under_a_magic(cell))
+            notebook.add_cell(body := Cell(number, "", source))
+        for observe in observers:
+            observe(cell, body)
         return filename
 
     patches.set(shell.compile, "cache", cache)
-    on_event(patches, shell, "pre_run_cell", lambda info: setattr(latest, "has_history", info.store_history))
+    on_event(patches, shell, "pre_run_cell", _note_request)
+
+
+def _note_request(info: Any) -> None:
+    latest.has_history = info.store_history
+    if info.store_history or not _is_under_a_magic():
+        latest.cell_id = getattr(info, "cell_id", None)
 
 
 def on_event(patches: Patches, shell: Any, event: str, callback: Callable[..., object]) -> None:

@@ -14,11 +14,11 @@ from IPython.core.error import TryNext, UsageError
 from IPython.display import display
 
 import nbsafe
-from nbsafe.findings import BadArgument
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
-from nbsafe.reporting import without_own_frames
-from nbsafe.sidecar import registry
+from nbsafe.base.findings import BadArgument
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
+from nbsafe.base.reporting import without_own_frames
+from nbsafe.sidecar import registry, store
 
 # The commands that take a loader, each with its options and what reads their values.
 _TOOLS: dict[str, dict[str, Callable[[str], object]]] = {
@@ -107,12 +107,13 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"%nbsafe {command} does not take {found[0].strip()!r}. See %nbsafe?") from None
         text = text[: found.start()] + text[found.end() :]
+    file = text.strip().removesuffix(".py")
     if (
         command == "compare"
-        and registry.named(text.strip())
+        and (registry.named(file) or store.is_named_sidecar(file))
         and not _overview().is_loader(shell.user_ns.get(text.strip()))
     ):
-        return importlib.import_module("nbsafe.tools.compare_module").compare_module(text.strip())
+        return importlib.import_module("nbsafe.tools.compare_module").compare_module(file)
     if text.strip():
         try:
             targets = [shell.ev(text.strip())]

@@ -15,11 +15,11 @@ from typing import Any
 
 from IPython.display import display
 
-from nbsafe.findings import Finding, Report
+from nbsafe.base.findings import Finding, Report
+from nbsafe.base.pages import Bar, Shown
+from nbsafe.base.patching import Patches
+from nbsafe.base.reporting import reporter
 from nbsafe.notebook import cells
-from nbsafe.pages import Bar, Shown
-from nbsafe.patching import Patches
-from nbsafe.reporting import reporter
 
 _COLOURS = {"repair": "#2f81f7", "warning": "#d29922", "error": "#f0524a", "good": "#2ea043"}
 _CELL = "text-align:left;vertical-align:top;padding:3px 14px 3px 0;border:none;background:none"
@@ -29,7 +29,7 @@ _REDRAW_SECONDS = 0.25
 
 def install(patches: Patches, shell: Any) -> None:
     formatter = shell.display_formatter.formatters["text/html"]
-    for module, name, render in (("nbsafe.findings", "Report", _report), ("nbsafe.pages", "Shown", _page)):
+    for module, name, render in (("nbsafe.base.findings", "Report", _report), ("nbsafe.base.pages", "Shown", _page)):
         formatter.for_type_by_name(module, name, render)
         patches.on_undo(formatter.pop, f"{module}.{name}", None)
     if getattr(shell, "kernel", None) is not None:

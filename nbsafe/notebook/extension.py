@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from nbsafe.activation import install
-from nbsafe.notebook import cells, commands, display, hook, marking, options, statements
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
+from nbsafe.loader.activation import install
+from nbsafe.notebook import cells, commands, display, hook, marked_cells, marks, options
 from nbsafe.sidecar import checkpoints, store
 
 # One object for good, since `%reload_ext` runs the package's `__init__` again but not this module.
@@ -21,7 +21,7 @@ def load_ipython_extension(shell: Any) -> None:
     for root in store.roots_in_use():
         store.make_importable(root)
     try:
-        for part in (options, cells, statements, marking, commands, display, hook):
+        for part in (options, cells, marks, marked_cells, commands, display, hook):
             part.install(_patches, shell)
         checkpoints.install(_patches)
         install(_patches)

@@ -11,10 +11,10 @@ import functools
 import sys
 from collections.abc import Iterable
 
-from nbsafe import compat, interrupts, introspect, libraries, reporting
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
-from nbsafe.settings import settings
+from nbsafe.base import compat, interrupts, introspect, libraries, reporting
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
+from nbsafe.base.settings import settings
 
 _USUAL_WORKERS = 4
 

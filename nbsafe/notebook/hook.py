@@ -12,13 +12,13 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import is_a, is_scalar
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
 from nbsafe.graph.walk import Node
-from nbsafe.introspect import is_a, is_scalar
 from nbsafe.notebook import cells
 from nbsafe.notebook.head_start import HeadStart
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
 from nbsafe.sidecar import other_picklers
 
 # What gives wrong data is said under the cell that iterates the loader, when that happens.
@@ -54,9 +54,9 @@ def _names_used(cell: str) -> list[str]:
 
 
 def _tell_about(loader: object, cell: str) -> None:
+    from nbsafe.base.reporting import reporter
     from nbsafe.checks import examination
     from nbsafe.checks.subject import Subject, workers_of
-    from nbsafe.reporting import reporter
 
     if workers_of(loader):
         subject = Subject.of(loader)

@@ -8,8 +8,8 @@ from typing import Any
 import traitlets
 from traitlets.config import Configurable
 
-from nbsafe.patching import Patches
-from nbsafe.settings import Settings, settings
+from nbsafe.base.patching import Patches
+from nbsafe.base.settings import Settings, settings
 from nbsafe.state.witness import witness
 
 

@@ -6,14 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from nbsafe.base.findings import plural
+from nbsafe.base.introspect import is_a
+from nbsafe.base.origins import notebook
+from nbsafe.base.pages import Page, Table
+from nbsafe.base.settings import settings
 from nbsafe.checks.subject import is_loader, loader_in, start_method, workers_of
-from nbsafe.findings import plural
-from nbsafe.history.steps import history
-from nbsafe.introspect import is_a
 from nbsafe.loader import waiting
-from nbsafe.origins import notebook
-from nbsafe.pages import Page, Table
-from nbsafe.settings import settings
 from nbsafe.sidecar import registry, store
 from nbsafe.tools.check import check
 from nbsafe.transport import segments
@@ -54,7 +53,7 @@ def status() -> Page:
     sidecars = [
         [
             _shown(sidecar.path),
-            ", ".join(name for name in sidecar.plan.wanted if name in sidecar.plan.held),
+            ", ".join(name for name in sidecar.plan.wanted if name in sidecar.plan.held and name.isidentifier()),
             sidecar.difference() or "as in the notebook",
         ]
         for sidecar in registry.sidecars.values()
@@ -116,9 +115,9 @@ def clean(*, is_confirmed: bool) -> Page:
 
 
 def _is_current(sidecar: registry.Sidecar) -> bool:
-    return sidecar.is_written and any(
-        history.made_by.get(n, [None])[0] is sidecar.plan.held.get(n, [0])[0] for n in sidecar.plan.wanted
-    )
+    """Whether it is a named file, or holds a function or class that the notebook still has."""
+    owns_code = any(registry.owner_of(made) is sidecar for made in sidecar.definitions.values())
+    return sidecar.is_written and (sidecar.is_named or owns_code)
 
 
 def _shown(path: Path) -> str:

@@ -13,12 +13,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafe import compat, introspect, origins
-from nbsafe.findings import NbSafeError
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
-from nbsafe.reductions import Call
-from nbsafe.settings import settings
+from nbsafe.base import compat, introspect, origins
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
+from nbsafe.base.reductions import Call
+from nbsafe.base.settings import settings
 from nbsafe.sidecar import other_picklers
 
 Start = Callable[[Any], None]

@@ -14,10 +14,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.findings import NbSafeError
-from nbsafe.patching import Patches
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.patching import Patches
+from nbsafe.base.settings import settings
 from nbsafe.processes.child import pool_worker
-from nbsafe.settings import settings
 from nbsafe.workers import crashes
 
 # For each worker: its note, and its pool's two queues.

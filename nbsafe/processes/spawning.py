@@ -12,15 +12,15 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.origins import notebook
+from nbsafe.base.reductions import Call
+from nbsafe.base.settings import settings
 from nbsafe.checks import examination
 from nbsafe.checks.refusals import refused
-from nbsafe.findings import NbSafeError
-from nbsafe.origins import notebook
 from nbsafe.processes.child import pool_worker
 from nbsafe.processes.child.boot import Boot
-from nbsafe.reductions import Call
-from nbsafe.settings import settings
 from nbsafe.sidecar import other_picklers
 from nbsafe.transport import definitions, messages, segments, shared_values
 from nbsafe.transport.packing import Blocked

@@ -17,10 +17,10 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.modules import SIDECAR_PACKAGE
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
+from nbsafe.base import introspect, origins
+from nbsafe.base.modules import SIDECAR_PACKAGE
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
 from nbsafe.sidecar import registry, store
 
 

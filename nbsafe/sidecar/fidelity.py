@@ -7,10 +7,11 @@ import copy
 import types
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.history.statements import FUNCTIONS, is_literal, last_name, same_literal
-from nbsafe.introspect import class_dict, functions_in, is_a, is_scalar
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import class_dict, functions_in, is_a, is_scalar
 from nbsafe.sidecar.planning import Plan
+from nbsafe.sidecar.steps import Step
+from nbsafe.syntax.statements import FUNCTIONS, first_line, is_literal, last_name, same_literal
 
 _PURE_CALLS = frozenset(
     {"dataclass", "field", "property", "setter", "deleter", "staticmethod", "classmethod", "cached_property"}
@@ -53,19 +54,24 @@ def _is_fixed(value: ast.expr) -> bool:
 class Likeness:
     """What the names in a plan are now, to tell later whether they are still that."""
 
-    def __init__(self, plan: Plan) -> None:
-        steps = [step for step in plan.behind_code if step.statement.kind != "constant"]
-        later = {name for step in plan.behind_code for name in step.later}
+    def __init__(self, plan: Plan, diverged: set[str]) -> None:
+        """`diverged` are the names that the notebook has changed since their marked cells ran."""
+        steps = [step for step in plan.on_import.steps if step.statement.kind != "constant"]
+        later = {name for step in plan.on_import.steps for name in step.later}
         self._builtins = later - plan.held.keys()
         # These read the notebook's namespace by a computed name, or differ from one process to the next.
         is_dynamic = bool(later & {"globals", "eval", "exec", "hash", "display"})
         is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
         is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
-        is_plain = all(step.is_observed and (step.imported or is_repeatable(step.statement.node)) for step in steps)
-        has_secrets = any(step.statement.secrets for step in plan.behind_code)
+        is_plain = all(is_repeatable(step.statement.node) for step in steps)
+        runs_own_module = any(origins.is_own_module(entry.module) for entry in plan.imports)
+        has_secrets = any(step.statement.secrets for step in plan.on_import.steps)
         has_settings = any(name.startswith("<") for step in plan.on_import.steps for name in step.binds | step.edits)
-        self.is_repeatable = is_whole and is_plain and not (is_dynamic or has_secrets or has_settings)
         namespace = origins.notebook.namespace
+        definitions = [(namespace.get(name), step) for step in steps if step.is_definition for name in step.binds]
+        is_current = not diverged & {*plan.on_import.names} and all(_is_as_written(*each) for each in definitions)
+        is_barred = is_dynamic or has_secrets or has_settings or runs_own_module
+        self.is_repeatable = is_whole and is_plain and is_current and not is_barred
         needed = [name for name in plan.on_import.names if plan.held[name][0] in plan.behind_code]
         values = {name: namespace[name] for name in (*needed, *plan.borrowed) if name in namespace}
         are_constants = [
@@ -79,16 +85,27 @@ class Likeness:
         self._objects = {name: (value, Snapshot(value)) for name, value in values.items()} if self.is_repeatable else {}
 
     def changed_names(self) -> list[str]:
-        """Return the names that are no longer what they were.
-
-        The history knows only of finished statements, and a loop may change a name between two epochs.
-        """
+        """Return the names that are no longer what they were."""
         namespace = origins.notebook.namespace
         changed = [name for name, value in self.constants.items() if not same_literal(namespace.get(name), value)]
         changed += [
             n for n, (made, then) in self._objects.items() if namespace.get(n) is not made or not then.matches(made)
         ]
         return changed + list(filter(origins.hides_builtin, self._builtins))
+
+
+def _is_as_written(definition: Any, step: Step) -> bool:
+    """Whether a definition's functions all stand in its statement, and its bases and defaults are the newest."""
+    node, namespace = step.statement.node, origins.notebook.namespace
+    for part in _parts(definition):
+        if type(part) is types.CodeType:
+            file = step.statement.cell.filename or part.co_filename
+            is_inside = part.co_filename == file and first_line(node) <= part.co_firstlineno <= (node.end_lineno or 0)
+            if not is_inside and part.co_filename in origins.notebook.cell_numbers:
+                return False
+        elif origins.is_notebook_code(part) and namespace.get(introspect.qualified_name(part), part) is not part:
+            return False
+    return True
 
 
 class Snapshot:

@@ -13,9 +13,9 @@ import types
 import weakref
 from typing import Any
 
-from nbsafe import introspect
-from nbsafe.origins import is_notebook_code, notebook
-from nbsafe.patching import Patches
+from nbsafe.base import introspect
+from nbsafe.base.origins import is_notebook_code, notebook
+from nbsafe.base.patching import Patches
 from nbsafe.sidecar import registry
 
 _CLOUDPICKLES = ("cloudpickle", "joblib.externals.cloudpickle", "ray.cloudpickle", "pyspark.cloudpickle")

@@ -1,7 +1,7 @@
 """Decide what a sidecar holds, and which of it runs on import and which on first use.
 
-The file holds the steps behind the wanted names, and behind the globals that their functions read. Run in
-their order, these give the notebook's values. But importing should not build a dataset, so the steps that make
+The file holds the steps behind the wanted names, and behind the globals that their functions read. Run in their order,
+these give what Run All of the marked cells would. But importing should not build a dataset, so the steps that make
 data are cut into independent groups, each of which runs when one of its names is first asked for. That is long
 after later statements have run, which is only right if two rules hold. All the steps that bind or change one name
 stay together. And a step that changes a name waits for every earlier step that read the old value.
@@ -10,19 +10,17 @@ stay together. And a step that changes a name waits for every earlier step that 
 from __future__ import annotations
 
 import ast
-import os
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from nbsafe import origins
-from nbsafe.history import effects, flaws, harm, lambdas
-from nbsafe.history.imports import Import, imports_in
-from nbsafe.history.outside import settings_behind, settings_below
-from nbsafe.history.statements import FUNCTIONS, is_builtin
-from nbsafe.history.steps import Flaw, Step, flaw_of, history
-from nbsafe.origins import notebook
-from nbsafe.state import own_modules
+from nbsafe.base import origins
+from nbsafe.base.origins import notebook
+from nbsafe.sidecar import lambdas, surroundings
+from nbsafe.sidecar.steps import Flaw, Step, flaw_of, settings_of
+from nbsafe.syntax import bindings
+from nbsafe.syntax.imports import Import
+from nbsafe.syntax.statements import FUNCTIONS, is_builtin
 
 # Gives the module from which another cell's definition can be imported, or None if it has to be copied.
 Lend = Callable[[str], str | None]
@@ -44,6 +42,8 @@ class Group:
 class Plan:
     """All that one sidecar holds."""
 
+    # For each name of the program, the step that last binds it and those that change its value afterwards.
+    made_by: dict[str, list[Step]]
     wanted: list[str]
     # A named file stands alone and is read by people. An unnamed one may borrow, and may hide what is lazy.
     is_named: bool
@@ -67,9 +67,9 @@ class Plan:
         return [step for group in (self.on_import, *self.on_first_use) for step in group.steps]
 
 
-def plan(wanted: Iterable[str], lend: Lend | None = None) -> Plan:
-    """Plan a file that has these names. Without `lend` it stands alone."""
-    result = Plan(list(wanted), lend is None, set(history.futures))
+def plan(made_by: dict[str, list[Step]], wanted: Iterable[str], lend: Lend | None = None) -> Plan:
+    """Plan a file that has these names of a linked program. Without `lend` it stands alone."""
+    result = Plan(made_by, list(wanted), lend is None, bindings.futures())
     steps = _gather(result, lend)
     _cut_into_groups(result, steps)
     _list_names(result, steps)
@@ -83,11 +83,9 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
     waiting: list[Step] = []
 
     def take(name: str, steps: list[Step]) -> None:
-        is_lendable = (
-            lend and name not in result.wanted and steps == history.made_by.get(name) and steps[0].is_definition
-        )
-        if name in result.borrowed and steps == history.made_by.get(name):
+        if name in result.borrowed:
             return
+        is_lendable = name not in result.wanted and steps and steps[0].is_definition and not steps[-1].is_marked
         if lend and is_lendable and found.isdisjoint(steps) and (module := lend(name)):
             result.borrowed[name] = module
         else:
@@ -95,13 +93,13 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
             found.update(steps)
 
     def want(name: str, *, is_needed: bool = True) -> None:
-        steps = history.made_by.get(name, [])
-        flaw = flaw_of(steps) or _flaw_by_now(steps)
-        if steps and not flaw:
+        steps = result.made_by.get(name, [])
+        if steps and not flaw_of(steps):
             result.held[name] = steps
             take(name, steps)
         elif is_needed and (steps or not is_builtin(name) or origins.hides_builtin(name)):
-            result.missing[name] = flaw or flaws.no_source(name)
+            fix = f"assign {name} in a cell, and run this cell again"
+            result.missing[name] = flaw_of(steps) or Flaw(f"the notebook has no {name} yet", fix)
 
     for name in result.wanted:
         want(name)
@@ -110,39 +108,20 @@ def _gather(result: Plan, lend: Lend | None) -> list[Step]:
         result.read_later |= step.later
         for name, steps in step.reads.items():
             take(name, steps)
-        for name in sorted(step.later | settings_behind(step.later) | settings_below([*step.reads, *step.later])):
+        for name in sorted(step.later):
             want(name)
         for name in sorted(step.annotated):
             want(name, is_needed=False)
+        if step.imported:
+            for name in sorted(map(settings_of, surroundings.packages_used([step.imported.module]))):
+                if name in result.made_by:
+                    want(name)
     # A name that the file also binds itself cannot come from elsewhere.
-    if clashes := result.borrowed.keys() & {name for step in found for name in step.binds | step.edits}:
+    if clashes := result.borrowed.keys() & {name for step in found for name in step.writes}:
         assert lend is not None
         result.borrowed.clear()
         return _gather(result, lambda name: None if name in clashes else lend(name))
     return sorted(found, key=lambda step: step.index)
-
-
-def _flaw_by_now(steps: list[Step]) -> Flaw | None:
-    """Find a file that these steps rest on: data that has changed since, or a module that must not run again."""
-    for step in sorted(_closure(steps, lambda step: step.needs), key=lambda step: step.index):
-        for why in filter(None, map(harm.in_module, _own_modules_run_by(step))):
-            fix = "move that into a function, call it from a cell, and restart the kernel"
-            return flaws.because(step.statement, f"is not safe to repeat: {why}", fix)
-        for path, stamp in step.inputs.items():
-            if effects.has_changed(path, stamp):
-                fix = "run that statement again. If the notebook saves to it, save elsewhere"
-                return flaws.because(step.statement, f"read {os.path.basename(path)}, which has changed since", fix)
-    return None
-
-
-def _own_modules_run_by(step: Step) -> list[str]:
-    """Return the user's modules whose top level a step's import statements would run."""
-    entries = [entry for part in ast.walk(step.statement.node) for entry in imports_in(part)]
-    if not entries:
-        return []
-    if step.imported:  # It stands for one name of its statement.
-        entries = [step.imported]
-    return own_modules.needed_with(name for entry in entries for name in (entry.module, entry.dotted))
 
 
 def _writers(steps: list[Step]) -> dict[str, list[Step]]:
@@ -157,12 +136,12 @@ def _writers(steps: list[Step]) -> dict[str, list[Step]]:
     return writers
 
 
-def _order_constraints(steps: list[Step]) -> dict[Step, set[Step]]:
+def _order_constraints(steps: list[Step], made_by: dict[str, list[Step]]) -> dict[Step, set[Step]]:
     """Return, for each step, those that must have run whenever it has."""
     present, writers = set(steps), _writers(steps)
     waits_for = {step: present.intersection(step.needs) for step in steps}
     for name, writing in writers.items():
-        is_outdated = writing[-1] is not history.made_by.get(name, [None])[-1]
+        is_outdated = writing[-1] is not made_by[name][-1]
         for step in writing:
             waits_for[step].update(writing)
         for reader in (step for step in steps if name in step.reads):
@@ -181,7 +160,7 @@ def _closure(start: Iterable[Step], following: Callable[[Step], Iterable[Step]])
 
 
 def _is_data(step: Step) -> bool:
-    return step.reads_input or step.makes_data or bool(step.streams or step.statement.secrets)
+    return step.is_data or bool(step.draws or step.statement.secrets)
 
 
 def _defines(step: Step) -> bool:
@@ -189,13 +168,14 @@ def _defines(step: Step) -> bool:
 
 
 def _cut_into_groups(result: Plan, steps: list[Step]) -> None:
-    writers, waits_for = _writers(steps), _order_constraints(steps)
-    code = list(filter(_defines, steps))
+    writers, waits_for = _writers(steps), _order_constraints(steps, result.made_by)
+    # A setting holds for all that a script does with its library, so it cannot wait for a name to be asked for.
+    code = [step for step in steps if _defines(step) or any(name.startswith("<settings") for name in step.edits)]
     for step in steps:
-        for name in (step.later | step.annotated | settings_behind(step.later)) & result.held.keys() & writers.keys():
+        for name in (step.later | step.annotated) & result.held.keys() & writers.keys():
             # In an unnamed file, data that a function reads is left until it asks, so a checkpoint opens without it.
-            reads_input = any(each.reads_input for each in _closure(writers[name], waits_for.__getitem__))
-            if result.is_named or is_builtin(name) or not reads_input:
+            is_data = any(each.is_data for each in _closure(writers[name], waits_for.__getitem__))
+            if result.is_named or is_builtin(name) or not is_data:
                 waits_for[step].update(writers[name])
                 if step.lambdas or is_builtin(name):  # Its lambdas become functions at the top of the file.
                     code += writers[name]
@@ -219,16 +199,16 @@ def _list_names(result: Plan, steps: list[Step]) -> None:
     group_of = {step: group for group in (result.on_import, *result.on_first_use) for step in group.steps}
     for name, writing in _writers(steps).items():
         group, last = group_of[writing[0]], writing[-1]
-        is_current = set(history.made_by.get(name, [None])) <= set(writing) and name not in result.missing
+        is_current = set(result.made_by[name]) <= set(writing) and name not in result.missing
         if is_current:
-            result.held[name] = history.made_by[name]
+            result.held[name] = result.made_by[name]
         if name.startswith("<"):
             continue
         if is_current:
             group.names.append(name)
-        elif not last.imported or name in notebook.namespace:
+        elif not last.imported or name in result.missing:
             group.outdated.append(name)
-        imports = {step.imported for step in writing if step.imported and not step.reads and not step.streams}
+        imports = {step.imported for step in writing if step.imported and not step.reads}
         is_plain = all(step.imported in imports for step in writing)
         if is_plain and (len(imports) == 1 or not any(entry.attribute for entry in imports)):
             result.imports |= imports
@@ -249,7 +229,9 @@ def _name_functions(result: Plan) -> None:
             if (function := alive()) is not None:
                 result.functions[result.lambda_names[node]] = function
     for group in (result.on_import, *result.on_first_use):
-        for name in (name for name in group.names if name in result.wanted):
+        for name in (name for name in group.names if name in result.wanted and name in notebook.namespace):
+            if result.held[name][-1].kept_in:
+                continue
             for path, function in lambdas.nameless_in(name):
                 if function not in result.functions.values():
                     given = (

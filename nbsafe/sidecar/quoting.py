@@ -7,11 +7,11 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from nbsafe.history import secrets
-from nbsafe.history.imports import import_lines
-from nbsafe.history.statements import FUNCTIONS, bound_names
-from nbsafe.history.steps import Step
 from nbsafe.sidecar.planning import Plan
+from nbsafe.sidecar.steps import Step
+from nbsafe.syntax import secrets
+from nbsafe.syntax.imports import import_lines
+from nbsafe.syntax.statements import FUNCTIONS, bound_names
 
 # A line of the file, with the cell number and line that it came from.
 Line = tuple[str, tuple[int, int] | None]

@@ -16,15 +16,15 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.history.statements import first_line
-from nbsafe.history.steps import flaw_of, history, signature_of
-from nbsafe.introspect import class_dict, instance_dict, is_a
-from nbsafe.modules import SIDECAR_PACKAGE, stamp_of
-from nbsafe.origins import Cell, notebook
-from nbsafe.sidecar import fidelity, store
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import class_dict, instance_dict, is_a
+from nbsafe.base.modules import SIDECAR_PACKAGE, stamp_of
+from nbsafe.base.origins import notebook
+from nbsafe.sidecar import fidelity, store, supplies
+from nbsafe.sidecar.linking import Program
 from nbsafe.sidecar.planning import Plan
 from nbsafe.sidecar.text import Text
+from nbsafe.syntax.statements import first_line
 
 sidecars: dict[str, Sidecar] = {}
 # Told of each new stand-in, so that other libraries go on sending its code by value.
@@ -36,17 +36,18 @@ _TAKES_BY_VALUE = re.compile(r"^nbsafe|multiprocess|cloudpickle|dill|^inspect")
 class Sidecar:
     """One sidecar of this kernel, which may not have been written yet."""
 
-    def __init__(self, name: str, plan: Plan, text: Text) -> None:
+    def __init__(self, name: str, program: Program, plan: Plan, text: Text) -> None:
         self.name, self.plan, self.text = name, plan, text
         self.path = store.path_for(name)
         self.is_written = self.is_known_to_differ = False
         # The functions and classes that claim this module, by their names in it.
         self.definitions: dict[str, Any] = {}
         self._borrowed = {what: sidecars[module] for what, module in plan.borrowed.items()}
-        self._refused = {name: history.made_by.get(name) for name in plan.missing}
-        self._likeness = fidelity.Likeness(plan)
-        # For a named file: the names that each of its cells asked for, by the cell's id.
-        self.wanted_by_cell: dict[object, list[str]] = {}
+        self._diverged = program.diverged(plan.on_import.names)
+        self._likeness = fidelity.Likeness(plan, self._diverged)
+        # What its functions read from unmarked cells, and the id of each definition that its own cells made.
+        self._supplied = {name: program.supplied[name] for name in plan.read_later & program.supplied.keys()}
+        self._made = {name: made for member in program.steps_of for name, made in member.definitions.items()}
         self._file_status: tuple[int, int] | None = None
         self._earlier = sidecars.get(name)
         self.stand_in = self._make_stand_in()
@@ -59,18 +60,15 @@ class Sidecar:
     def is_named(self) -> bool:
         return not self.name.startswith(SIDECAR_PACKAGE + ".")
 
-    def adopt(self, marked: Cell | None) -> None:
-        """Make the functions and classes in the file claim it.
-
-        Those of other cells stay with a sidecar that has them.
-        """
+    def adopt(self) -> None:
+        """Make the functions and classes in the file claim it. Those of unmarked cells stay where they are."""
         steps = self.plan.held
         candidates = {name: notebook.namespace.get(name) for name in steps if steps[name][0].is_definition}
         for name, made in (candidates | self.plan.functions).items():
-            is_from_elsewhere = marked is not None and (
-                name not in steps or steps[name][0].statement.cell is not marked
-            )
-            if name in self.plan.borrowed or not _claims_notebook(made) or (is_from_elsewhere and id(made) in _owners):
+            is_marked = name not in steps or steps[name][0].is_marked
+            has_another_home = not is_marked and owner_of(made) not in (None, self._earlier)
+            is_replaced = self._made.get(name, id(made)) != id(made)
+            if name in self.plan.borrowed or not _claims_notebook(made) or has_another_home or is_replaced:
                 continue
             if name in self.plan.functions:
                 made.__qualname__ = name  # type: ignore[union-attr]
@@ -103,6 +101,7 @@ class Sidecar:
             del sidecars[self.name], sys.modules[self.name]
             if self._earlier:
                 sidecars[self.name], sys.modules[self.name] = self._earlier, self._earlier.stand_in
+                self._earlier.adopt()
 
     def release(self, names: Iterable[str], *, is_in_the_file: bool) -> None:
         """Leave definitions that the notebook has replaced a module name under which their instances still pickle."""
@@ -119,19 +118,11 @@ class Sidecar:
             del _owners[id(made)]
 
     def outdated_names(self) -> list[str]:
-        """Return the names that the file holds, or lacks, and that the notebook has since made in another way."""
-        plan = self.plan
-        offered = {
-            name for name in plan.wanted if name in plan.held and not plan.held[name][0].statement.is_temporary(name)
-        }
-        changed = [
-            name
-            for name in offered | (plan.read_later & plan.held.keys())
-            if signature_of(history.made_by.get(name, plan.held[name])) != signature_of(plan.held[name])
-        ]
-        remade = [name for name, steps in self._refused.items() if history.made_by.get(name, steps) is not steps]
-        found = [name for name in remade if not flaw_of(history.made_by[name])]
-        return sorted(changed + found)
+        """Return the definitions that the notebook has replaced, and the globals that it has changed, since."""
+        replaced = [name for name, made in self._made.items() if id(notebook.namespace.get(name)) != made]
+        now = {name: supplies.take(name) for name in self._supplied.keys() & self.plan.held.keys()}
+        changed = [name for name, supply in now.items() if supply and supply.text != self._supplied[name]]
+        return sorted({*replaced, *changed})
 
     def tell_if_outdated(self, name: str) -> None:
         """Say once that a class which is being saved would open with an earlier value of a global."""
@@ -153,7 +144,7 @@ class Sidecar:
             is_touched and store.meaning_of(store.read(self.path)) != store.meaning_of(self.text.source)
         ):
             return "its file was changed or deleted"
-        if changed := self.outdated_names() or self._likeness.changed_names():
+        if changed := self._likeness.changed_names() or self.outdated_names() or [*self._diverged]:
             return f"{min(changed)} has changed since it was written"
         return next(filter(None, (lender.difference() for lender in self._borrowed.values())), None)
 
@@ -217,13 +208,13 @@ class _StandIn(types.ModuleType):
         return super().__getattribute__(name) if made is None else made
 
 
-def release_replaced(names: set[str]) -> None:
-    """Take the definitions that these names no longer hold out of their sidecars.
+def release_replaced() -> None:
+    """Take the definitions that their names no longer hold out of their sidecars.
 
     A checkpoint then loads with the new definition, as if nothing were marked.
     """
     for sidecar in sidecars.values():
-        held = names & sidecar.definitions.keys()
+        held = sidecar.definitions.keys() & sidecar.plan.held.keys()
         sidecar.release(
             [name for name in held if notebook.namespace.get(name) is not sidecar.definitions[name]],
             is_in_the_file=sidecar.is_written,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import filecmp
 import hashlib
 import importlib
 import importlib.machinery
@@ -14,11 +15,13 @@ import re
 import secrets
 import sys
 import tokenize
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from nbsafe.history.imports import imports_in
-from nbsafe.modules import SIDECAR_PACKAGE
-from nbsafe.origins import notebook, parse
+from nbsafe.base.modules import SIDECAR_PACKAGE
+from nbsafe.base.origins import notebook, parse
+from nbsafe.syntax.imports import imports_in
+from nbsafe.syntax.statements import bound_names
 
 # Dask sends code by value when the bytes of its pickle hold "__main__", so the name holds that too.
 _PREFIX = "from__main__"
@@ -63,6 +66,21 @@ def names_defined_in(path: Path) -> list[str]:
     return re.findall(r"^(?:class|def|async def) (?!_)(\w+)", read(path) or "", re.MULTILINE)
 
 
+def names_offered_by(text: str | None) -> list[str]:
+    """Return the public names that a named sidecar gives a script, by its text."""
+    body = parse(text or "").body
+    names = [name for node in body if not isinstance(node, (ast.Import, ast.ImportFrom)) for name in bound_names(node)]
+    for node in body:
+        match node:
+            case ast.Assign([ast.Name("_LOADERS")], ast.Dict(keys)):
+                names += [str(key.value) for key in keys if isinstance(key, ast.Constant)]
+    return [name for name in dict.fromkeys(names) if not name.startswith("_") and name != "display"]
+
+
+def is_named_sidecar(name: str) -> bool:
+    return name.isidentifier() and bool(_SEAL.search(read(Path(notebook.folder, f"{name}.py")) or ""))
+
+
 def delete(path: Path) -> str:
     """Delete an unnamed sidecar. Return why it was kept, or nothing if it is gone."""
     if content_name(read(path) or "") != f"{SIDECAR_PACKAGE}.{path.stem}":
@@ -96,7 +114,7 @@ def write_unnamed(text: str) -> Path:
         try:
             _make_folder(root)
             if not path.exists():
-                _write_atomically(path, text)
+                write_atomically(path, text)
         except OSError as error:
             failures.append(f"{path.parent} ({error.strerror})")
             continue
@@ -151,7 +169,7 @@ def write_named(name: str, text: str) -> Path:
     path = check_name(name)
     try:
         if meaning_of(read(path)) != meaning_of(text):
-            _write_atomically(path, text)
+            write_atomically(path, text)
             # Bytecode is checked by size and whole seconds, which a quick edit leaves the same.
             for cached in path.parent.glob(f"__pycache__/{name}.*.pyc"):
                 cached.unlink(missing_ok=True)
@@ -200,22 +218,34 @@ def _make_folder(root: Path) -> None:
     if not _is_ours(folder):
         raise PermissionError(0, "other users can write to it")
     if not (folder / ".gitignore").exists():
-        _write_atomically(folder / ".gitignore", "*\n")
+        write_atomically(folder / ".gitignore", "*\n")
 
 
-def _write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+@contextlib.contextmanager
+def drafted(folder: Path) -> Iterator[tuple[io.BufferedRandom, Callable[[str], None]]]:
+    """Yield a new file, and a function that gives it its name once it is whole. Otherwise the file is removed."""
+    draft = folder / f".{secrets.token_hex(8)}.tmp"
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            os.replace(draft, path)
-        except PermissionError:
-            # Windows refuses while another kernel reads the file, which that kernel has just written.
-            if read(path) != text:
-                raise
+        with open(draft, "x+b", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
+
+            def keep_as(name: str) -> None:
+                file.flush()
+                os.fsync(file.fileno())
+                file.close()
+                try:
+                    os.replace(draft, folder / name)
+                except PermissionError:
+                    # Windows refuses while another kernel reads the file, which that kernel has just written.
+                    if not filecmp.cmp(draft, folder / name, shallow=False):
+                        raise
+
+            yield file, keep_as
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with drafted(path.parent) as (file, keep_as):
+        file.write(text.encode())
+        keep_as(path.name)

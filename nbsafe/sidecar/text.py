@@ -5,10 +5,11 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass
 
-from nbsafe.history.imports import Import, import_lines
-from nbsafe.sidecar import store
+from nbsafe.sidecar import kept, store
+from nbsafe.sidecar.plain_values import quoted
 from nbsafe.sidecar.planning import Group, Plan
 from nbsafe.sidecar.quoting import Line, Quoter, plain
+from nbsafe.syntax.imports import Import, import_lines
 
 _WIDTH = 88
 
@@ -91,15 +92,16 @@ class Text:
     secrets: dict[str, str]
 
 
-def render(plan: Plan, name: str | None) -> Text:
-    return _Writer(plan).text(name)
+def render(plan: Plan, name: str | None, reasons: dict[str, str]) -> Text:
+    """Write a plan out. `reasons` has the message for each name that the file lacks."""
+    return _Writer(plan, name, reasons).text(name)
 
 
 class _Writer:
     """Collects blocks of lines, each with the number of blank lines that it wants around it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._quoter = plan, Quoter(plan)
+    def __init__(self, plan: Plan, name: str | None, reasons: dict[str, str]) -> None:
+        self._plan, self._quoter, self._name, self._reasons = plan, Quoter(plan), name, reasons
         self._imports = plan.imports | {Import(module, what, what) for what, module in plan.borrowed.items()}
         self._blocks: list[tuple[list[Line], int]] = []
         self._loaders: dict[str, str] = {}
@@ -116,7 +118,7 @@ class _Writer:
         plan = self._plan
         lazy = {name for group in plan.on_first_use for name in group.names}
         if plan.is_named and lazy:
-            offered = [_quoted(name) for name in plan.wanted if name in plan.held]
+            offered = [quoted(name) for name in plan.wanted if name in plan.held and name.isidentifier()]
             self._add("# ruff: noqa: F822\n" + _listed("__all__ = [", offered, "]"), 1)
         if "display" in plan.read_later - plan.held.keys() - plan.missing.keys():
             self._add("display = print  # Only a notebook has display().", 1)
@@ -127,9 +129,12 @@ class _Writer:
             self._add(_LAZY_GLOBALS.format(names=sorted(asked)))
         if not plan.is_named and plan.on_first_use:
             self._add(_RUNNING)
+        if any(step.kept_in for step in plan.steps):
+            self._imports |= {Import(module, "", module) for module in ("functools", "pathlib", "pickle")}
+            self._add(kept.LOADER.format(folder=quoted(f"{self._name}.data")))
         if any(group.closures for group in (plan.on_import, *plan.on_first_use)):
             self._add(_NAMING)
-        if streams := sorted({stream for step in plan.steps for stream in step.streams}):
+        if streams := sorted({stream for step in plan.steps for stream in step.draws}):
             self._imports.add(Import("contextlib", "", "contextlib"))
             imports, callbacks = zip(*map(_PUTTING_BACK.__getitem__, streams), strict=True)
             # An import at the top may already have given the module this name.
@@ -139,7 +144,7 @@ class _Writer:
 
     def _add_flat_steps(self) -> None:
         group = self._plan.on_import
-        drawing = [number for number, step in enumerate(group.steps) if step.streams]
+        drawing = [number for number, step in enumerate(group.steps) if step.draws]
         inside = range(drawing[0], drawing[-1] + 1) if drawing else range(0)
         for number, step in enumerate(group.steps):
             if number in inside[:1]:
@@ -150,9 +155,9 @@ class _Writer:
         self._add("\n".join(self._ending(group, deletes=True)), 0)
 
     def _ending(self, group: Group, *, deletes: bool) -> list[str]:
-        lines = [f"{given} = _importable({path}, {_quoted(given)})" for given, path in group.closures.items()]
+        lines = [f"{given} = _importable({path}, {quoted(given)})" for given, path in group.closures.items()]
         if deletes and group.outdated:
-            lines.append(f"del {', '.join(group.outdated)}  # The notebook has changed this since.")
+            lines.append(f"del {', '.join(group.outdated)}  # This is not what the notebook has.")
         return lines
 
     def _add_loader(self, group: Group) -> None:
@@ -170,23 +175,23 @@ class _Writer:
             body += self._quoter.as_written(step, is_indented=plan.is_named)
         ending = self._ending(group, deletes=not plan.is_named)
         if plan.is_named:
-            spelled_out = _listed("return {", [f"{_quoted(name)}: {name}" for name in names], "}")
+            spelled_out = _listed("return {", [f"{quoted(name)}: {name}" for name in names], "}")
             ending.append("return locals()" if "\n" in spelled_out else spelled_out)
             body += plain(_indented(ending, 1))
         else:
             source = [(f"        {line + chr(10)!r}", origin) for line, origin in body + plain("\n".join(ending))]
             body = [*plain(f"    return _run(\n        {names + group.outdated!r},"), *source, *plain("    )")]
         self._imports.add(Import("functools", "", "functools"))
-        kept = "@_random_state_kept()\n" if any(step.streams for step in group.steps) else ""
+        kept = "@_random_state_kept()\n" if any(step.draws for step in group.steps) else ""
         self._blocks.append((plain(f"@functools.cache\n{kept}def {function}():") + body, 2))
 
     def _add_getattr(self) -> None:
-        missing, parts = self._plan.missing, []
+        missing, parts = self._reasons, []
         if self._loaders:
-            self._add(_listed("_LOADERS = {", [f"{_quoted(n)}: {f}" for n, f in self._loaders.items()], "}"), 0)
+            self._add(_listed("_LOADERS = {", [f"{quoted(n)}: {f}" for n, f in self._loaders.items()], "}"), 0)
             parts.append(_FIRST_USE)
         if missing:
-            reasons = [f"{_quoted(name)}: {_wrapped(missing[name].message([name]))}" for name in sorted(missing)]
+            reasons = [f"{quoted(name)}: {_wrapped(missing[name])}" for name in sorted(missing)]
             self._add(_listed("_LEFT_OUT = {", reasons, "}"), 0)
             parts.append(_REFUSAL)
         if parts:
@@ -239,13 +244,9 @@ def _indented(texts: list[str] | tuple[str, ...], depth: int) -> str:
     return textwrap.indent("\n".join(texts), "    " * depth)
 
 
-def _quoted(text: str) -> str:
-    return f'"{text}"' if text.isprintable() and not {'"', "\\"} & set(text) else repr(text)
-
-
 def _wrapped(message: str) -> str:
     parts = textwrap.wrap(message, _WIDTH - 12, drop_whitespace=False, replace_whitespace=False, expand_tabs=False)
-    return "(\n" + "".join(f"        {_quoted(part)}\n" for part in parts) + "    )"
+    return "(\n" + "".join(f"        {quoted(part)}\n" for part in parts) + "    )"
 
 
 def _listed(start: str, entries: list[str], end: str) -> str:

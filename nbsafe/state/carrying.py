@@ -25,10 +25,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import introspect, modules, origins
+from nbsafe.base import introspect, modules, origins
+from nbsafe.base.introspect import MISSING, instance_dict, is_a
+from nbsafe.base.origins import notebook
 from nbsafe.graph import edges, kinds
-from nbsafe.introspect import MISSING, instance_dict, is_a
-from nbsafe.origins import notebook
 from nbsafe.state import fresh_import, library_code, places, scope
 from nbsafe.state.holders import WHOLE, Change, Holder
 from nbsafe.state.places import Edit, Item

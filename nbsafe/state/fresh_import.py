@@ -22,9 +22,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from nbsafe import compat, introspect, origins
+from nbsafe.base import compat, introspect, origins
+from nbsafe.base.introspect import MISSING
 from nbsafe.graph import edges, kinds
-from nbsafe.introspect import MISSING
 from nbsafe.state import own_modules, places
 from nbsafe.state.holders import Holder
 from nbsafe.state.places import Place

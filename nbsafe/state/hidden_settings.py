@@ -13,10 +13,10 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nbsafe import introspect, modules, origins
-from nbsafe.history.scopes import Scope, tree_of_file
-from nbsafe.history.statements import last_name, leaves, root_name
+from nbsafe.base import introspect, modules, origins
 from nbsafe.state import scope, switches
+from nbsafe.syntax.scopes import Scope, tree_of_file
+from nbsafe.syntax.statements import last_name, leaves, root_name
 
 
 class Hidden(NamedTuple):
@@ -38,6 +38,26 @@ def bare_calls(body: Iterable[ast.stmt], namespace: dict[str, Any]) -> Iterator[
             package = _library_of(call, callee, namespace) if is_a_function else ""
             if package and not switches.is_setter(last_name(call)):
                 yield Hidden(call, package)
+
+
+def in_cells() -> dict[str, tuple[Hidden, str]]:
+    """Return the cells' bare calls that look like a setting, by the function's name, each with its latest place."""
+    found, namespace = {}, origins.notebook.namespace
+    for cell in origins.notebook.cells:
+        for hidden in bare_calls(_bare_calls_of(cell), namespace):
+            call = hidden.call
+            # A call that is given an array or a file works on that.
+            given = [Scope(call, namespace).value(each) for each in (*call.args, *(k.value for k in call.keywords))]
+            is_plain = all(introspect.is_scalar(value) or value is introspect.MISSING for value in given)
+            works_on_data = any(isinstance(each, (ast.Call, ast.Subscript)) for each in call.args)
+            if is_plain and not works_on_data and (given or last_name(call).lower().startswith("set")):
+                found[ast.unparse(call.func)] = hidden, f"cell {cell.number}, line {call.lineno}"
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _bare_calls_of(cell: origins.Cell) -> list[ast.stmt]:
+    return [leaf for node in cell.tree.body for leaf in leaves(node) if isinstance(leaf, ast.Expr)]
 
 
 def _library_of(call: ast.Call, callee: object, namespace: dict[str, Any]) -> str:

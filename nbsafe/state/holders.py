@@ -8,8 +8,8 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import introspect
-from nbsafe.introspect import MISSING, is_a
+from nbsafe.base import introspect
+from nbsafe.base.introspect import MISSING, is_a
 from nbsafe.state import places
 from nbsafe.state.places import Item, Place
 

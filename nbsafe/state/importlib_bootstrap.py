@@ -14,8 +14,8 @@ from contextlib import AbstractContextManager
 from importlib import _bootstrap
 from typing import Any
 
-from nbsafe import modules
-from nbsafe.patching import Patches
+from nbsafe.base import modules
+from nbsafe.base.patching import Patches
 
 
 class _Thread(threading.local):

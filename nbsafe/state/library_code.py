@@ -12,8 +12,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe import introspect, modules
-from nbsafe.introspect import code_names, instance_dict, is_a
+from nbsafe.base import introspect, modules
+from nbsafe.base.introspect import code_names, instance_dict, is_a
 from nbsafe.state.holders import Change, Holder
 from nbsafe.state.snapshot import Snapshot
 

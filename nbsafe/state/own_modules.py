@@ -18,10 +18,10 @@ import types
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from nbsafe import modules, origins
-from nbsafe.findings import NbSafeError
-from nbsafe.introspect import code_names, instance_dict
-from nbsafe.settings import settings
+from nbsafe.base import modules, origins
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.introspect import code_names, instance_dict
+from nbsafe.base.settings import settings
 
 _PLAIN_LOADERS = (importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader)
 _EMPTY = b""

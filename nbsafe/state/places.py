@@ -14,9 +14,9 @@ import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbsafe import introspect
-from nbsafe.introspect import MISSING, attribute, instance_dict, is_a
-from nbsafe.patching import Patches
+from nbsafe.base import introspect
+from nbsafe.base.introspect import MISSING, attribute, instance_dict, is_a
+from nbsafe.base.patching import Patches
 
 SEQUENCES = (list, set, collections.deque)
 

@@ -13,9 +13,9 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import introspect
-from nbsafe.introspect import MISSING
-from nbsafe.patching import Patches
+from nbsafe.base import introspect
+from nbsafe.base.introspect import MISSING
+from nbsafe.base.patching import Patches
 from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.switches import SWITCHES
 

@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 
-from nbsafe import introspect, libraries
+from nbsafe.base import introspect, libraries
 from nbsafe.graph import edges, kinds
 
 _ITEMS_LOOKED_AT = 16

@@ -24,9 +24,9 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nbsafe import introspect, modules
+from nbsafe.base import introspect, modules
+from nbsafe.base.introspect import MISSING, is_a
 from nbsafe.graph import edges, kinds
-from nbsafe.introspect import MISSING, is_a
 from nbsafe.state import places, scope
 from nbsafe.state.holders import WHOLE, Change, Holder, are_the_same
 from nbsafe.state.places import SEQUENCES, Item, Place

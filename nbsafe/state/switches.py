@@ -16,8 +16,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from nbsafe import introspect
-from nbsafe.introspect import MISSING
+from nbsafe.base import introspect
+from nbsafe.base.introspect import MISSING
 
 # It is not carried, and only chooses where `cv2.UMat` is computed.
 _HARMLESS_SETTERS = ("setUseOpenCL",)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import types
 
-from nbsafe import origins
+from nbsafe.base import origins
 from nbsafe.graph import edges
 from nbsafe.state import library_code, places, scope
 from nbsafe.state.holders import WHOLE, Change

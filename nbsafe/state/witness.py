@@ -17,13 +17,13 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 
-from nbsafe import introspect, modules, origins, reporting
-from nbsafe.history import harm
-from nbsafe.introspect import instance_dict
-from nbsafe.patching import Patches
+from nbsafe.base import introspect, modules, origins, reporting
+from nbsafe.base.introspect import instance_dict
+from nbsafe.base.patching import Patches
 from nbsafe.state import importlib_bootstrap, scope
 from nbsafe.state.holders import Change, Holder
 from nbsafe.state.snapshot import Snapshot
+from nbsafe.syntax import harm
 
 _FRAMES_OF_AN_IMPORT = 16
 

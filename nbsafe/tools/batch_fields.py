@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbsafe import introspect
-from nbsafe.findings import shortened
+from nbsafe.base import introspect
+from nbsafe.base.findings import shortened
 
 _DEEPEST = 12
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.findings import BadArgument, Report
+from nbsafe.base.settings import settings
 from nbsafe.checks.examination import examine, with_hidden_causes
 from nbsafe.checks.subject import Subject, is_loader, workers_of
-from nbsafe.findings import BadArgument, Report
-from nbsafe.settings import settings
 
 
 def check(target: object) -> Report:

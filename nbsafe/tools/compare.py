@@ -17,12 +17,12 @@ from typing import Any
 
 import torch
 
+from nbsafe.base.findings import BadArgument, plural
+from nbsafe.base.pages import Page, Shown
+from nbsafe.base.reporting import without_own_frames
 from nbsafe.checks import subject
-from nbsafe.findings import BadArgument, plural
 from nbsafe.graph import generators
 from nbsafe.loader.errands import FetcherInKernel, Seeded
-from nbsafe.pages import Page, Shown
-from nbsafe.reporting import without_own_frames
 from nbsafe.tools import batch_fields, keeping, trial_runs
 
 Batch = dict[str, Any]

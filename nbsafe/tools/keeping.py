@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import MISSING, is_a
 from nbsafe.graph import edges, kinds, memory
 from nbsafe.graph.walk import Reach
-from nbsafe.introspect import MISSING, is_a
 from nbsafe.transport.reach import reach_of
 
 _MOST_ITEMS, _MOST_BYTES = 1_000_000, 1 << 30

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import lazy_object_proxy
 
-from nbsafe import origins
+from nbsafe.base import origins
 from nbsafe.graph import generators
 
 Made = TypeVar("Made")

@@ -17,13 +17,13 @@ from typing import Any
 
 import torch
 
-from nbsafe import introspect, origins
-from nbsafe.findings import BadArgument, plural
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import BadArgument, plural
+from nbsafe.base.pages import Bar, Page, Shown, Table
+from nbsafe.base.reporting import reporter, without_own_frames
 from nbsafe.graph import edges
 from nbsafe.loader.errands import Errand, Fetch
 from nbsafe.loader.patches import abandon
-from nbsafe.pages import Bar, Page, Shown, Table
-from nbsafe.reporting import reporter, without_own_frames
 from nbsafe.tools import trial_runs
 from nbsafe.transport.reach import reach_of
 

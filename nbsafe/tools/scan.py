@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.findings import BadArgument, NbSafeError, plural, shortened
+from nbsafe.base.pages import Page, Shown, Table
+from nbsafe.base.reporting import reporter, without_own_frames
 from nbsafe.checks import subject
 from nbsafe.checks.subject import in_code, is_loader
-from nbsafe.findings import BadArgument, NbSafeError, plural, shortened
 from nbsafe.loader.patches import abandon
 from nbsafe.loader.worker import sample_names
-from nbsafe.pages import Page, Shown, Table
-from nbsafe.reporting import reporter, without_own_frames
 from nbsafe.tools import trial_runs
 from nbsafe.tools.sample_checks import CheckSamples, CheckStream, Problem
 

@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.findings import BadArgument, NbSafeError
+from nbsafe.base.reporting import reporter
 from nbsafe.checks import examination
 from nbsafe.checks.subject import TRIAL, Subject, in_code, loader_in
-from nbsafe.findings import BadArgument, NbSafeError
 from nbsafe.graph import generators, kinds, memory
 from nbsafe.loader.errands import Errand
-from nbsafe.reporting import reporter
 from nbsafe.transport.reach import reach_of
 from nbsafe.workers.memory import available
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafe.base.findings import BadArgument
+from nbsafe.base.pages import Bar, Page, Shown, Table
+from nbsafe.base.reporting import reporter, without_own_frames
 from nbsafe.checks.subject import in_code
-from nbsafe.findings import BadArgument
 from nbsafe.loader import warming
 from nbsafe.loader.errands import Errand, Fetch
 from nbsafe.loader.patches import abandon
-from nbsafe.pages import Bar, Page, Shown, Table
-from nbsafe.reporting import reporter, without_own_frames
 from nbsafe.tools import batch_fields, trial_runs
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool

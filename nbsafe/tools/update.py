@@ -6,7 +6,7 @@ import inspect
 from pkgutil import resolve_name
 from typing import Any
 
-from nbsafe import introspect
+from nbsafe.base import introspect
 from nbsafe.checks import given_names
 from nbsafe.checks.subject import loader_in
 

@@ -14,11 +14,11 @@ import pickle
 import sys
 from typing import Any
 
-from nbsafe import receiver
+from nbsafe.base import receiver
+from nbsafe.base.introspect import class_attribute
+from nbsafe.base.reductions import Call, Reduction
 from nbsafe.graph import memory
 from nbsafe.handles import maps
-from nbsafe.introspect import class_attribute
-from nbsafe.reductions import Call, Reduction
 from nbsafe.transport import segments, shared_values
 
 _ALIGNMENT = 64

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe import receiver
+from nbsafe.base import receiver
+from nbsafe.base.reductions import Reduction
 from nbsafe.graph import edges, kinds
 from nbsafe.graph.caches import entries_of
-from nbsafe.reductions import Reduction
 
 _Entry = tuple[tuple[Any, ...], dict[str, Any], Any]
 _KNOWN = "_nbsafe_known"

@@ -13,11 +13,11 @@ import types
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from nbsafe import introspect, origins, receiver
+from nbsafe.base import introspect, origins, receiver
+from nbsafe.base.introspect import code_names, is_a
+from nbsafe.base.origins import notebook
+from nbsafe.base.reductions import Call, Dispensable, Later
 from nbsafe.graph import edges, kinds
-from nbsafe.introspect import code_names, is_a
-from nbsafe.origins import notebook
-from nbsafe.reductions import Call, Dispensable, Later
 from nbsafe.transport import definitions, objects, reach, shared_values, type_hints
 
 if TYPE_CHECKING:

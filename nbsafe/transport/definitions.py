@@ -22,10 +22,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect, receiver
-from nbsafe.introspect import class_dict, mro
-from nbsafe.origins import notebook
-from nbsafe.reductions import Call, Reduction, nothing
+from nbsafe.base import introspect, receiver
+from nbsafe.base.introspect import class_dict, mro
+from nbsafe.base.origins import notebook
+from nbsafe.base.reductions import Call, Reduction, nothing
 from nbsafe.state import places
 from nbsafe.transport import finalizers, tokens
 from nbsafe.transport.tokens import Token

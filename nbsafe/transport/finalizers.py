@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from multiprocessing import util
 from typing import Any
 
-from nbsafe import introspect
-from nbsafe.introspect import MISSING
-from nbsafe.reductions import nothing
+from nbsafe.base import introspect
+from nbsafe.base.introspect import MISSING
+from nbsafe.base.reductions import nothing
 from nbsafe.state import places
 
 # While a payload loads: for each class whose `__del__` is switched off, by its id, the class and its own entry.

@@ -7,9 +7,9 @@ its own way. So this compares the globals as they arrived with the globals as th
 
 from __future__ import annotations
 
-from nbsafe import introspect, origins, receiver
+from nbsafe.base import introspect, origins, receiver
+from nbsafe.base.origins import notebook
 from nbsafe.graph import fingerprint
-from nbsafe.origins import notebook
 from nbsafe.transport.reach import reach_of
 
 

@@ -14,9 +14,9 @@ import sys
 import types
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.introspect import class_attribute, class_dict, instance_dict
-from nbsafe.reductions import Reduction
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import class_attribute, class_dict, instance_dict
+from nbsafe.base.reductions import Reduction
 from nbsafe.transport.objects import has_hidden_state, overrides
 
 _MAKING_HOOKS = ("__reduce_ex__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")

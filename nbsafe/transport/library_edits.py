@@ -13,10 +13,10 @@ import pickle
 import sys
 from typing import Any
 
-from nbsafe import introspect, origins, receiver, reporting
+from nbsafe.base import introspect, origins, receiver, reporting
+from nbsafe.base.introspect import MISSING
+from nbsafe.base.reductions import Call, Dispensable, Reduction, Refusal
 from nbsafe.graph.walk import Reach
-from nbsafe.introspect import MISSING
-from nbsafe.reductions import Call, Dispensable, Reduction, Refusal
 from nbsafe.state import carrying, scope
 from nbsafe.state.holders import Change
 from nbsafe.state.places import Edit, Place

@@ -8,8 +8,8 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.reductions import Reduction, set_attributes
+from nbsafe.base import introspect, origins
+from nbsafe.base.reductions import Reduction, set_attributes
 from nbsafe.transport import tokens
 
 # On a stand-in logger: the token of the kernel's object.

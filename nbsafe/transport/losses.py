@@ -15,11 +15,11 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from nbsafe import introspect, origins, receiver
+from nbsafe.base import introspect, origins, receiver
+from nbsafe.base.introspect import MISSING, class_attribute, code_names, instance_dict, is_a
+from nbsafe.base.reductions import Call, Refusal
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Reach
-from nbsafe.introspect import MISSING, class_attribute, code_names, instance_dict, is_a
-from nbsafe.reductions import Call, Refusal
 from nbsafe.state import scope
 from nbsafe.transport import objects
 from nbsafe.transport.reach import stamp

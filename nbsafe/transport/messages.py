@@ -8,8 +8,8 @@ import pickle
 import zlib
 from typing import Any
 
-from nbsafe import introspect, origins, receiver
-from nbsafe.reductions import Reduction
+from nbsafe.base import introspect, origins, receiver
+from nbsafe.base.reductions import Reduction
 from nbsafe.sidecar import registry
 from nbsafe.transport import finalizers, initializers, instances, packing, references, tokens
 from nbsafe.transport.pickler import Options, Pickler, Unpickler

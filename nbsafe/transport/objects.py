@@ -18,10 +18,10 @@ from typing import Any
 import cloudpickle
 import lazy_object_proxy
 
-from nbsafe import displaying, introspect, origins, receiver
+from nbsafe.base import displaying, introspect, origins, receiver
+from nbsafe.base.introspect import class_attribute, instance_dict
+from nbsafe.base.reductions import Call, Reduction, set_attributes
 from nbsafe.graph import kinds
-from nbsafe.introspect import class_attribute, instance_dict
-from nbsafe.reductions import Call, Reduction, set_attributes
 from nbsafe.transport import definitions, references, type_hints
 
 IN_PLACE_OF_IPYTHON = {"display": displaying.display, "get_ipython": type(None)}

@@ -8,13 +8,14 @@ import re
 import sys
 import types
 
-from nbsafe import handles, introspect, origins
+from nbsafe import handles
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.reductions import PER_WORKER, Refusal
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node
 from nbsafe.handles import files
 from nbsafe.handles.reopening import writable
-from nbsafe.introspect import instance_dict, is_a
-from nbsafe.reductions import PER_WORKER, Refusal
 from nbsafe.transport import objects, type_hints
 from nbsafe.transport.objects import has_hidden_state as has_hidden_state
 

@@ -17,16 +17,16 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafe import introspect, origins, receiver
+from nbsafe.base import introspect, origins, receiver
+from nbsafe.base.introspect import MISSING, code_names, instance_dict, is_a
+from nbsafe.base.origins import notebook
+from nbsafe.base.reductions import PER_WORKER, Call, Dispensable, Reduction, Refusal, nothing
 from nbsafe.graph import edges, walk
 from nbsafe.graph.walk import Node, Reach
-from nbsafe.history import harm
-from nbsafe.introspect import MISSING, code_names, instance_dict, is_a
-from nbsafe.origins import notebook
-from nbsafe.reductions import PER_WORKER, Call, Dispensable, Reduction, Refusal, nothing
 from nbsafe.state import own_modules, places
 from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.places import Item, Place
+from nbsafe.syntax import harm
 from nbsafe.transport import objects, obstacles, references
 from nbsafe.transport.reach import reach_of
 

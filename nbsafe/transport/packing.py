@@ -10,12 +10,12 @@ import types
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nbsafe import introspect, modules, origins
+from nbsafe.base import introspect, modules, origins
+from nbsafe.base.introspect import is_a
+from nbsafe.base.reductions import Call, Later, Refusal, nothing
 from nbsafe.graph import walk
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.handles import descriptors
-from nbsafe.introspect import is_a
-from nbsafe.reductions import Call, Later, Refusal, nothing
 from nbsafe.sidecar import registry
 from nbsafe.state import own_modules
 from nbsafe.state.places import Place

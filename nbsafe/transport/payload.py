@@ -16,13 +16,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe import modules, receiver
+from nbsafe.base import modules, receiver
+from nbsafe.base.origins import Cell, notebook
+from nbsafe.base.patching import Patches
+from nbsafe.base.reductions import Call
+from nbsafe.base.settings import settings
 from nbsafe.graph import memory
 from nbsafe.graph.walk import Node, Reach
-from nbsafe.origins import Cell, notebook
-from nbsafe.patching import Patches
-from nbsafe.reductions import Call
-from nbsafe.settings import settings
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
 from nbsafe.state.witness import witness

@@ -14,13 +14,14 @@ from typing import Any
 
 import cloudpickle
 
-from nbsafe import handles, introspect, modules, origins, receiver
+from nbsafe import handles
+from nbsafe.base import introspect, modules, origins, receiver
+from nbsafe.base.introspect import class_attribute, is_a
+from nbsafe.base.origins import notebook
+from nbsafe.base.reductions import Call, Dispensable, Later, Reduction, Refusal, nothing
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node
 from nbsafe.handles import maps
-from nbsafe.introspect import class_attribute, is_a
-from nbsafe.origins import notebook
-from nbsafe.reductions import Call, Dispensable, Later, Reduction, Refusal, nothing
 from nbsafe.sidecar import registry
 from nbsafe.transport import (
     arrays,
@@ -123,7 +124,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self
 
     def reducer_override(self, obj: Any) -> Any:
-        # This runs for each object, and `id` costs a call of the kernel's audit hook. pickle hashes classes too.
+        # This runs for each object, so the class itself is the key. pickle hashes classes too.
         try:
             way, by_name = self._ways[type(obj)]
         except KeyError:
@@ -339,7 +340,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
 _WAYS: dict[str, Way] = {
-    "nbsafe.reductions.Dispensable": Pickler._dispensable_part,
+    "nbsafe.base.reductions.Dispensable": Pickler._dispensable_part,
     "builtins.function": Pickler._function,
     "builtins.type": Pickler._class,
     "builtins.module": Pickler._module,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nbsafe import handles, introspect
+from nbsafe import handles
+from nbsafe.base import introspect
 from nbsafe.graph import fingerprint, kinds, walk
 from nbsafe.graph.walk import Reach
 from nbsafe.transport import obstacles

@@ -11,11 +11,11 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import introspect, modules, origins, receiver
+from nbsafe.base import introspect, modules, origins, receiver
+from nbsafe.base.introspect import attribute, instance_dict
+from nbsafe.base.origins import notebook
+from nbsafe.base.reductions import PER_WORKER, Reduction, Refusal, blank
 from nbsafe.graph import edges, kinds
-from nbsafe.introspect import attribute, instance_dict
-from nbsafe.origins import notebook
-from nbsafe.reductions import PER_WORKER, Reduction, Refusal, blank
 from nbsafe.transport import tokens
 
 

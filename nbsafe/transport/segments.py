@@ -21,9 +21,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from nbsafe.findings import NbSafeError
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.reductions import Call
 from nbsafe.graph import memory
-from nbsafe.reductions import Call
 
 _SMALLEST = 1 << 20
 _LARGE = 32 << 20

@@ -15,11 +15,11 @@ import os
 import sys
 from typing import Any
 
-from nbsafe import introspect, receiver
+from nbsafe.base import introspect, receiver
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
+from nbsafe.base.reductions import Call, Reduction
 from nbsafe.graph import kinds, memory
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
-from nbsafe.reductions import Call, Reduction
 from nbsafe.transport import obstacles
 
 

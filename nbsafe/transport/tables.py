@@ -20,9 +20,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import introspect
+from nbsafe.base import introspect
+from nbsafe.base.reductions import Call, Reduction
 from nbsafe.graph.walk import Reach
-from nbsafe.reductions import Call, Reduction
 from nbsafe.transport import arrays, references
 
 _SHORTEST = 10_000

@@ -11,8 +11,8 @@ import os
 import weakref
 from typing import Any
 
-from nbsafe import introspect
-from nbsafe.findings import NbSafeError
+from nbsafe.base import introspect
+from nbsafe.base.findings import NbSafeError
 
 Token = tuple[int, int]
 

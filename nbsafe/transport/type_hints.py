@@ -8,8 +8,8 @@ import sys
 import typing
 from typing import Any
 
-from nbsafe import origins
-from nbsafe.reductions import Call, Reduction, nothing
+from nbsafe.base import origins
+from nbsafe.base.reductions import Call, Reduction, nothing
 
 # The classes in `typing` whose instances pickle as their names.
 NAMED = ("TypeVar", "ParamSpec", "TypeVarTuple", "TypeAliasType")

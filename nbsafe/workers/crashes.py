@@ -11,7 +11,7 @@ import signal
 import sys
 from collections.abc import Iterable
 
-from nbsafe import origins, receiver
+from nbsafe.base import origins, receiver
 
 _WINDOWS_FAULTS = {
     0xC0000005: "an access violation",

@@ -18,8 +18,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import compat
-from nbsafe.reductions import nothing
+from nbsafe.base import compat
+from nbsafe.base.reductions import nothing
 from nbsafe.workers import channel
 
 

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from nbsafe import compat, interrupts, origins
-from nbsafe.findings import NbSafeError
-from nbsafe.reporting import reporter
-from nbsafe.settings import settings
+from nbsafe.base import compat, interrupts, origins
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.reporting import reporter
+from nbsafe.base.settings import settings
 from nbsafe.transport import segments, tables
 from nbsafe.workers import folders, memory
 from nbsafe.workers.process import Template, Worker

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing import connection
 
-from nbsafe import libraries
-from nbsafe.modules import imported_by_workers
-from nbsafe.reductions import nothing
+from nbsafe.base import libraries
+from nbsafe.base.modules import imported_by_workers
+from nbsafe.base.reductions import nothing
 from nbsafe.state import own_modules
 from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.process_settings import Surroundings

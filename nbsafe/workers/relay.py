@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.findings import plural
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import plural
 from nbsafe.transport import tokens
 from nbsafe.workers.journal import Event
 

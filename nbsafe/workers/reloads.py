@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
 
 
 class Reloads:

@@ -16,7 +16,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from nbsafe import compat
+from nbsafe.base import compat
 from nbsafe.workers.child.forking import NUMBER
 
 # Windows has no name for it.

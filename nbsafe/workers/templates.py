@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterable
 
-from nbsafe.settings import settings
+from nbsafe.base.settings import settings
 from nbsafe.workers.process import Template, Worker
 
 MODULES_OF_EVERY_JOB = ("torch", "nbsafe.loader.worker.preload")

@@ -37,8 +37,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from nbsafe.base.findings import Finding
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph import kinds
 
 NAME = "cannot-cross"

@@ -43,13 +43,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.settings import settings
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject, is_trial
-from nbsafe.findings import Finding
 from nbsafe.graph import edges, generators, kinds, walk
 from nbsafe.graph.walk import Node
-from nbsafe.settings import settings
 from nbsafe.transport.reach import reach_of
 
 NAME = "copied-generator"

@@ -24,11 +24,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
-from nbsafe import introspect
+from nbsafe.base import introspect
+from nbsafe.base.findings import Finding
 from nbsafe.checks import fixes
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node
 from nbsafe.transport import obstacles
 

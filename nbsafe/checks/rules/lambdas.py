@@ -27,9 +27,9 @@ from __future__ import annotations
 import types
 from collections.abc import Iterator
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.findings import Finding
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.sidecar import registry
 
 NAME = "lambda"

@@ -47,10 +47,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.findings import Finding
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node
 from nbsafe.transport import losses, obstacles
 

@@ -48,14 +48,15 @@ import itertools
 import operator
 from typing import Any
 
-from nbsafe import handles, introspect, origins
+from nbsafe import handles
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.settings import settings
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph import edges, kinds
 from nbsafe.graph.walk import Node
-from nbsafe.introspect import instance_dict, is_a
-from nbsafe.settings import settings
 from nbsafe.transport import obstacles
 
 NAME = "lost-cache"

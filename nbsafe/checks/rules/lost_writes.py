@@ -41,13 +41,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.introspect import code_names, is_a
 from nbsafe.checks import fixes, syntax
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node
-from nbsafe.introspect import code_names, is_a
 
 NAME = "lost-writes"
 

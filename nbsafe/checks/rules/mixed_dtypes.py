@@ -22,7 +22,7 @@ list(DataLoader(samples, batch_size=2, num_workers=2))
 
 from __future__ import annotations
 
-from nbsafe.findings import Finding
+from nbsafe.base.findings import Finding
 
 NAME = "mixed-dtypes"
 

@@ -32,10 +32,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.settings import settings
 from nbsafe.checks.subject import ELSEWHERE, Subject
-from nbsafe.findings import Finding
-from nbsafe.settings import settings
 from nbsafe.sidecar import registry
 
 NAME = "notebook-definition"

@@ -40,11 +40,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe import handles, introspect, origins
+from nbsafe import handles
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.reductions import Refusal
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph.walk import Node
-from nbsafe.reductions import Refusal
 
 NAME = "open-handle"
 FIX = "To run without nbsafe, keep only the path, and open it inside __getitem__."

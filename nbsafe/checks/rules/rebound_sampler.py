@@ -26,11 +26,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.origins import notebook
 from nbsafe.checks import given_names
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
-from nbsafe.origins import notebook
 from nbsafe.transport.reach import stamp
 
 NAME = "rebound-sampler"

@@ -41,11 +41,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.introspect import class_dict, is_a
+from nbsafe.base.origins import notebook
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
-from nbsafe.introspect import class_dict, is_a
-from nbsafe.origins import notebook
 
 NAME = "redefined-class"
 

@@ -32,8 +32,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from nbsafe.base.findings import Finding
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 
 NAME = "refused-handle"
 

@@ -37,13 +37,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.introspect import class_attribute, code_names, is_a
 from nbsafe.checks import syntax
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph import kinds
-from nbsafe.history.statements import bound_names, last_name
-from nbsafe.introspect import class_attribute, code_names, is_a
+from nbsafe.syntax.statements import bound_names, last_name
 
 NAME = "repeated-stream"
 _KNOWS_ITS_WORKER = frozenset(

@@ -37,12 +37,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.introspect import code_names, instance_dict
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph import fingerprint
 from nbsafe.graph.walk import Reach
-from nbsafe.introspect import code_names, instance_dict
 from nbsafe.transport.reach import reach_of
 
 NAME = "stale-workers"

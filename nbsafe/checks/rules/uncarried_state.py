@@ -36,16 +36,16 @@ import functools
 import sys
 from collections.abc import Iterable, Iterator
 
-from nbsafe import handles, introspect, origins
+from nbsafe import handles
+from nbsafe.base import introspect, origins
+from nbsafe.base.findings import Finding
+from nbsafe.base.reductions import Refusal
 from nbsafe.checks import set_order
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
-from nbsafe.findings import Finding
 from nbsafe.graph import edges
-from nbsafe.history.recorder import recorder
-from nbsafe.history.statements import is_main_guard
-from nbsafe.reductions import Refusal
-from nbsafe.state import hidden_settings, own_modules, switches
+from nbsafe.state import hidden_settings, own_modules
+from nbsafe.syntax.statements import is_main_guard
 from nbsafe.transport import packing
 
 NAME = "uncarried-state"
@@ -62,18 +62,18 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 
 def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
-    used = {name.partition(".")[0] for name in packing.modules_in(subject.reach)} if recorder.hidden_settings else ()
-    for callee, (package, statement) in recorder.hidden_settings.items():
-        name = callee.rpartition(".")[2]
-        if package in used and name not in subject.reach.live_words and not switches.is_setter(name):
+    calls = hidden_settings.in_cells()
+    used = {name.partition(".")[0] for name in packing.modules_in(subject.reach)} if calls else ()
+    for callee, ((call, package), place) in calls.items():
+        if package in used and callee.rpartition(".")[2] not in subject.reach.live_words:
             yield Finding(
                 NAME,
                 "warning",
                 f"{callee}(...)",
                 "",
-                "This call changed nothing in Python. Whatever it set is kept in C, and does not reach workers.",
-                f"If workers need it, pass `worker_init_fn=lambda _: {ast.unparse(statement.node)}` to the DataLoader.",
-                f"cell {statement.cell.number}, line {statement.first_line}",
+                "Whatever this call set is kept in C, and does not reach workers.",
+                f"If workers need it, pass `worker_init_fn=lambda _: {ast.unparse(call)}` to the DataLoader.",
+                place,
             )
 
 

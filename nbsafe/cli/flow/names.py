@@ -36,7 +36,7 @@ from nbsafe.cli.flow.table import (
     truths,
     union,
 )
-from nbsafe.history.statements import last_name
+from nbsafe.syntax.statements import last_name
 
 # By the name of the syntax node.
 _OPERATORS: dict[str, Any] = {

@@ -11,7 +11,7 @@ from nbsafe.cli.cells import ParsedCell
 from nbsafe.cli.flow.names import Names
 from nbsafe.cli.flow.table import Definition, Held, Thing, only
 from nbsafe.cli.results import Result, place_of
-from nbsafe.history.statements import bound_names, last_name
+from nbsafe.syntax.statements import bound_names, last_name
 
 # The notebook is read once for each, so that its own tests of the platform count.
 _PLATFORMS = (

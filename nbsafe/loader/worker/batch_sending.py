@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
-from nbsafe import introspect, origins, receiver
-from nbsafe.findings import NbSafeError
+from nbsafe.base import introspect, origins, receiver
+from nbsafe.base.findings import NbSafeError
 from nbsafe.transport import messages, obstacles, tokens
 from nbsafe.transport.reach import reach_of
 from nbsafe.workers import crashes

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
+from nbsafe.base.findings import Finding
+from nbsafe.base.patching import Patches
 from nbsafe.checks.rules import mixed_dtypes
-from nbsafe.findings import Finding
 from nbsafe.loader.worker import batch_sending, current_samples
-from nbsafe.patching import Patches
 
 _MOST_GROUPS = 4
 

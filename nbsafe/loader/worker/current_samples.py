@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-from nbsafe import introspect
-from nbsafe.findings import shortened
+from nbsafe.base import introspect
+from nbsafe.base.findings import shortened
+from nbsafe.base.patching import Patches
 from nbsafe.loader.worker import sample_names
-from nbsafe.patching import Patches
 
 _MOST_NAMED, _LONGEST_INDEX = 8, 80
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch._utils import ExceptionWrapper, KeyErrorMessage
 
-from nbsafe import introspect
-from nbsafe.findings import NbSafeError
+from nbsafe.base import introspect
+from nbsafe.base.findings import NbSafeError
 from nbsafe.graph.edges import is_plain
 from nbsafe.loader.worker import current_samples
 from nbsafe.loader.worker.frames import Frames

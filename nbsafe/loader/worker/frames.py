@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbsafe import introspect, origins
+from nbsafe.base import introspect, origins
+from nbsafe.base.origins import notebook
 from nbsafe.loader.worker.batch_sending import BatchPickler
-from nbsafe.origins import notebook
 from nbsafe.transport import objects
 
 _PLUMBING = (

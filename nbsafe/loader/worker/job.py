@@ -18,9 +18,11 @@ from typing import Any
 
 import torch
 
-from nbsafe import compat, origins, receiver
+from nbsafe.base import compat, origins, receiver
+from nbsafe.base.findings import Finding
+from nbsafe.base.patching import Patches
+from nbsafe.base.reductions import nothing
 from nbsafe.checks.rules import uncarried_state
-from nbsafe.findings import Finding
 from nbsafe.graph import generators
 from nbsafe.loader import errands
 from nbsafe.loader.worker import collation, current_samples
@@ -30,9 +32,7 @@ from nbsafe.loader.worker.observing import Observer
 from nbsafe.loader.worker.prompts import Prompts
 from nbsafe.loader.worker.returns import Returns
 from nbsafe.loader.worker.unwinding import Unwinding
-from nbsafe.patching import Patches
 from nbsafe.processes import patches as process_patches
-from nbsafe.reductions import nothing
 from nbsafe.state import own_modules
 from nbsafe.transport.payload import Parcel
 from nbsafe.workers import file_offsets, pokes

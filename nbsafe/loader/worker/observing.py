@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from nbsafe import reporting
+from nbsafe.base import reporting
+from nbsafe.base.findings import Finding
 from nbsafe.checks.rules import copied_generator, lost_cache
-from nbsafe.findings import Finding
 from nbsafe.graph import generators, kinds, memory
 from nbsafe.loader.worker import current_samples
 from nbsafe.loader.worker.reseeding import Reseeding

@@ -15,8 +15,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
 from nbsafe.state import scope
 from nbsafe.workers.child.output import Output
 

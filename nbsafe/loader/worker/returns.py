@@ -12,11 +12,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.findings import NbSafeError
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.reductions import Call
 from nbsafe.loader.worker import current_samples
 from nbsafe.loader.worker.batch_sending import dumps
 from nbsafe.loader.worker.failures import WorkerFailure
-from nbsafe.reductions import Call
 from nbsafe.workers.child.output import Output
 
 _SMALL_MESSAGE = 2048

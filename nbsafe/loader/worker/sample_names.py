@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from nbsafe import introspect
+from nbsafe.base import introspect
 
 _FILE_NAME = re.compile(r"[^\n]{1,300}\.[A-Za-z]\w{1,4}")
 _MOST_COLUMNS, _MOST_FILES = 50, 4

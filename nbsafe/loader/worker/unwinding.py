@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafe.findings import NbSafeError
-from nbsafe.patching import Patches
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.patching import Patches
 from nbsafe.workers import pokes
 
 _SECONDS_FOR_THE_KERNEL = 0.3

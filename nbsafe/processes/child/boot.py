@@ -10,10 +10,10 @@ import traceback
 from multiprocessing import connection
 from typing import Any
 
-from nbsafe import origins, receiver
-from nbsafe.findings import NbSafeError
-from nbsafe.patching import Patches
-from nbsafe.settings import settings
+from nbsafe.base import origins, receiver
+from nbsafe.base.findings import NbSafeError
+from nbsafe.base.patching import Patches
+from nbsafe.base.settings import settings
 from nbsafe.transport import initializers
 from nbsafe.transport.payload import Parcel
 from nbsafe.workers.child import lifeline
@@ -47,7 +47,7 @@ class Boot:
         patches = Patches()
         output = Output(self._journal, patches, whole_lines=False)
         # So that it can have workers and children of its own.
-        pkgutil.resolve_name("nbsafe.activation:install")(patches)
+        pkgutil.resolve_name("nbsafe.loader.activation:install")(patches)
         try:
             process, _ = self._parcel.open()
         except Exception:

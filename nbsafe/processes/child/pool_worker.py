@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from nbsafe.findings import NbSafeError
+from nbsafe.base.findings import NbSafeError
 
 # What a worker's note says in its first place. The job and the task's number in it follow.
 IDLE, READING, WORKING, DONE = range(4)

@@ -26,9 +26,9 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
+from nbsafe.base.introspect import is_a
+from nbsafe.base.patching import Patches
 from nbsafe.handles import descriptors
-from nbsafe.introspect import is_a
-from nbsafe.patching import Patches
 
 # A worker's pid, and later its exit code.
 NUMBER = struct.Struct("i")

@@ -22,11 +22,11 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect, modules, receiver
+from nbsafe.base import introspect, modules, receiver
+from nbsafe.base.origins import notebook
+from nbsafe.base.patching import Patches
 from nbsafe.graph import edges
 from nbsafe.handles import descriptors
-from nbsafe.origins import notebook
-from nbsafe.patching import Patches
 from nbsafe.state import importlib_bootstrap, undoing
 from nbsafe.state.process_settings import loggers
 from nbsafe.state.witness import witness

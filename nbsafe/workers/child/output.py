@@ -11,8 +11,8 @@ import threading
 import warnings
 from typing import Any
 
-from nbsafe import displaying, introspect
-from nbsafe.patching import Patches
+from nbsafe.base import displaying, introspect
+from nbsafe.base.patching import Patches
 from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.process_settings import loggers
 from nbsafe.transport import logs

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from multiprocessing import process, util
 from typing import Any
 
-from nbsafe.settings import settings
+from nbsafe.base.settings import settings
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import Surroundings
 from nbsafe.transport import tables

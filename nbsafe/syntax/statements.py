@@ -7,16 +7,17 @@ import builtins
 import copy
 import functools
 import inspect
+import sys
 import types
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nbsafe.findings import shortened
-from nbsafe.history import secrets
-from nbsafe.introspect import code_names, code_objects
-from nbsafe.origins import Cell
+from nbsafe.base.findings import shortened
+from nbsafe.base.introspect import code_names, code_objects
+from nbsafe.base.origins import Cell, notebook
+from nbsafe.syntax import secrets
 
 Kind = Literal["definition", "import", "constant", "other"]
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -77,7 +78,10 @@ class Statement:
         own += [part.optional_vars for part in self.parts if isinstance(part, ast.withitem) and part.optional_vars]
         return any(name in bound_names(target) for target in own)
 
-    def uses(self, *, lazy_annotations: bool) -> Uses:
+    def uses(self) -> Uses:
+        lazy_annotations = sys.version_info >= (3, 14) or any(
+            "import annotations" in cell.source and "from __future__" in cell.source for cell in notebook.cells
+        )
         code = compiled(self.node)
         at_once = set(_read_at_once(self.node, frozenset(), lazy_annotations)) - _OF_EVERY_MODULE
         inner = list(map(code_names, _functions(code)))
@@ -170,11 +174,6 @@ def is_literal(node: ast.expr) -> bool:
     operators = {type(part.op) for part in parts if isinstance(part, ast.BinOp)}
     grows = ast.Pow in operators or max(numbers, default=0) > _LONGEST_REPEAT
     return not (is_sequence and ast.Mult in operators and grows)
-
-
-def is_simple(node: ast.stmt) -> bool:
-    """Whether it binds all of its names whenever it runs to its end."""
-    return isinstance(node, (*_SIMPLE, ast.AugAssign)) and getattr(node, "value", True) is not None
 
 
 def same_literal(left: Any, right: Any) -> bool:

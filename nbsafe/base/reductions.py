@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbsafe.introspect import instance_dict
+from nbsafe.base.introspect import instance_dict
 
 Reduction = tuple[Any, ...]
 # As a fix, a finding replaces this sentence by the user's own line with the cure in it.

@@ -7,8 +7,8 @@ import re
 import weakref
 from collections.abc import Iterator
 
-from nbsafe import introspect
-from nbsafe.origins import Cell, notebook
+from nbsafe.base import introspect
+from nbsafe.base.origins import Cell, notebook
 
 _NAME_OF_A_SECRET = re.compile(
     r"(pass(wd|word|phrase|code)|secret|(^|_)(pwd?|pass)|authorization"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any, TypeVar
 
-from nbsafe.introspect import MISSING
+from nbsafe.base.introspect import MISSING
 
 OnImport = Callable[[types.ModuleType], None]
 Function = TypeVar("Function", bound=Callable[..., Any])

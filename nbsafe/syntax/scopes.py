@@ -14,10 +14,10 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nbsafe import introspect, origins
-from nbsafe.history.imports import imports_in
-from nbsafe.history.statements import FUNCTIONS, first_line, is_main_guard, last_name, root_name
-from nbsafe.introspect import MISSING, instance_dict, is_a
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import MISSING, instance_dict, is_a
+from nbsafe.syntax.imports import imports_in
+from nbsafe.syntax.statements import FUNCTIONS, first_line, is_main_guard, last_name, root_name
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__enter__", "__exit__", "__del__")
@@ -39,7 +39,6 @@ class Scope:
         self.imported = imported_in(self.parts)
         # The scopes that call this one, each with the expressions that it gives to the parameters.
         self.callers: list[tuple[Scope, dict[str, ast.expr]]] = []
-        self.aliases: dict[str, list[ast.expr]] | None = None
         self._bare_calls = {part.value for part in self.parts if isinstance(part, ast.Expr)}
         self.assigned: dict[str, ast.expr] = {}
         for part in self.parts:

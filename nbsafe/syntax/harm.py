@@ -1,8 +1,7 @@
 """Whether running a statement again could change a file or a database, or run a program.
 
-The sidecar and the user's own modules share this judgement, since both are run again by an import. It reads
-the text, because a branch that was not taken leaves no trace and compiled code writes past the audit hook.
-Libraries name such calls alike (`save_*`, `write_*`, a mode of "w"), so it goes by those habits.
+It reads the text, and goes by the habits with which libraries name such calls (`save_*`, `write_*`, a mode of "w").
+So it may only refuse: what it does not recognise is not thereby safe.
 """
 
 from __future__ import annotations
@@ -15,10 +14,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import origins
-from nbsafe.history.scopes import Reach, Scope
-from nbsafe.history.statements import last_name, root_name
-from nbsafe.introspect import MISSING
+from nbsafe.base import origins
+from nbsafe.base.introspect import MISSING
+from nbsafe.syntax.scopes import Reach, Scope
+from nbsafe.syntax.statements import last_name, root_name
 
 WRITES, CHANGES_A_DATABASE, RUNS_A_PROGRAM = "writes files", "changes a database", "runs another program"
 

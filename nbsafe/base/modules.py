@@ -16,8 +16,8 @@ import sysconfig
 import types
 from pathlib import Path
 
-from nbsafe.introspect import instance_dict, is_a
-from nbsafe.settings import settings
+from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.settings import settings
 
 SIDECAR_PACKAGE = "__nbsafe__"
 _NEVER_OWN = frozenset({"__main__", "__mp_main__", "nbsafe", "torch", "numpy", *sys.stdlib_module_names})

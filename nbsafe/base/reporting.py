@@ -11,10 +11,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from nbsafe.findings import BadArgument, Finding, NbSafeError, Report
-from nbsafe.origins import notebook
-from nbsafe.pages import Page
-from nbsafe.settings import settings
+from nbsafe.base.findings import BadArgument, Finding, NbSafeError, Report
+from nbsafe.base.origins import notebook
+from nbsafe.base.pages import Page
+from nbsafe.base.settings import settings
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -7,12 +7,12 @@ import sys
 import types
 import warnings
 
-from nbsafe import compat
+from nbsafe.base import compat
+from nbsafe.base.patching import Patches
+from nbsafe.base.settings import settings
 from nbsafe.handles import openings
 from nbsafe.loader import fastai
-from nbsafe.patching import Patches
 from nbsafe.processes import patches as process_patches
-from nbsafe.settings import settings
 from nbsafe.sidecar import other_picklers
 from nbsafe.state import process_settings
 from nbsafe.state.witness import witness

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe.history.statements import bound_names
-from nbsafe.introspect import MISSING, instance_dict
+from nbsafe.base.introspect import MISSING, instance_dict
+from nbsafe.syntax.statements import bound_names
 
 
 @dataclass(frozen=True, order=True)

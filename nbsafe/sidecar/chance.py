@@ -7,18 +7,20 @@ looked for in the text.
 from __future__ import annotations
 
 import ast
+import random
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import introspect
+from nbsafe.base import introspect
+from nbsafe.base.introspect import instance_dict
+from nbsafe.base.origins import notebook
 from nbsafe.graph import kinds
-from nbsafe.history.scopes import Scope
-from nbsafe.history.statements import last_name
-from nbsafe.introspect import instance_dict
+from nbsafe.syntax.scopes import Scope
+from nbsafe.syntax.statements import last_name
 
-# Each generator is recorded as if it were a name, which a seed binds and a draw changes.
+# Each generator is treated as if it were a name, which a seed binds and a draw changes.
 _GENERATORS = {
     "<random>": ("random", "_inst"),
     "<numpy>": ("numpy.random.mtrand", "_rand"),
@@ -39,7 +41,7 @@ _UNLESS_GIVEN_A_SEED = re.compile(r"random\.(Random|(Random\.)?seed)|numpy\..*\.
 _IGNORE_ORDER = frozenset({"sorted", "set", "frozenset", "len", "sum", "min", "max", "any", "all"})
 # These describe the state of a Mersenne twister that has just been seeded.
 _WORDS, _FIRST_WORD, _MULTIPLIER = 624, 1 << 31, 1812433253
-_MOST_EPOCHS_TRIED = 8
+_NUMBER = re.compile(r"\b\d{1,20}\b")
 
 
 def _generator(stream: str) -> Any:
@@ -47,36 +49,36 @@ def _generator(stream: str) -> Any:
     return instance_dict(sys.modules.get(module)).get(name)
 
 
-class Streams:
-    """The shared generators, as they stood before a statement."""
+def states() -> dict[str, int]:
+    """Return the state of each shared generator that exists. numpy makes its own when a statement first names it."""
+    return {name: kinds.generator_state(found) for name in _GENERATORS if (found := _generator(name)) is not None}
 
-    def __init__(self) -> None:
-        self._states = self._now()
-        self._torchs = _generator("<torch>").get_state() if "<torch>" in self._states else None
 
-    @staticmethod
-    def _now() -> dict[str, int]:
-        return {name: kinds.generator_state(found) for name in _GENERATORS if (found := _generator(name)) is not None}
+def moved_since(before: dict[str, int], now: dict[str, int]) -> set[str]:
+    found = {name for name, state in now.items() if before.get(name, state) != state}
+    if "<numpy>" in now.keys() - before.keys() and _twister_of_numpy()[::2] != (_FIRST_WORD, _WORDS - 1):
+        found.add("<numpy>")
+    return found
 
-    def moved(self) -> set[str]:
-        now = self._now()
-        found = {name for name, state in now.items() if self._states.get(name, state) != state}
-        # numpy imports its generator only when a statement first names it, and leaves it in this state.
-        if "<numpy>" in now.keys() - self._states.keys() and _twister_of_numpy()[::2] != (_FIRST_WORD, _WORDS - 1):
-            found.add("<numpy>")
-        return found
 
-    def has_only_seeded_loaders(self) -> bool:
-        """Whether torch's generator has moved as it does when a loader begins an epoch, even an unshuffled one."""
-        torch = sys.modules["torch"]
-        if self._torchs is None:
-            return False
-        replay, now = torch.Generator().set_state(self._torchs), kinds.generator_state(_generator("<torch>"))
-        for _ in range(_MOST_EPOCHS_TRIED):
-            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=replay)
-            if kinds.generator_state(replay) == now:
-                return True
-        return False
+def seeding_call(stream: str) -> tuple[str, str] | None:
+    """Return the module and the call that give a generator its state, if nothing has been drawn since a seed."""
+    if not is_freshly_seeded(stream):
+        return None
+    if stream == "<numpy>":
+        return "numpy", f"random.seed({_twister_of_numpy()[0]})"
+    if stream == "<torch>":
+        seed = _generator(stream).initial_seed()
+        return ("torch", f"manual_seed({seed})") if seed < 1 << 32 else None  # torch chose a larger one itself.
+    # Python's generator does not show its seed, so the notebook's numbers are tried.
+    typed = (
+        number for cell in notebook.cells if "seed" in cell.source.lower() for number in _NUMBER.findall(cell.source)
+    )
+    state = _generator(stream).getstate()
+    for seed in {*map(int, typed), *(value for value in list(notebook.namespace.values()) if type(value) is int)}:
+        if random.Random(seed).getstate() == state:
+            return "random", f"seed({seed})"
+    return None
 
 
 def _twister_of_numpy() -> tuple[int, int, int]:

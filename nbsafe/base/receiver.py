@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe.patching import Patches
+from nbsafe.base.patching import Patches
 
 # The sender's address of each piece of memory, sorted. For each, its mapping and its offset less its address.
 Places = tuple[list[int], list[tuple[int, int]]]

@@ -14,11 +14,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe import origins
+from nbsafe.base import origins
+from nbsafe.base.origins import notebook
 from nbsafe.graph import kinds, walk
 from nbsafe.graph.walk import Node
-from nbsafe.history.statements import Statement, is_literal
-from nbsafe.origins import notebook
+from nbsafe.syntax.statements import Statement, is_literal
 
 _OWN_SCOPES = (
     ast.FunctionDef,
@@ -45,10 +45,10 @@ def movable(node: ast.AST) -> Iterator[ast.Lambda]:
 def made_by(statement: Statement, code: list[Any], older: set[int]) -> dict[ast.Lambda, types.FunctionType]:
     """Find, among this code, the functions that the statement's movable lambdas have just become."""
     new = [f for f in code if id(f) not in older and type(f) is types.FunctionType and f.__qualname__ == "<lambda>"]
-    return {node: function for node in movable(statement.node) for function in new if _is_from(function.__code__, node)}
+    return {node: function for node in movable(statement.node) for function in new if is_from(function.__code__, node)}
 
 
-def _is_from(code: types.CodeType, node: ast.Lambda) -> bool:
+def is_from(code: types.CodeType, node: ast.Lambda) -> bool:
     start, end = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
     spans = (((a or 0, c or 0), (b or 0, d or 0)) for a, b, c, d in code.co_positions())
     return code.co_firstlineno == node.lineno and any(start <= low < high <= end for low, high in spans)

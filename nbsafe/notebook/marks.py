@@ -1,7 +1,6 @@
 """`%%worker_safe`, and its comment form.
 
 The magic's line is turned into the comment, so IPython runs the body as the plain cell that it is.
-`notebook/statements.py` sees the comment, and gives the cell its sidecar.
 """
 
 from __future__ import annotations
@@ -9,18 +8,23 @@ from __future__ import annotations
 import itertools
 import keyword
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
+from nbsafe.base.origins import MARKER_COMMENT, Cell
+from nbsafe.base.patching import Patches
 from nbsafe.notebook.commands import add_magic
-from nbsafe.origins import MARKER_COMMENT, Cell
-from nbsafe.patching import Patches
-from nbsafe.sidecar import store
-from nbsafe.sidecar.marking import MarkedCell
 
 _MAGIC = re.compile(r"%%worker_safe(?P<arguments>\s.*)?$")
-_USAGE = "Write %%worker_safe, or %%worker_safe NAME."
+_USAGE = "Write %%worker_safe, %%worker_safe NAME, or %%worker_safe NAME --keep VALUE ..."
+
+
+class Mark(NamedTuple):
+    """What a cell's first line asks for."""
+
+    file: str | None
+    keep: tuple[str, ...]
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -31,11 +35,11 @@ def install(patches: Patches, shell: Any) -> None:
 
         Usage::
 
-            %%worker_safe [NAME]
+            %%worker_safe [NAME [--keep VALUE ...]]
 
         The cell runs as a plain cell does. The module goes to `__nbsafe__/` beside the notebook, or with
-        NAME to `NAME.py`, for scripts and torchrun. It also gets the statements of other cells
-        that these need. The comment `# nbsafe: worker_safe [NAME]` does the same as this magic.
+        NAME to `NAME.py`, for scripts and torchrun. All cells with one NAME make one module. `--keep` stores
+        values as they are, in `NAME.data/`. The comment `# nbsafe: worker_safe ...` does the same as this magic.
         """
         shell.run_cell(f"%%worker_safe {line}\n{cell}").raise_error()
 
@@ -57,27 +61,31 @@ def _magic_to_comment(lines: list[str]) -> list[str]:
     return lines
 
 
-def _arguments(cell: Cell) -> list[str] | None:
-    """Return the arguments of a cell's mark, or None if it is not marked."""
-    markers = (MARKER_COMMENT.match(line.rstrip()) for line in _heading(cell.source.split("\n")))
-    return next(((marker["arguments"] or "").partition("#")[0].split() for marker in markers if marker), None)
+def _markers(cell: Cell) -> list[re.Match[str]]:
+    lines = _heading(cell.source.split("\n")) if "worker_safe" in cell.source else []
+    return list(filter(None, (MARKER_COMMENT.match(line.rstrip()) for line in lines)))
 
 
-def begin(cell: Cell, cell_id: str | None = None) -> MarkedCell | None:
-    """Return None for a cell that is not marked.
+def is_marked(cell: Cell) -> bool:
+    return bool(_markers(cell))
 
-    A mistaken first line raises UsageError, and a file that may not be replaced raises SidecarError.
-    """
-    if "worker_safe" not in cell.source or (arguments := _arguments(cell)) is None:
-        return None
-    if option := next((argument for argument in arguments if argument.startswith("-")), None):
+
+def mark_of(cell: Cell) -> Mark:
+    """Read a marked cell's first line. A mistaken one raises UsageError."""
+    arguments = (_markers(cell)[0]["arguments"] or "").partition("#")[0].replace(",", " ").split()
+    split = arguments.index("--keep") if "--keep" in arguments else len(arguments)
+    names, keep = arguments[:split], [each for each in arguments[split:] if each != "--keep"]
+    if option := next((each for each in (*names, *keep) if each.startswith("-")), None):
         raise UsageError(f"%%worker_safe has no option {option}. {_USAGE}")
-    if len(arguments) > 1:
-        raise UsageError(f"%%worker_safe takes one name, not {' '.join(arguments)!r}. {_USAGE}")
-    if not cell.tree.body:
+    if len(names) > 1:
+        raise UsageError(f"%%worker_safe takes one name, not {' '.join(names)!r}. {_USAGE}")
+    if "--keep" in arguments and not (names and keep and all(map(str.isidentifier, keep))):
+        raise UsageError(
+            "--keep needs a file and the names of variables, as in: %%worker_safe pipeline --keep train_set"
+        )
+    if not cell.tree.body and not keep:
         raise UsageError("The %%worker_safe cell is empty. Put the classes and functions for workers below that line.")
-    for name in arguments:
+    for name in names:
         if not name.isidentifier() or keyword.iskeyword(name):
             raise UsageError(f"{name!r} cannot be a module's name. Use letters, digits and _, with no .py.")
-        store.check_name(name)
-    return MarkedCell(cell, arguments[0] if arguments else None, cell_id)
+    return Mark(names[0] if names else None, tuple(dict.fromkeys(keep)))

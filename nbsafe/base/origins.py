@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafe import introspect, modules
+from nbsafe.base import introspect, modules
 
 # These magics run their body as Python in the notebook's namespace.
 PYTHON_CELL_MAGICS = frozenset({"time", "capture", "prun", "worker_safe"})

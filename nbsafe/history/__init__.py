@@ -1,1 +1,0 @@
-"""What each statement of the notebook did: which names it read, bound and changed, and its effects."""

@@ -1,0 +1,228 @@
+"""What the file gets for a name that a marked cell reads and no marked cell makes.
+
+An import, a `def` or a `class` comes as its text, and a short plain value as it is now. Anything else gets a flaw.
+No other statement of an unmarked cell ever reaches a file.
+"""
+
+from __future__ import annotations
+
+import ast
+import sys
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import MISSING, instance_dict, is_a
+from nbsafe.base.origins import notebook
+from nbsafe.sidecar import digests, own_lines, plain_values, rules
+from nbsafe.sidecar.steps import Flaw, Step, flaw_of
+from nbsafe.syntax import bindings, statements
+from nbsafe.syntax.imports import Import, import_lines, imports_in
+from nbsafe.syntax.statements import FUNCTIONS, Statement
+
+
+@dataclass
+class Supply:
+    """The steps that give a name its value, with the supplies of the names that those read as they run."""
+
+    steps: list[Step]
+    inner: dict[str, Supply] = field(default_factory=dict)
+
+    @property
+    def is_definition(self) -> bool:
+        return self.steps[0].is_definition
+
+    @property
+    def is_flawed(self) -> bool:
+        return bool(flaw_of(self.steps))
+
+    @property
+    def text(self) -> str:
+        """It is equal for two supplies that give the same."""
+        own = [str(step.flaw or ast.dump(step.statement.node)) for step in self.steps]
+        return repr([own, {name: inner.text for name, inner in sorted(self.inner.items())}])
+
+
+def take(name: str, *waiting: str) -> Supply | None:
+    """Return the supply of a name as it is now, or None if the notebook lacks it. `waiting` are those that need it."""
+    if not origins.hides_builtin(name) or name == "get_ipython":
+        # The expression for a plain value may name a library that no cell has imported.
+        return Supply([_import_step(Import(name, "", name))]) if waiting and name in sys.modules else None
+    steps = None if name in waiting else _imports(name) or _definition(name) or _plain(name)
+    return with_inner(steps or [refused(name, "comes from an unmarked cell")], *waiting, name)
+
+
+def with_inner(steps: list[Step], *waiting: str) -> Supply:
+    needed = sorted(set().union(*(step.uses for step in steps)).difference(*(step.binds for step in steps)))
+    return Supply(steps, {name: supply for name in needed if (supply := take(name, *waiting))})
+
+
+def refused(name: str, why: str) -> Step:
+    return Step.written(f"{name} = ...", flaw=Flaw(f"{name} {why}", name=name))
+
+
+def _import_step(entry: Import) -> Step:
+    return Step.written(import_lines({entry})[0], imported=entry)
+
+
+def _imports(name: str) -> list[Step]:
+    """Return the imports that give a name its value. For a package, those are the imports of all its parts."""
+    value, found = notebook.namespace[name], []
+    is_module = is_a(value, types.ModuleType)
+    for statement in bindings.naming("import"):
+        for entry in (entry for part in statement.parts for entry in imports_in(part)):
+            entry = Import(entry.module, name, name) if entry.name == "*" else entry
+            if entry.name == name and entry.module in sys.modules and _gives(entry, value, statement):
+                if entry.attribute or entry.is_renamed:
+                    return [_import_step(entry)]
+                found.append(entry)
+    if not found and is_module and instance_dict(value).get("__spec__"):
+        found = [Import(instance_dict(value)["__name__"], "", name)]
+    steps = list(map(_import_step, sorted(set(found))))
+    for step in steps[1:]:
+        step.binds, step.edits = frozenset(), step.binds
+    return steps
+
+
+def _gives(entry: Import, value: object, statement: Statement) -> bool:
+    is_latest = bindings.made_by(entry.name)[:1] == [statement]
+    if introspect.is_scalar(value) and not is_latest and entry.name in statement.names:
+        return False
+    # A module may hand out a name without holding it.
+    return entry.value() is value or (entry.value() is MISSING and is_latest)
+
+
+def _definition(name: str) -> list[Step]:
+    """Return the `def` or `class` that made a name's value, and a line for each attribute that has been edited."""
+    value = notebook.namespace[name]
+    if introspect.is_scalar(value):
+        return []
+    for statement in bindings.naming(name):
+        if name not in statement.names:
+            continue
+        if statement.kind == "definition" and _was_made_by(value, statement):
+            break
+        if not origins.is_notebook_code(value):  # Only a function or class can show that a later line never ran.
+            return []
+    else:
+        return []
+    omitted = tuple(filter(statements.is_side_effect, statements.leaves(statement.node)))
+    rest = Statement(statement.cell, statements.without(statement.node, omitted), statement.kind, statement.names)
+    step = Step.of(rest, omitted=omitted, binds=frozenset(statements.bound_names(rest.node)))
+    step.statement, step.flaw = statement, rules.Reading(rest).flaw() or _changed_default(value, statement)
+    return [step, *(_edited_attributes(name, value, statement) if is_a(value, type) else ())]
+
+
+def _functions_of(value: Any) -> list[types.FunctionType]:
+    found = introspect.methods(value) if is_a(value, type) else [instance_dict(value).get("__wrapped__", value)]
+    return [each for each in found if type(each) is types.FunctionType and origins.is_notebook_code(each)]
+
+
+def _stands_in(function: types.FunctionType, statement: Statement) -> bool:
+    code, file = function.__code__, statement.cell.filename
+    is_its_file = code.co_filename == file or (not file and code.co_filename not in notebook.cell_numbers)
+    return is_its_file and statement.first_line <= code.co_firstlineno <= (statement.node.end_lineno or 0)
+
+
+def _was_made_by(value: Any, statement: Statement) -> bool:
+    """Whether a value can come from this definition. A cell may have failed before it, or rebound the name since."""
+    if any(getattr(part, "decorator_list", None) for part in statements.leaves(statement.node)):
+        if not is_a(value, type) and "__wrapped__" not in instance_dict(value):
+            return True
+    elif not introspect.is_definition(value) and isinstance(statement.node, (*FUNCTIONS, ast.ClassDef)):
+        return False
+    own = [each for each in _functions_of(value) if each.__code__.co_filename != "<string>"]
+    if is_a(value, type):
+        own = [each for each in own if each.__code__.co_qualname.startswith(f"{introspect.short_name(value)}.")]
+    return not own or any(_stands_in(each, statement) for each in own)
+
+
+def _is_same(left: object, right: object) -> bool:
+    return left is right or (type(left) is type(right) and digests.of(left).content == digests.of(right).content)
+
+
+def _changed_default(value: Any, statement: Statement) -> Flaw | None:
+    """Find a default that the text would not give now, as after `def f(size=SIZE)` and a new `SIZE`."""
+    nodes = {statements.first_line(p): p for p in statement.parts if isinstance(p, (*FUNCTIONS, ast.Lambda))}
+    for function in _functions_of(value):
+        if _stands_in(function, statement) and (node := nodes.get(function.__code__.co_firstlineno)):
+            written = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+            live = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            for expression, default in zip(written, live, strict=False):
+                if (now := own_lines.value_of(expression)) is not MISSING and not _is_same(now, default):
+                    return Flaw(f"{statement} has another default by now", "run that cell again, and then this one")
+    return None
+
+
+def _edited_attributes(name: str, cls: type, statement: Statement) -> list[Step]:
+    """Return `CFG.size = 4` for each attribute that is not what the class statement would make it."""
+    body = [
+        line for part in statement.parts if isinstance(part, ast.ClassDef) and part.name == name for line in part.body
+    ]
+    written = {key: line for line in body for key in statements.bound_names(line)}
+    edits = (each for each in bindings.made_by(name)[1:] if name in each.stored)
+    stored = {ast.unparse(part) for each in edits for part in each.parts if isinstance(part, ast.Attribute)}
+    steps = []
+    for key, live in introspect.members(cls).items():
+        line, target = written.get(key), f"{name}.{key}"
+        if is_a(live, cls) or (key.startswith("_") and not line and target not in stored):
+            continue  # It is a member of an enum, or a note that a base class keeps.
+        is_assigned = isinstance(line, (ast.Assign, ast.AnnAssign)) and line.value is not None
+        from_text = own_lines.value_of(line.value) if is_assigned else MISSING  # type: ignore[union-attr]
+        if from_text is not MISSING and _is_same(from_text, live):
+            continue
+        if source := plain_values.source_of(live):
+            edit = Step.written(f"{target} = {source}", statement.cell.number, edits=frozenset([name]))
+            steps += [] if line and _is_a_field(cls, key, live) else [edit]
+        elif target in stored or from_text is not MISSING:
+            steps.append(refused(name, "was changed by an unmarked cell"))
+    return steps
+
+
+def _is_a_field(cls: type, key: str, live: object) -> bool:
+    return getattr(introspect.class_dict(cls).get("__dataclass_fields__", {}).get(key), "default", MISSING) is live
+
+
+def _plain(name: str) -> list[Step]:
+    """Return the user's own line if it still gives the value, and otherwise the value itself."""
+    value, made = notebook.namespace[name], bindings.made_by(name)[:1]
+    for statement in made:
+        match statement.node:
+            case ast.Assign([ast.Name()], expression) | ast.AnnAssign(ast.Name(), value=ast.expr() as expression):
+                step = Step.of(statement, variables=rules.variables_named(statement.uses().words))
+                now = MISSING if name in step.uses else own_lines.value_of(expression)
+                if now is not MISSING and _is_same(now, value):
+                    return [step]
+    source = plain_values.source_of(value)
+    return [Step.written(f"{name} = {source}", made[0].cell.number if made else 0)] if source else []
+
+
+def cells_behind(names: list[str]) -> list[int]:
+    """Return the cells to mark so that a file can make these names, with those that these cells need in turn."""
+    numbers: set[int] = set()
+    waiting: list[tuple[str, Statement | None]] = [(name, None) for name in names]
+    seen: set[Statement] = set()
+    for name, reader in waiting:
+        for statement in _makers_before(name, reader):
+            if statement not in seen and "worker_safe" not in statement.cell.source:
+                seen.add(statement)
+                numbers.add(statement.cell.number)
+                needed = (each for each in statement.uses().at_once if (found := take(each)) and found.is_flawed)
+                waiting += [(each, statement) for each in needed]
+    return sorted(numbers)
+
+
+def _makers_before(name: str, reader: Statement | None) -> list[Statement]:
+    """Return the statements of unmarked cells that made a name what it was for a reader."""
+    found = []
+    for statement in bindings.naming(name):
+        is_later = reader and (statement.cell.number, statement.first_line) >= (reader.cell.number, reader.first_line)
+        is_in_place = name in statement.uses().at_once and any(
+            isinstance(part, ast.keyword) and part.arg == "inplace" for part in statement.parts
+        )
+        if not is_later and (name in statement.names or name in statement.stored or is_in_place):
+            found.append(statement)
+            if name in statement.names and "worker_safe" not in statement.cell.source:
+                break
+    return found
