@@ -48,7 +48,7 @@ def test_ways_to_mark_a_cell(spawn, heading):
 def test_it_is_a_registered_magic(spawn):
     spawn.run("get_ipython().run_cell_magic('worker_safe', '', 'def marked(): pass')")
     assert spawn.value("marked.__module__").startswith("__nbsafe__.")
-    assert "[NAME]" in spawn.value("get_ipython().find_cell_magic('worker_safe').__doc__")
+    assert "[NAME [--keep" in spawn.value("get_ipython().find_cell_magic('worker_safe').__doc__")
 
 
 def test_the_text_of_a_sidecar(spawn, snapshot):
@@ -56,7 +56,7 @@ def test_the_text_of_a_sidecar(spawn, snapshot):
         from dataclasses import dataclass
         import json, math
         SIZE, UNUSED = 8, 9
-        TOKEN = "sec" "ret".upper()
+        TOKEN = os.getenv("NBSAFE_NO_SUCH", "none")
         # %%
         %%worker_safe shapes
         print("side effect")
@@ -206,7 +206,7 @@ def test_a_named_sidecar_is_replaced_and_says_what_it_lacks(spawn, snapshot):
     spawn.run("%%worker_safe tools\ndef f(): return 1", "%%worker_safe tools\ndef f(): return 2")
     assert python("-c", "import tools; print(tools.f())", folder=spawn.folder).strip() == "2"
     assert (
-        spawn.run("table = np.random.default_rng().random(3)", "%%worker_safe tools\ndef f(): return table[0]")
+        spawn.run("table = np.random.default_rng().random(3000)", "%%worker_safe tools\ndef f(): return table[0]")
         == snapshot
     )
 

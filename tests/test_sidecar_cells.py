@@ -88,7 +88,7 @@ def test_an_unmarked_cell_runs_under_ipythons_own_methods(spawn):
     spawn.fails("%%worker_safe data\n1 / 0")
     shell = "get_ipython()"
     assert spawn.value(f"[name for name in ('run_ast_nodes', 'run_code') if name in vars({shell})]") == []
-    assert spawn.value(f"({shell}.ast_transformers, 'write' in vars(sys.stdout))") == ([], False)
+    assert spawn.value(f"({shell}.ast_transformers, 'nbsafe' in repr(sys.stdout.write.__module__))") == ([], False)
 
 
 def test_a_kept_split_reaches_a_scripts_workers_with_its_class_and_lambda(spawn):

@@ -113,7 +113,7 @@ def test_a_module_that_seeds_leaves_the_importer_alone(spawn, module):
 
 def test_a_setting_of_a_library_below_the_one_in_use(spawn, module):
     lower = module(spawn, "IS_LENIENT = False", installed=True).stem
-    spawn.run("lib.IS_LENIENT = True")
+    spawn.run("below = lib", "below.IS_LENIENT = True")
     module(spawn, f"import {lower}\ndef read(): return {lower}.IS_LENIENT", installed=True)
     spawn.run("%%worker_safe data\nx = lib.read()")
     assert script(spawn, "import sys; sys.path.append('site-packages'); from data import x; print(x)") == "True"

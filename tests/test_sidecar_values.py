@@ -125,18 +125,18 @@ def test_no_statement_of_an_unmarked_cell_runs_and_all_cells_to_mark_are_named(s
     assert f"above cell {first}, cell {first + 2}, cell {first + 3}, and run" in shown
     assert "arange" not in (spawn.folder / "data.py").read_text()
     spawn.run(*(f"%%worker_safe data\n{cell}" for cell in cells[:-1]))
-    assert spawn.run(f"%%worker_safe data\n{cells[-1]}").startswith("nbsafe: wrote data.py with rows, size, x.")
+    assert spawn.run(f"%%worker_safe data\n{cells[-1]}").startswith("nbsafe: wrote data.py with size, rows, x.")
     assert in_a_script(spawn.folder, ["x"]) == {"x": ["5", "2", "4"]}
 
 
 def test_a_string_that_no_cell_typed_is_never_written(spawn):
     spawn.run(
-        "os.environ['ROWS_KEY'] = 'drowssap'[::-1]; key = os.environ.get('ROWS_KEY').strip(); word = 'terces'[::-1]"
+        "os.environ['ROWS_KEY'] = '2retnuh'[::-1]; key = os.environ.get('ROWS_KEY').strip(); word = ''.join(reversed('terces'))"
     )
     shown = spawn.run("%%worker_safe data\nx = [key]\ny = [word]", "del os.environ['ROWS_KEY']")
     text = (spawn.folder / "data.py").read_text()
     assert (
-        "--keep word" in shown and 'os.environ["ROWS_KEY"]' in text and "password" not in text and "secret" not in text
+        "--keep word" in shown and 'os.environ["ROWS_KEY"]' in text and "hunter2" not in text and "secret" not in text
     )
 
 

@@ -115,14 +115,15 @@ class Program:
                 self._supply(inner, its_supply)
         for step in supply.steps:
             reads = {each: self.made_by[each] for each in step.uses & self.made_by.keys()}
-            flaw = step.flaw
+            flaw, draws = step.flaw, step.draws
             if step.imported:
-                flaw = _harm_in_importing(step)
+                own = own_modules.needed_with([step.imported.module, step.imported.dotted])
+                flaw, draws = _harm_in_importing(step.imported.module, own), _seeded_by_importing(own)
                 if self._path and surroundings.needs_the_import_path(step.imported.module):
                     if IMPORT_PATH not in self.made_by:
                         self._supply("", self._path)
                     reads[IMPORT_PATH] = self.made_by[IMPORT_PATH]
-            self._add(dataclasses.replace(step, flaw=flaw), reads)
+            self._add(dataclasses.replace(step, flaw=flaw, draws=draws), reads)
             self.supplied.update(dict.fromkeys(step.writes, supply.text))
         for step in supply.steps:
             for each in sorted(step.later - self._marked_names - self.made_by.keys()):
@@ -187,9 +188,13 @@ def is_keepable(name: str) -> bool:
     return not introspect.library_of(value) and not origins.is_notebook_code(value)
 
 
-def _harm_in_importing(step: Step) -> Flaw | None:
-    assert step.imported is not None
-    own = own_modules.needed_with([step.imported.module, step.imported.dotted])
+def _seeded_by_importing(own: list[str]) -> dict[str, tuple[int | None, int]]:
+    """Return the generators that a file must put back after it has imported these modules of the user's."""
+    texts = [known.text for known in map(origins.module_text, own) if known and b"seed" in known.text]
+    return {stream: (None, 0) for stream in _SEEDS if any(stream.strip("<>").encode() in text for text in texts)}
+
+
+def _harm_in_importing(module: str, own: list[str]) -> Flaw | None:
     why = next(filter(None, map(harm.in_module, own)), "")
     fix = "move that line into a function, call the function from a cell, and restart the kernel"
-    return Flaw(f"importing {step.imported.module} again is not safe: {why}", fix) if why else None
+    return Flaw(f"importing {module} again is not safe: {why}", fix) if why else None

@@ -40,6 +40,11 @@ class Member:
         return {name for step in self.steps if not step.kept_in for name in step.binds if name.isidentifier()}
 
     @property
+    def reads(self) -> set[str]:
+        """The names that its steps take from other cells as they run."""
+        return {name for step in self.steps for name in step.uses if name in self.supplies}
+
+    @property
     def writes(self) -> set[str]:
         return {name for step in self.steps for name in step.writes}
 
@@ -64,7 +69,7 @@ def is_run_of(member: Member, cell: Cell, cell_id: str | None) -> bool:
 def _is_edit_of(old: Member, new: Member) -> bool:
     """Whether a cell without an id makes the same names anew, and does not build on them as `t = t.dropna()` does."""
     shared = old.binds & new.binds
-    if (old.cell_id and new.cell_id) or not shared or shared & new.supplies.keys():
+    if (old.cell_id and new.cell_id) or not shared or shared & new.reads:
         return False
     is_mostly_shared = 2 * len(shared) > min(len(old.binds), len(new.binds))
     return is_mostly_shared or bool(shared & old.definitions.keys() & new.definitions.keys())
@@ -90,7 +95,7 @@ def _arranged(members: list[Member]) -> list[Member]:
     """
     for reader in list(members):
         made_above = set().union(*(member.writes for member in members[: members.index(reader)]))
-        for name in sorted(reader.lacked | reader.supplies.keys() - made_above):
+        for name in sorted(reader.lacked | reader.reads - made_above):
             place = members.index(reader)
             makers = [each for each in members[place + 1 :] if _gave(each, name, reader)]
             if makers and reader not in (moving := _with_its_sources(makers[0], members, place)):
@@ -108,7 +113,7 @@ def _gave(maker: Member, name: str, reader: Member) -> bool:
 def _with_its_sources(member: Member, members: list[Member], first: int) -> set[Member]:
     """Return a member and those from the place `first` on whose values it reads, directly or not."""
     found = {member}
-    for name in member.supplies:
+    for name in member.reads:
         earlier = [each for each in members[first : members.index(member)] if name in each.writes]
         found = found.union(*(_with_its_sources(each, members, first) for each in earlier[-1:]))
     return found

@@ -208,7 +208,7 @@ def _list_names(result: Plan, steps: list[Step]) -> None:
             group.names.append(name)
         elif not last.imported or name in result.missing:
             group.outdated.append(name)
-        imports = {step.imported for step in writing if step.imported and not step.reads}
+        imports = {step.imported for step in writing if step.imported and not step.reads and not step.draws}
         is_plain = all(step.imported in imports for step in writing)
         if is_plain and (len(imports) == 1 or not any(entry.attribute for entry in imports)):
             result.imports |= imports

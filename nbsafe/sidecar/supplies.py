@@ -59,7 +59,9 @@ def with_inner(steps: list[Step], *waiting: str) -> Supply:
 
 
 def refused(name: str, why: str) -> Step:
-    return Step.written(f"{name} = ...", flaw=Flaw(f"{name} {why}", name=name))
+    is_text = type(notebook.namespace.get(name)) is str
+    fix = f'if it is a password, read it in a cell as {name} = os.environ["{name.upper()}"]' if is_text else ""
+    return Step.written(f"{name} = ...", flaw=Flaw(f"{name} {why}", fix, name))
 
 
 def _import_step(entry: Import) -> Step:
@@ -194,8 +196,10 @@ def _plain(name: str) -> list[Step]:
                 now = MISSING if name in step.uses else own_lines.value_of(expression)
                 if now is not MISSING and _is_same(now, value):
                     return [step]
-    source = plain_values.source_of(value)
-    return [Step.written(f"{name} = {source}", made[0].cell.number if made else 0)] if source else []
+    if (source := plain_values.source_of(value)) is None:
+        return []
+    step = Step.written(f"{name} = {source}", made[0].cell.number if made else 0)
+    return [] if name in step.uses else [step]  # A function's only name may be this one.
 
 
 def cells_behind(names: list[str]) -> list[int]:

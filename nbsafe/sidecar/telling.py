@@ -45,7 +45,7 @@ class Refusals:
         for name, flaw in self._plan.missing.items():
             is_code = name in self._plan.made_by and not linking.is_keepable(name)
             is_news = self._member_of[name] is member or name not in told_before
-            if is_news if self._file else is_code and not flaw.name:
+            if is_news if self._file else is_code and name in self._plan.wanted:
                 by_flaw.setdefault(flaw, []).append(name)
         for flaw, names in by_flaw.items():
             say(self._message([name.strip("<>") for name in names], flaw, self._member_of[names[0]]))

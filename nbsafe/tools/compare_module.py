@@ -19,6 +19,7 @@ from typing import Any
 from nbsafe.base import introspect, origins
 from nbsafe.base.pages import Page, Shown
 from nbsafe.base.reporting import reporter
+from nbsafe.graph import kinds
 from nbsafe.sidecar import registry, store
 from nbsafe.tools.part_digests import Digests, first_difference
 
@@ -144,5 +145,6 @@ def report(values: dict[str, Any], errors: dict[str, str], module: str, folder: 
 
 
 def _goes_to_workers(value: object) -> bool:
-    """Whether it could be a dataset, a transform or a `collate_fn`. A global is made again by each worker's import."""
-    return callable(value) or any(hasattr(type(value), method) for method in ("__getitem__", "__iter__"))
+    """Whether it could be a dataset, a transform or a `collate_fn`. An open file is opened again by each import."""
+    is_a_dataset = kinds.is_from(type(value), "torch.utils.data.dataset") or isinstance(value, (list, tuple, dict))
+    return callable(value) or is_a_dataset or origins.is_users_code(type(value))
