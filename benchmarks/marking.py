@@ -10,7 +10,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from harness import Kernel
 
 CASES = {
-    "500 MB array": ("rows = np.ones(62_500_000)\nprint(rows.shape)", "train = rows[:50_000_000]\ntrain[0] = 2\ntrain.max()"),
+    "500 MB array": (
+        "rows = np.ones(62_500_000)\nprint(rows.shape)",
+        "train = rows[:50_000_000]\ntrain[0] = 2\ntrain.max()",
+    ),
     "A million dicts": (
         "rows = [{'path': f'{i}.jpg', 'label': i % 10} for i in range(1_000_000)]\nprint(len(rows))",
         "train = rows[:800_000]\nprint(len(train))",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nbsafe.tools.tune import tune
     from nbsafe.tools.update import update
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Finding",
     "NbSafeError",

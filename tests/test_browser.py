@@ -10,7 +10,7 @@ import sys
 import nbformat
 import psutil
 import pytest
-from harness import DEADLINE, runs, wait_until
+from harness import DEADLINE, python, runs, wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -179,6 +179,49 @@ def test_the_stop_button_at_a_gutter_breakpoint(page):
     expect(outputs.filter(has_text="KeyboardInterrupt")).to_be_visible()
     run_cell(page, 4)
     expect(outputs.filter(has_text="still alive 0")).to_be_visible()
+
+
+MARKED = [
+    "%load_ext nbsafe",
+    "import torch",
+    "first = 1\nsecond = first + 1\nprint('stepped', second)",
+    "%%worker_safe pipeline\nclass Rows(torch.utils.data.Dataset):\n    def __len__(self): return 3\n"
+    "    def __getitem__(self, i): return i * 2",
+    "%%worker_safe pipeline\nrows = Rows()",
+    "%%worker_safe pipeline\ndef unwanted(): pass",
+    "print('the', 'end')",
+]
+TRAIN = """
+from torch.utils.data import DataLoader
+import pipeline
+if __name__ == "__main__":
+    print(list(DataLoader(pipeline.rows, None, num_workers=1, multiprocessing_context="spawn")), hasattr(pipeline, "unwanted"))
+"""
+
+
+@pytest.mark.parametrize("lab", [MARKED], indirect=True)
+def test_stepping_and_then_editing_and_deleting_marked_cells(page, tmp_path):
+    from playwright.sync_api import expect
+
+    page.locator(".jp-DebuggerBugButton").click()
+    expect(page.locator(".jp-DebuggerBugButton[aria-pressed='true']")).to_be_visible()
+    set_breakpoint(page, cell=2, line=1)
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    current, outputs = page.locator(".jp-Notebook .jp-DebuggerEditor-highlight"), page.locator(".jp-OutputArea")
+    for line in ("first = 1", "second = first + 1", "print('stepped', second)"):
+        expect(current).to_have_text(line)
+        page.evaluate(f"void jupyterapp.commands.execute('debugger:{'continue' if 'print' in line else 'next'}')")
+    expect(outputs.filter(has_text="the end")).to_be_visible()
+
+    cells = "jupyterapp.shell.currentWidget.content.model.cells"
+    page.evaluate(f"{cells}.get(3).sharedModel.setSource({json.dumps(MARKED[3].replace('* 2', '* 5'))})")
+    run_cell(page, 3)
+    expect(outputs.filter(has_text="has not run since Rows changed")).to_be_visible()
+    run_cell(page, 5, "notebook:delete-cell")
+    run_cell(page, 5)
+    expect(outputs.filter(has_text="A cell of it is gone")).to_be_visible()
+    (tmp_path / "train.py").write_text(TRAIN)
+    assert python("train.py", folder=tmp_path).strip() == "[0, 5, 10] False"
 
 
 def set_breakpoint(page, cell, line):

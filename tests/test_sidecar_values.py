@@ -55,7 +55,7 @@ MARKED = {
     "an iterator that was moved on": "import csv\nreader = csv.reader(['name', 'a', 'b'])\nheader = next(reader)\nnext(reader)\nrows = list(reader)\n# %%\nx = rows",
     "a name rebound after its use": "n = 1\nfirst = [n]\nn = 2\n# %%\nx = first, n",
     "a loop": "x = {}\nfor size in (1, 2):\n    print(size)\n    x[size] = size * size",
-    "a name that only a loop binds": "for x in range(3): pass",
+    "a loop's variable": "for n in range(3): pass\nx = n",
     "a branch that was not taken": "x = [1]\nif len(x) > 5: x = [2]\n# %%\nx.append(3)",
     "a module's name reused": "import json\njson = json.dumps([1])\nx = json",
     "a seed": "import random\nrandom.seed(3)\nfirst = random.random()\n# %%\nx = random.random()",

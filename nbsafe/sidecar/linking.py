@@ -6,6 +6,7 @@ that is made from it.
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import sys
 from collections.abc import Iterable
@@ -177,10 +178,10 @@ class Program:
 
 def is_wanted(name: str, step: Step) -> bool:
     """Whether a script may ask for a name that this step writes. Nobody wants a loop's variable or a figure."""
-    is_a_result = not step.statement.is_temporary(name) and name in step.writes
     if step.flaw and step.flaw.cause == f"{step.statement} {rules.PLOTS}":
-        return is_a_result and len(step.statement.names) == 1 and any(need.is_definition for need in step.needs)
-    return is_a_result or not step.flaw
+        is_a_result = isinstance(step.statement.node, ast.Assign) and any(need.is_definition for need in step.needs)
+        return is_a_result and name in step.writes
+    return name in step.writes and not step.statement.is_temporary(name)
 
 
 def is_keepable(name: str) -> bool:

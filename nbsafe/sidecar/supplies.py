@@ -14,12 +14,14 @@ from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.introspect import MISSING, instance_dict, is_a
-from nbsafe.base.origins import notebook
+from nbsafe.base.origins import Cell, notebook
 from nbsafe.sidecar import digests, own_lines, plain_values, rules
 from nbsafe.sidecar.steps import Flaw, Step, flaw_of
 from nbsafe.syntax import bindings, statements
 from nbsafe.syntax.imports import Import, import_lines, imports_in
 from nbsafe.syntax.statements import FUNCTIONS, Statement
+
+UNMARKED = "comes from an unmarked cell"
 
 
 @dataclass
@@ -50,7 +52,7 @@ def take(name: str, *waiting: str) -> Supply | None:
         # The expression for a plain value may name a library that no cell has imported.
         return Supply([_import_step(Import(name, "", name))]) if waiting and name in sys.modules else None
     steps = None if name in waiting else _imports(name) or _definition(name) or _plain(name)
-    return with_inner(steps or [refused(name, "comes from an unmarked cell")], *waiting, name)
+    return with_inner(steps or [refused(name, UNMARKED)], *waiting, name)
 
 
 def with_inner(steps: list[Step], *waiting: str) -> Supply:
@@ -204,29 +206,38 @@ def _plain(name: str) -> list[Step]:
 
 def cells_behind(names: list[str]) -> list[int]:
     """Return the cells to mark so that a file can make these names, with those that these cells need in turn."""
-    numbers: set[int] = set()
-    waiting: list[tuple[str, Statement | None]] = [(name, None) for name in names]
-    seen: set[Statement] = set()
+    found: set[Cell] = set()
+    waiting: list[tuple[str, Cell | None]] = [(name, None) for name in names]
     for name, reader in waiting:
-        for statement in _makers_before(name, reader):
-            if statement not in seen and "worker_safe" not in statement.cell.source:
-                seen.add(statement)
-                numbers.add(statement.cell.number)
-                needed = (each for each in statement.uses().at_once if (found := take(each)) and found.is_flawed)
-                waiting += [(each, statement) for each in needed]
-    return sorted(numbers)
+        for cell in _cells_that_made(name, reader) - found:
+            found.add(cell)
+            bound: set[str] = set()
+            for statement in statements.statements_of(cell):
+                needed = statement.uses().at_once - bound if statement.names or _changes(statement) else ()
+                waiting += [(each, cell) for each in needed if (supply := take(each)) and supply.is_flawed]
+                bound.update(statement.names)
+    return sorted({cell.number for cell in found})
 
 
-def _makers_before(name: str, reader: Statement | None) -> list[Statement]:
-    """Return the statements of unmarked cells that made a name what it was for a reader."""
-    found = []
+def _changes(statement: Statement) -> set[str]:
+    """Return the names that a statement seems to change in place."""
+    calls = [part.value for part in statement.parts if isinstance(part, ast.Expr) and isinstance(part.value, ast.Call)]
+    edits = (call for call in calls if any(keyword.arg == "inplace" for keyword in call.keywords) or _is_an_edit(call))
+    return {*statement.stored, *map(statements.root_name, edits)}
+
+
+def _is_an_edit(call: ast.Call) -> bool:
+    return any(hasattr(cls, statements.last_name(call)) for cls in (list, dict, set))
+
+
+def _cells_that_made(name: str, reader: Cell | None) -> set[Cell]:
+    """Return the unmarked cells that made a name what it was when a later cell ran."""
+    found = set()
     for statement in bindings.naming(name):
-        is_later = reader and (statement.cell.number, statement.first_line) >= (reader.cell.number, reader.first_line)
-        is_in_place = name in statement.uses().at_once and any(
-            isinstance(part, ast.keyword) and part.arg == "inplace" for part in statement.parts
-        )
-        if not is_later and (name in statement.names or name in statement.stored or is_in_place):
-            found.append(statement)
-            if name in statement.names and "worker_safe" not in statement.cell.source:
-                break
+        if "worker_safe" in statement.cell.source or (reader and statement.cell.number >= reader.number):
+            continue
+        if name in statement.names or name in _changes(statement):
+            found.add(statement.cell)
+        if name in statement.names:
+            break
     return found

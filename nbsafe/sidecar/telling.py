@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection
 
+from nbsafe.base.findings import plural
 from nbsafe.base.origins import notebook
 from nbsafe.sidecar import linking, registry, supplies
 from nbsafe.sidecar.linking import Program
@@ -12,6 +13,8 @@ from nbsafe.sidecar.members import Member
 from nbsafe.sidecar.planning import Plan
 from nbsafe.sidecar.registry import Sidecar
 from nbsafe.sidecar.steps import Flaw
+
+_MOST_NAMES = 8
 
 
 def say(message: str) -> None:
@@ -41,14 +44,19 @@ class Refusals:
 
     def tell(self, member: Member | None, told_before: Collection[str]) -> None:
         """Say what a cell's run has left out. An unnamed file serves workers, which get their data from elsewhere."""
-        by_flaw: dict[Flaw, list[str]] = {}
+        by_flaw: dict[tuple[Flaw | None, Member | None], list[str]] = {}
         for name, flaw in self._plan.missing.items():
             is_code = name in self._plan.made_by and not linking.is_keepable(name)
             is_news = self._member_of[name] is member or name not in told_before
             if is_news if self._file else is_code and name in self._plan.wanted:
-                by_flaw.setdefault(flaw, []).append(name)
-        for flaw, names in by_flaw.items():
-            say(self._message([name.strip("<>") for name in names], flaw, self._member_of[names[0]]))
+                # All that a cell lacks from unmarked cells has one fix.
+                is_unmarked = flaw.cause.endswith(supplies.UNMARKED) and not flaw.fix
+                by_flaw.setdefault((None if is_unmarked else flaw, self._member_of[name]), []).append(name)
+        for (shared, asker), names in by_flaw.items():
+            roots = list(dict.fromkeys(self._plan.missing[name].name for name in names))
+            several = Flaw(f"{', '.join(roots)} come from unmarked cells", name=roots[0])
+            flaw = several if shared is None and roots[1:] else self._plan.missing[names[0]]
+            say(self._message([name.strip("<>") for name in names], flaw, asker))
 
     def _message(self, names: list[str], flaw: Flaw, member: Member | None = None) -> str:
         subject = f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} not in the sidecar"
@@ -59,11 +67,12 @@ class Refusals:
                 f"{subject}, because {cause}. Fix: {flaw.fix or 'write %%worker_safe NAME, which can --keep values'}."
             )
         fixes = []
-        if member and (keep := self._to_keep(member)) != list(member.keep):
+        keep = self._to_keep(member) if member else []
+        if member and keep != list(member.keep):
             line = f"%%worker_safe {self._file} --keep {' '.join(keep)}"
             fixes.append(f"store the values, by making the first line of cell {member.cell.number} `{line}`")
-        roots = [each.name for name, each in self._plan.missing.items() if self._member_of[name] is member]
-        if flaw.name and (numbers := supplies.cells_behind(list(filter(None, roots)))):
+        roots = [flaw.name, *(name for name in keep if member and name not in member.binds - member.reads)]
+        if flaw.name and (numbers := supplies.cells_behind(roots)):
             fixes.append(f"put `%%worker_safe {self._file}` above {_cells(numbers)}, and run from there to here again")
         elif flaw.name:
             fixes.append(f"mark the cell that changes {flaw.name}, and run it and this cell again")
@@ -80,7 +89,7 @@ class Refusals:
         return list(dict.fromkeys([*own, *filter(linking.is_keepable, globals_read)]))
 
 
-def tell_of_the_file(sidecar: Sidecar, kept: str, dropped: list[str]) -> None:
+def tell_of_the_file(sidecar: Sidecar, member: Member | None, kept: str, dropped: list[str]) -> None:
     """Say what a new file holds, what a script needs for it, and which names it had before."""
     plan, variables = sidecar.plan, sidecar.text.variables
     needs = ""
@@ -88,8 +97,10 @@ def tell_of_the_file(sidecar: Sidecar, kept: str, dropped: list[str]) -> None:
         listed = [f"{name} (for {secret})" if secret not in ("", name) else name for name, secret in variables.items()]
         needs = f" A script must set {', '.join(listed)} in its environment."
     if sidecar.is_named:
-        held = ", ".join(name for name in plan.wanted if name in plan.held and name.isidentifier()) or "no name"
-        print(f"nbsafe: wrote {sidecar.path.name} with {held}.{kept}{needs}")
+        held = [name for name in plan.wanted if name in plan.held and name.isidentifier()]
+        own = [name for name in held if member and name in member.writes] if len(held) > _MOST_NAMES else held
+        others = [f"{plural(len(held) - len(own), 'name')} from other cells"] if own != held else []
+        print(f"nbsafe: wrote {sidecar.path.name} with {', '.join([*own, *others]) or 'no name'}.{kept}{needs}")
     elif any(variables.values()):
         print(f"nbsafe: no key or password was written to the sidecar.{needs}")
     if dropped:
