@@ -19,7 +19,7 @@ CASES = {
         "train = rows[:800_000]\nprint(len(train))",
     ),
     "A frame of a million rows": (
-        "rows = pd.DataFrame({'path': [f'{i}.jpg' for i in range(1_000_000)], 'label': np.arange(1_000_000)})\nrows.head()",
+        "rows = pd.DataFrame({'path': [f'{i}.jpg' for i in range(10**6)], 'label': np.arange(10**6)})\nrows.head()",
         "rows['even'] = rows.label % 2\ntrain = rows[:800_000]\ntrain.head()",
     ),
 }

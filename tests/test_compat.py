@@ -191,7 +191,7 @@ def test_private_attributes_of_instances(kind, tmp_path):
 
 def test_no_private_attribute_is_used_without_being_listed():
     source = Path(compat.__file__)
-    nodes = [node for path in source.parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    nodes = [node for path in source.parents[1].rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr)]
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     own |= {node.attr for node in attributes if getattr(node.value, "id", "") == "self"}

@@ -262,3 +262,8 @@ def test_generated_classes_are_equal_in_a_worker_and_on_the_way_back(nb):
         for wanted, (there, (back,)) in zip(expected, got, strict=True):
             assert wanted == there == type(back).read(back), (wanted, there, type(back).read(back))
     """)
+
+
+def test_a_module_that_has_kept_the_kernels_input_is_still_copied(spawn, module):
+    module(spawn, "print('top level')\nTABLE = {input: 1}\ndef size(): return len(TABLE)", installed=False)
+    assert spawn.run("assert agree(lambda i: lib.size()) == [1] * 4") == ""

@@ -17,7 +17,7 @@ from nbsafe.base import introspect, origins, receiver, reporting
 from nbsafe.base.introspect import MISSING
 from nbsafe.base.reductions import Call, Dispensable, Reduction, Refusal
 from nbsafe.graph.walk import Reach
-from nbsafe.state import carrying, scope
+from nbsafe.state import carrying, editing, scope
 from nbsafe.state.holders import Change
 from nbsafe.state.places import Edit, Place
 from nbsafe.state.witness import witness
@@ -52,19 +52,23 @@ class LibraryEdits:
         return any(scope.is_watched(package) and not scope.is_foundation(package) for package in packages)
 
     def cover(self, used: set[str]) -> set[str]:
-        """Work the edits out anew, with these modules among those in use. Return the modules that the edits name."""
+        """Work the edits out anew, with these modules among those in use.
+
+        Return the modules that the edits with the user's code name. Those are then in use too.
+        """
         self._used |= used
         carried = carrying.Carried()
         with reporting.own_faults_skipped("giving workers what the notebook changed in libraries"):
             carried = carrying.needed_by(self._used)
         self.to_import, self._changes = carried.imports, carried.edits
         self.missed = {package: Refusal("", _UNSEEN.format(error), "") for package, error in carried.unknown.items()}
+        # A library's function that an edit replaces must not be sent by its name, which would find the replacement.
         by_name = [edit for edit in self._changes if edit.action in ("put", "drop")]
         self._imports.edited = {(id(edit.place.value()), key) for edit in by_name for key in edit.value}
         by_module: dict[str, list[Edit]] = {}
         for edit, change in self._changes.items():
             by_module.setdefault(edit.place.module, []).append(edit)
-            if change and "refusal" in change.notes:
+            if change and "refusal" in change.notes:  # An earlier epoch found that it cannot be sent.
                 self.lose(edit, change.notes["refusal"])
         self._waiting, self._with_users_code = {}, []
         return {name for module, edits in by_module.items() for name in self._pickle_apart(module, edits)}
@@ -82,17 +86,18 @@ class LibraryEdits:
         if (change := self._changes.get(edit)) is None:
             return
         change.notes["refusal"] = refusal
-        self._lost.update(carrying.flags_that_go_with(change, self._changes))
+        self._lost.update(editing.flags_that_go_with(change, self._changes))
         in_use = (introspect.short_name(node.obj) for node in self._reach.nodes if not node.is_dormant)
         words = frozenset({*self._reach.live_words, *in_use})
-        if words not in change.notes:
-            change.notes[words] = carrying.is_missed(change, self._used, words)
+        if words not in change.notes:  # Judging it reads the library's source, so the answer is kept.
+            change.notes[words] = editing.is_missed(change, self._used, words)
         if change.notes[words]:
             self.missed[edit.label] = refusal
 
     def _pickle_apart(self, module: str, edits: list[Edit]) -> set[str]:
         """Pickle one module's edits, less those with the user's code. Return the modules that those name."""
         named: set[str] = set()
+        # Nearly always they all pickle at once. Only otherwise is each one tried alone.
         together = self._pickled(edits)
         if together.refused or _has_users_code(together):
             for edit in edits:
@@ -138,6 +143,8 @@ def import_if_possible(name: str) -> None:
 
 
 def _apply_when_imported(waiting: dict[str, bytes]) -> None:
+    """In a worker: make each module's edits now if the module is there, and otherwise right after its import."""
+    # While the payload loads, it finishes these edits' objects along with its own. Later they are finished here.
     has_loaded: list[bool] = []
     receiver.current.afterwards.append(lambda: has_loaded.append(True))
 

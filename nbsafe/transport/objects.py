@@ -202,6 +202,14 @@ class Absent:
     __hash__ = object.__hash__
 
 
+def in_place_of_a_prompt(obj: Any) -> Reduction | None:
+    """Stand in for `input` or `getpass`, which in a notebook are methods of the kernel. A module may have kept one."""
+    if type(obj) is not types.MethodType or introspect.package_name(obj.__func__) != "ipykernel":
+        return None
+    home = {"raw_input": ("builtins", "input"), "getpass": ("getpass", "getpass")}.get(obj.__name__)
+    return (references.original, home) if home else None
+
+
 def in_place_of_ipython(obj: Any) -> Reduction | None:
     """Stand in for a definition or module of IPython's, which a worker imports only if its code uses that."""
     if origins.is_ipythons_open(obj):

@@ -172,6 +172,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _other(self, obj: Any) -> Any:
         if refusal := obstacles.reopens_for_writing(obj):
             raise refusal
+        if prompt := objects.in_place_of_a_prompt(obj):
+            return prompt
         if id(obj) in self.options.imports.copied_globals and (plain := instances.reduce_global(obj)):
             return plain
         reduced = self._as_it_says(obj) if type(obj) in self.dispatch_table else instances.reduce(obj, 5)
