@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from nbsafe.handles import register_reopener
     from nbsafe.notebook.extension import load_ipython_extension as load_ipython_extension
     from nbsafe.notebook.extension import unload_ipython_extension as unload_ipython_extension
+    from nbsafe.tools.cache import cache
     from nbsafe.tools.check import check
     from nbsafe.tools.compare import compare
+    from nbsafe.tools.frozen import frozen
     from nbsafe.tools.per_worker import per_worker
     from nbsafe.tools.profile import profile
     from nbsafe.tools.scan import scan
@@ -24,8 +26,10 @@ __all__ = [
     "Finding",
     "NbSafeError",
     "Report",
+    "cache",
     "check",
     "compare",
+    "frozen",
     "per_worker",
     "profile",
     "register_reopener",
@@ -36,6 +40,8 @@ __all__ = [
 
 # Imported on first use: workers import this package and must not import IPython, and the checker not torch.
 _HOMES = {
+    "cache": "nbsafe.tools.cache",
+    "frozen": "nbsafe.tools.frozen",
     "check": "nbsafe.tools.check",
     "compare": "nbsafe.tools.compare",
     "per_worker": "nbsafe.tools.per_worker",

@@ -266,4 +266,5 @@ def test_generated_classes_are_equal_in_a_worker_and_on_the_way_back(nb):
 
 def test_a_module_that_has_kept_the_kernels_input_is_still_copied(spawn, module):
     module(spawn, "print('top level')\nTABLE = {input: 1}\ndef size(): return len(TABLE)", installed=False)
-    assert spawn.run("assert agree(lambda i: lib.size()) == [1] * 4") == ""
+    shown = spawn.run("assert agree(lambda i: lib.size()) == [1] * 4")
+    assert "top level" not in shown and "again" not in shown

@@ -18,6 +18,7 @@ _MOST_BITS_OF_A_SEED = 96
 # `multiprocess` is the copy of multiprocessing that Hugging Face's datasets uses.
 _MULTIPROCESSING = re.compile(
     r"multiprocess(ing)?\.(.*\.)?((synchronize|queues|connection|sharedctypes|heap|managers)\.|AuthenticationString)"
+    r"|nbsafe\.(transport\.blocks|tools\.cache_store)\."
 )
 # Their objects stand for a value that their `repr` spells out.
 _VALUE_PACKAGES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})

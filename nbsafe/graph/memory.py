@@ -15,6 +15,8 @@ from nbsafe.base.introspect import instance_dict, is_a
 _WORTH_ASKING_ABOUT = 4 << 20
 # Blocks that other processes share, each as a multiprocessing `Arena`, for as long as its key lives.
 shared_blocks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# The blocks of `nbsafe.frozen`, which have a `buffer` and a `size` as an arena does.
+frozen_blocks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def address_of(buffer: Any) -> int:
@@ -79,8 +81,8 @@ def shared_tensors(objects: Iterable[object]) -> list[Any]:
 
 
 def arenas() -> list[Any]:
-    """Return the open blocks that this process shares: those of `multiprocessing.Array` and of `SharedMemory`."""
-    found = list(shared_blocks.values())
+    """Return the open blocks that this process shares: those of `Array`, `SharedMemory` and `nbsafe.frozen`."""
+    found = [*shared_blocks.values(), *frozen_blocks]
     if heap := sys.modules.get("multiprocessing.heap"):
         found += heap.BufferWrapper._heap._arenas
     return [arena for arena in found if not arena.buffer.closed]

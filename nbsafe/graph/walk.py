@@ -277,6 +277,7 @@ class _Walker:
 
 
 def _has_own_pickling(cls: type) -> bool:
-    """Whether Python code decides what its pickle holds. That of a torch module leaves out nothing of the user's."""
+    """Whether Python code decides what its pickle holds. A torch module and a cache leave nothing of the user's out."""
     hooks = (class_attribute(cls, name) for name in _OWN_PICKLING)
-    return any(type(hook) is types.FunctionType and hook.__qualname__ != "Module.__getstate__" for hook in hooks)
+    complete = "Module.__getstate__", "CachedFunction.__reduce__"
+    return any(type(hook) is types.FunctionType and hook.__qualname__ not in complete for hook in hooks)

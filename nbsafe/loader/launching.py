@@ -23,6 +23,7 @@ from nbsafe.base.reporting import reporter
 from nbsafe.checks import examination, module_notes
 from nbsafe.checks.rules import (
     copied_generator,
+    heavy_dataset,
     lossy_pickle,
     lost_cache,
     lost_writes,
@@ -250,6 +251,8 @@ def _after_sending(loop: job.Loop, payload: Payload) -> None:
 
 def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
     findings = [*uncarried_state.after_packing(payload.uncarried), *uncarried_state.in_modules(payload.copied_modules)]
+    with reporting.own_faults_skipped(f"the rule {heavy_dataset.NAME}"):
+        findings += heavy_dataset.once_after_packing(subject, payload.seconds_for_data)
     for note in module_notes.about(payload):
         reporter.show(Page(note))
     met = set(map(id, payload.repaired))

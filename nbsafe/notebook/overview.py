@@ -6,15 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nbsafe.base.findings import plural
+from nbsafe.base.findings import Finding, plural
 from nbsafe.base.introspect import is_a
 from nbsafe.base.origins import notebook
 from nbsafe.base.pages import Page, Table
 from nbsafe.base.settings import settings
-from nbsafe.checks.subject import is_loader, loader_in, start_method, workers_of
+from nbsafe.checks.examination import examine
+from nbsafe.checks.subject import Subject, is_loader, loader_in, start_method, workers_of
 from nbsafe.loader import waiting
 from nbsafe.sidecar import registry, store
-from nbsafe.tools.check import check
 from nbsafe.transport import segments
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
@@ -46,7 +46,7 @@ def status() -> Page:
             name,
             str(workers_of(loader)),
             _waited(loader),
-            ", ".join(dict.fromkeys(f.rule for f in check(loader))) or "none",
+            ", ".join(dict.fromkeys(f.rule for f in _at_a_glance(loader))) or "none",
         ]
         for name, loader in named_loaders().items()
     ]
@@ -68,6 +68,11 @@ def status() -> Page:
     )
     notes = [] if settings.repair else ["NbSafe.repair is off, so workers get only what sidecars hold."]
     return Page(f"the start method is {start_method()}; {counts}", tables, notes)
+
+
+def _at_a_glance(loader: Any) -> list[Finding]:
+    """Return what a sample of the dataset shows. `%nbsafe check` looks at all of it."""
+    return examine(Subject.of(loader)) if workers_of(loader) else []
 
 
 def _waited(loader: Any) -> str:

@@ -106,6 +106,11 @@ class _Digester(pickle.Pickler):
         cls, package = type(obj), introspect.package_name(obj)
         if introspect.is_definition(obj):
             return self._parts_of_code(obj)
+        if kinds.is_from(cls, "nbsafe.tools.frozen."):  # It never changes, but its name may be given to other data.
+            self._digest.size += sys.maxsize
+            return id(obj)
+        if kinds.is_from(cls, "nbsafe.tools.cache."):
+            return obj.__wrapped__
         if is_a(obj, types.ModuleType) or package in _NOT_ENTERED or id(obj) in kinds.of_the_process(cls):
             return None
         if kinds.is_a_value(obj) or introspect.is_scalar(obj) or cls is types.BuiltinFunctionType:
@@ -176,7 +181,8 @@ class _Digester(pickle.Pickler):
             if array.dtype.hasobject:
                 return array.shape, array.tolist()
             # A mapped file is not the notebook's memory, and reading it could take hours.
-            checksum = 0 if kinds.views_a_mapping(obj) else self._of_array(np.ascontiguousarray(array))
+            mapping, file = memory.mapping_under(obj)
+            checksum = self._of_array(np.ascontiguousarray(array)) if mapping is None else str(file)
             return array.shape, array.dtype.str, checksum, introspect.instance_dict(obj).get("_mask")
         if torch and is_a(obj, torch.Tensor):
             with torch._C.DisableTorchFunction():

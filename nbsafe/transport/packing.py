@@ -42,6 +42,8 @@ class Packed(NamedTuple):
     own: OwnCopies
     # How long the user's modules took.
     seconds_for_modules: float
+    # The processor time that the rest of the pickle took.
+    seconds_for_data: float
 
 
 @descriptors.one_look()
@@ -69,7 +71,7 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
     whole_reach = functools.cache(lambda: reach_of(roots, exhaustive=True))
     nans: dict[int, Call] = {}
     while True:
-        pickler, times = Pickler(options), list[float]()
+        pickler, times, started = Pickler(options), list[float](), time.thread_time()
         stand_ins = tables.stand_ins(tables.in_reach(reach), pickler.regions) if options.keeps_tables else {}
         preamble = []
         if options.has_segment:
@@ -89,7 +91,8 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
         elif not nans and _PICKLED_NAN in pickler.output.getvalue():
             nans = tables.nans()
         else:
-            return Packed(pickler, libraries, own, times[1] - times[0] if times else 0.0)
+            for_modules = times[1] - times[0] if times else 0.0
+            return Packed(pickler, libraries, own, for_modules, time.thread_time() - started - for_modules)
 
 
 def _timed(part: object, times: list[float]) -> list[object]:

@@ -9,6 +9,7 @@ import io
 import linecache
 import pickle
 import sys
+import time
 import types
 import warnings
 import weakref
@@ -26,7 +27,17 @@ from nbsafe.graph.walk import Node, Reach
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import ProcessState
 from nbsafe.state.witness import witness
-from nbsafe.transport import arrays, finalizers, library_edits, losses, objects, packing, segments, shared_values
+from nbsafe.transport import (
+    arrays,
+    finalizers,
+    library_edits,
+    losses,
+    objects,
+    packing,
+    segments,
+    shared_values,
+    tables,
+)
 from nbsafe.transport.pickler import Options, Pickler, Unpickler
 from nbsafe.transport.reach import reach_of
 
@@ -84,7 +95,9 @@ class Payload:
         else:
             options = Options(use_sidecars=True, keeps_tables=True, is_made_again=is_made_again)
         reach = reach or reach_of(roots)
-        pickler, libraries, copies, self.seconds_for_modules = packing.pack(roots, options, reach, with_state=True)
+        packed = packing.pack(roots, options, reach, with_state=True)
+        pickler, libraries, copies, self.seconds_for_modules, self.seconds_for_data = packed
+        started = time.thread_time()
         self.repaired, self.modules = pickler.repaired, {*pickler.modules, *libraries.to_import}
         self.uncarried = libraries.missed | dict(losses.frozen_globals(reach))
         self.copied_modules, self.modules_run_again = options.imports.copied, copies.run_again
@@ -100,6 +113,7 @@ class Payload:
             self.segments.insert(0, own := segments.acquire(arrays_end + len(head) + len(body)))
             own.fill(pieces, arrays_end, head, body)
             self._pickles = slice(arrays_end, arrays_end + len(head) + len(body))
+            self.seconds_for_data += time.thread_time() - started
         except BaseException:
             self.release()
             raise
@@ -107,9 +121,7 @@ class Payload:
     def keep_for(self, owner: weakref.ref[Any]) -> None:
         """Keep the tables and the segment for later epochs, for as long as this dataset lives."""
         self.segments[0].owner = owner
-        for table in self._tables:
-            if not any(other is owner for other in table.owners):
-                table.owners.append(owner)
+        tables.keep(self._tables, owner)
 
     def release(self) -> None:
         for segment in self.segments:

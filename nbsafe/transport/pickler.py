@@ -28,6 +28,7 @@ from nbsafe.transport import (
     caches,
     definitions,
     finalizers,
+    identities,
     instances,
     logs,
     losses,
@@ -163,6 +164,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return Pickler._obstacle
         if not self.options.runs_users_code and objects.has_users_pickling(cls):
             return lambda *_: (nothing, ())
+        if identities.has_cached_methods(cls) and cls.__weakrefoffset__:
+            return lambda self, obj: identities.carried_by(obj, self._other(obj))
         return None if instances.is_ordinary(cls) and cls not in self.dispatch_table else Pickler._other
 
     def _as_it_says(self, obj: Any) -> Any:
@@ -327,6 +330,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _typed_storage(self, storage: Any) -> Any:
         return arrays.reduce_typed_storage(storage) if self.options.has_segment else self._as_it_says(storage)
 
+    def _shared(self, holder: Any) -> Any:
+        """Reduce frozen data or a cached function. Only a process that is being started can be given their memory."""
+        return holder.reduce_for_workers() if self.options.has_segment else holder.reduce_for_a_message()
+
     def _c_data(self, obj: object) -> Any:
         return self._inherit(obj) if shared_values.is_shared_ctype(obj) else self._other(obj)
 
@@ -343,6 +350,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 # By the module and name of a class or of one of its bases, so that no library has to be imported.
 _WAYS: dict[str, Way] = {
     "nbsafe.base.reductions.Dispensable": Pickler._dispensable_part,
+    "nbsafe.tools.frozen.Frozen": Pickler._shared,
+    "nbsafe.tools.cache.CachedFunction": Pickler._shared,
     "builtins.function": Pickler._function,
     "builtins.type": Pickler._class,
     "builtins.module": Pickler._module,

@@ -102,6 +102,18 @@ def keys() -> set[str]:
     return {table.key for table in _sent}
 
 
+def keep(used: list[Table], owner: weakref.ref[Any]) -> None:
+    """Keep tables for as long as a dataset lives.
+
+    While the dataset was being pickled they had no owner, and may have been dropped. Workers build them all the same,
+    and are only told to let go of those that are known here.
+    """
+    with _lock:
+        for table in used:
+            table.owners = [*(other for other in table.owners if other is not owner), owner]
+            _sent.extend([] if table in _sent else [table])
+
+
 def forget(*, only_unused: bool) -> None:
     """Drop all of the kernel's tables, or those whose datasets are gone."""
     with _lock:

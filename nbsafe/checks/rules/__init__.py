@@ -8,6 +8,7 @@ from nbsafe.checks.rules import (
     cannot_cross,
     copied_generator,
     gpu_tensor,
+    heavy_dataset,
     lambdas,
     lossy_pickle,
     lost_cache,
@@ -44,5 +45,6 @@ RULES: dict[str, ModuleType] = {
         lossy_pickle,
         lost_cache,
         lost_writes,
+        heavy_dataset,
     )
 }

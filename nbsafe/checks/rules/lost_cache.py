@@ -25,17 +25,18 @@ for epoch in range(2):
 Good:
 
 ```python
+import nbsafe
+
 class Scans(Dataset):
-    def __init__(self):
-        self.loaded = {}
     def __len__(self):
         return 8
+    @nbsafe.cache
+    def load(self, i):
+        return np.full(1000, i)
     def __getitem__(self, i):
-        if i not in self.loaded:
-            self.loaded[i] = np.full(1000, i)
-        return self.loaded[i]
+        return self.load(i)
 
-loader = DataLoader(Scans(), num_workers=2, persistent_workers=True)
+loader = DataLoader(Scans(), num_workers=2)
 for epoch in range(2):
     list(loader)
 ```
@@ -68,11 +69,10 @@ def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
     """Return the user's dicts, lists and cached functions that workers' code names."""
     if NAME in settings.ignore or instance_dict(subject.loader).get("persistent_workers"):
         return []
-    loader, keeping = subject.loader_in_code, subject.update_command("persistent_workers=True")
     outcome = "Workers fill their own copies of it, which are thrown away after every epoch, so no epoch gets faster."
     fix = (
-        f"Keep the workers, with {keeping}. Or fill it once in the notebook, "
-        f"with `for i in range(len({loader}.dataset)): {loader}.dataset[i]`. Or keep it in files."
+        "Put `@nbsafe.cache` above a function or method that loads one sample, in place of this cache. All workers "
+        "and all epochs share its results."
     )
     found = [
         (node.obj, Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node)))
