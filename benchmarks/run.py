@@ -124,6 +124,48 @@ def under_spawn(wanted: argparse.Namespace) -> None:
     compare(["four loaders at once on the array: memory, GB"], forked, 1, four_loaders)
 
 
+def shared(wanted: argparse.Namespace) -> None:
+    """`nbsafe.frozen` beside stock fork on the plain data, and `nbsafe.cache`."""
+    table("measure", "nbsafe", "beside", "which takes", "ratio")
+    for data in ("1.28 M dicts", "1 GB array"):
+        figures = []
+        for contender, name in (("nbsafe", f"{data}, frozen"), ("fork", data)):
+            with notebook(contender) as kernel:
+                kernel.run(workloads.WHOLE_EPOCH, "none = Rows(range(20_000), item)", "at_the_end(none)", seconds=LONG)
+                kernel.run(
+                    "time.sleep(3); before = at_the_end(none)", f"dataset = {workloads.DATA[name]}", seconds=LONG
+                )
+                added = measure(kernel, "at_the_end(dataset) - before")
+                kernel.run("first_batch(dataset)")
+                figures.append((added, measure(kernel, "median(lambda: first_batch(loader))")))
+                if contender == "nbsafe":
+                    packed = measure(kernel, "sum(len(pickle.dumps(each, 5)) for each in dataset.rows) / 1e9")
+                    row(f"{data}: memory, GB", added, "its packed size", packed, added / packed)
+                    row(f"{data}: an access", "", "pickle.loads", "", measure(kernel, "access(dataset.rows)"))
+        for label, ours, theirs in zip(("memory, GB", "later epoch, ms"), *figures, strict=True):
+            row(f"{data}: {label}", ours, "fork", theirs, ours / theirs)
+    with notebook("nbsafe") as kernel:
+        kernel.run(workloads.IMAGES, workloads.CACHED, "first, second = epoch(), epoch()", seconds=LONG)
+        for place, label in enumerate(("seconds", "images decoded")):
+            second, first = (measure(kernel, f"{name}[{place}]") for name in ("second", "first"))
+            row(f"cache: second epoch, {label}", second, "first epoch", first, second / first)
+        row("cache: a hit on 150 KB, ms", measure(kernel, "timeit.timeit(lambda: decode(7), number=1000)"), "", "", "")
+
+
+def own_modules(wanted: argparse.Namespace) -> None:
+    """A later epoch whose dataset uses a package that lies beside the notebook."""
+    table("package", "copied, ms", "installed, ms", "ratio")
+    for package in ("einops", "toolz", "yaml", "jinja2", "lark"):
+        figures = []
+        for is_beside in (True, False):
+            with notebook("nbsafe") as kernel:
+                if is_beside:
+                    kernel.run(workloads.BESIDE.format(package))
+                kernel.run(f"import {package}", f"first_batch(Rows(range(1000), lambda _, i: {package}.__name__))")
+                figures.append(measure(kernel, "median(lambda: first_batch(loader), 7)"))
+        row(package, *figures, figures[0] / figures[1])
+
+
 def startup(wanted: argparse.Namespace) -> None:
     table("dataset", "contender", "cold first epoch, ms", "later epoch, ms", "memory, GB")
     for name in wanted.data:
@@ -279,6 +321,8 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
     section.__name__: section
     for section in (
         under_spawn,
+        shared,
+        own_modules,
         scan,
         watching,
         startup,

@@ -25,6 +25,8 @@ DATA = {
     "tiny": "Rows(list(range(1000)), item)",
     "1 GB array": "Rows(np.ones((250_000, 1000), 'float32'), copied)",
     "1.28 M tuples": "Rows([(f'train/n{i % 1000:08}/image_{i}.JPEG', i % 1000) for i in range(1_280_000)], item)",
+    "1 GB array, frozen": "Rows(__import__('nbsafe').frozen(np.ones((250_000, 1000), 'float32')), copied)",
+    "1.28 M dicts, frozen": "Rows(__import__('nbsafe').frozen({'path': f'{i}.JPEG', 'label': i % 1000} for i in range(1_280_000)), item)",
     "100 MB array": "Rows(np.ones((25_000, 1000), 'float32'), copied)",
     "1 GB tensor": "Rows(torch.ones(250_000, 1000), cloned)",
     "1 GB frame": "Rows(__import__('pandas').DataFrame(np.ones((250_000, 1000), 'float32')), frame_row)",
@@ -156,6 +158,34 @@ transformers.Trainer(model, options, transformers.DataCollatorWithPadding(tokeni
 """,
 }
 
+# The memory that the data adds at the end of a whole shuffled epoch, the time of an access, and that of `loads`.
+WHOLE_EPOCH = """
+import pickle, random, timeit
+def at_the_end(dataset):
+    batches = iter(DataLoader(dataset, 512, shuffle=True, num_workers=4, collate_fn=len, **OPTIONS))
+    for _ in range(len(batches) - 1): next(batches)
+    return weight()
+def access(rows):
+    picks = random.sample(range(len(rows)), 1000)
+    pickles = [pickle.dumps(rows[i], 5) for i in picks]
+    seconds = lambda work: min(timeit.repeat(work, number=1, repeat=30))
+    return seconds(lambda: [rows[i] for i in picks]) / seconds(lambda: [pickle.loads(each) for each in pickles])
+"""
+BESIDE = """
+import importlib.util, shutil, sys
+shutil.copytree(os.path.dirname(importlib.util.find_spec("{0}").origin), "{0}")
+for name in [name for name in sys.modules if name.partition(".")[0] == "{0}"]: del sys.modules[name]
+sys.path.insert(0, os.getcwd())
+"""
+CACHED = """
+import nbsafe, timeit
+@nbsafe.cache
+def decode(i): return np.asarray(Image.open(io.BytesIO(images.rows[i])))
+def epoch():
+    start, before = time.perf_counter(), decode.cache_info().misses
+    list(DataLoader(Rows(range(800), lambda _, i: decode(i)), 32, shuffle=True, num_workers=4, collate_fn=len, **OPTIONS))
+    return [time.perf_counter() - start, float(decode.cache_info().misses - before)]
+"""
 
 SEEDING = """
 import random, timeit

@@ -215,9 +215,12 @@ def test_a_low_limit_on_descriptors(watched):
     for spare in (-5, 0, 3, 7, 12, 18, 40):
         result = kernel.execute(f"""
             __import__("gc").collect()  # What earlier tests left would free descriptors half way.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + {spare}, limits[1]))
+            # The limit is on a descriptor's number, so the gaps that earlier tests left below it are filled.
+            top, fillers = max(map(int, os.listdir("/proc/self/fd"))), [open(os.devnull)]
+            while fillers[-1].fileno() < top: fillers.append(open(os.devnull))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (fillers[-1].fileno() + 1 + {spare}, limits[1]))
             try: load(Each(lambda i: torch.ones(40_000), 200))
-            finally: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            finally: resource.setrlimit(resource.RLIMIT_NOFILE, limits); [file.close() for file in fillers]
         """)
         errors += filter(None, [result.error])
         assert kernel.value("load(abs)") == [0, 1, 2, 3]

@@ -241,7 +241,7 @@ def test_getstate_that_drops_a_handle_is_respected(spawn):
         class Careful(Each):
             def __getstate__(self): return {**vars(self), "log": None}
         dataset = Careful(abs)
-        dataset.log = open("log", "w")
+        dataset.log = open("log", "a")
         assert load(dataset) == [0, 1, 2, 3]
     """)
     assert shown == ""

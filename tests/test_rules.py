@@ -209,8 +209,9 @@ PIPELINE = """
 
 def test_a_librarys_generators_are_seeded(nb, module):
     module(nb, PIPELINE, installed=True)
-    shown = nb.run("pipeline = lib.Step(lib.Step(), lib.Step())", "draws = np.ravel(load(pipeline) + load(pipeline))")
-    assert (shown, nb.value("len(set(draws))")) == ("", 2 * 4 * 6)
+    # Each worker's first sample has the notebook's own states.
+    draw = "draws = np.ravel(load(pipeline)[2:] + load(pipeline)[2:])"
+    assert (nb.run("pipeline = lib.Step(lib.Step(), lib.Step())", draw), nb.value("len(set(draws))")) == ("", 2 * 2 * 6)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from nbsafe.state import carrying, library_code, switches
+from nbsafe.state import choosing, library_code, switches
 from nbsafe.state.snapshot import Snapshot
 
 
@@ -62,7 +62,7 @@ def test_what_came_after_the_import_is_not_kept(watched):
     module, snapshot = watched("class Model: pass\nloaded = []")
     module.loaded.append(module.Model())
     alive = weakref.ref(module.loaded[0])
-    assert len(list(carrying._chosen(snapshot.changes(), is_used=True, is_whole=True))) == 1
+    assert len(list(choosing.chosen(snapshot.changes(), is_used=True, gives_all=True))) == 1
     module.loaded.clear()
     gc.collect()
     assert alive() is None

@@ -140,6 +140,8 @@ def _of_memory(obj: Any, limits: _Limits) -> int | None:
         if kinds.views_a_mapping(obj):
             return id(obj)
         _, low, high = memory.span_of(array)
+        if memory.is_in_an_arena(low):
+            return low
         return hash((array.shape, array.strides, array.dtype.str, _of_bytes(low, high - low, limits)))
     if torch is None or not is_a(obj, torch.Tensor):
         return None
@@ -147,7 +149,8 @@ def _of_memory(obj: Any, limits: _Limits) -> int | None:
         if not memory.is_dense(obj):
             return id(obj)
         storage = obj.untyped_storage()
-        size = 0 if storage.is_shared() or memory.may_be_mapped(storage) else storage.nbytes()
+        is_shared = storage.is_shared() or memory.is_in_an_arena(storage.data_ptr())
+        size = 0 if is_shared or memory.may_be_mapped(storage) else storage.nbytes()
         return hash(
             (obj.shape, obj.stride(), obj.storage_offset(), obj.dtype, _of_bytes(storage.data_ptr(), size, limits))
         )

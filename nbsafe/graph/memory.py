@@ -86,3 +86,11 @@ def arenas() -> list[Any]:
     if heap := sys.modules.get("multiprocessing.heap"):
         found += heap.BufferWrapper._heap._arenas
     return [arena for arena in found if not arena.buffer.closed]
+
+
+def start_of(arena: Any) -> int:
+    return getattr(arena, "address", 0) or address_of(arena.buffer)
+
+
+def is_in_an_arena(address: int) -> bool:
+    return any(0 <= address - start_of(arena) < arena.size for arena in arenas())

@@ -30,7 +30,7 @@ from nbsafe.transport.blocks import Block, SharedFile
 # Less than this is simply copied to workers. A block takes open files, of which a process has few.
 _SMALLEST_SHARED = 64 << 10
 _CHUNK = 8 << 20
-_SECONDS_BEFORE_PROGRESS = 2.0
+_SECONDS_BEFORE_PROGRESS = 4.0
 
 
 @without_own_frames

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 import sys
@@ -11,6 +12,8 @@ from typing import Any
 from nbsafe.base import introspect, origins
 from nbsafe.graph import memory
 from nbsafe.transport import instances
+
+Way = Callable[[Any], Any]
 
 
 class ItemPickler(pickle.Pickler):
@@ -22,6 +25,9 @@ class ItemPickler(pickle.Pickler):
         """`reduce_definition` is given each of the user's functions and classes, which another process may lack."""
         self.output, self._reduce_definition = io.BytesIO(), reduce_definition
         super().__init__(self.output, 5, buffer_callback=is_in_band)
+        # By the id of a definition, or for instances by one more than that of their class. Both are kept alive.
+        self._ways: dict[int, Way] = {}
+        self._known: list[object] = []
 
     def add(self, item: object) -> int:
         """Pickle an item, and return where it ends."""
@@ -30,19 +36,43 @@ class ItemPickler(pickle.Pickler):
         return self.output.tell()
 
     def reducer_override(self, obj: Any) -> Any:
-        if introspect.is_definition(obj):
-            is_users = origins.is_users_code(obj) or "<" in introspect.qualified_name(obj)
-            return self._reduce_definition(obj) if is_users else NotImplemented
-        if (torch := sys.modules.get("torch")) and type(obj) is torch.Tensor and memory.is_dense(obj):
-            return _reduce_tensor(obj)
-        return NotImplemented if instances.is_ordinary(type(obj)) else self._reduce_unusual(obj)
+        # The same few classes and functions come up in every item.
+        if (way := self._ways.get(id(obj)) or self._ways.get(id(type(obj)) + 1)) is None:
+            is_definition = introspect.is_definition(obj)
+            way = self._way_for_a_definition(obj) if is_definition else _way_for_instances(type(obj))
+            self._ways[id(obj) if is_definition else id(type(obj)) + 1] = way
+            self._known.append(obj if is_definition else type(obj))
+        return way(obj)
 
-    def _reduce_unusual(self, obj: Any) -> Any:
-        return instances.reduce(obj, 5) if origins.is_users_code(type(obj)) else NotImplemented
+    def _way_for_a_definition(self, definition: Any) -> Way:
+        is_users = origins.is_users_code(definition) or "<" in introspect.qualified_name(definition)
+        return self._reduce_definition if is_users else _as_pickle_would
+
+
+def _way_for_instances(cls: type) -> Way:
+    if cls is getattr(sys.modules.get("torch"), "Tensor", None):
+        return _reduce_tensor
+    if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return _reduce_array
+    is_unusual = origins.is_users_code(cls) and not instances.is_ordinary(cls)
+    return functools.partial(instances.reduce, protocol=5) if is_unusual else _as_pickle_would
+
+
+def _as_pickle_would(obj: object) -> Any:
+    return NotImplemented
+
+
+def _reduce_array(array: Any) -> Any:
+    """Store an array of numbers with its type as a short string. numpy's own way is twice as slow, and longer."""
+    if array.dtype.kind not in "biufc":
+        return NotImplemented
+    return type(array), (array.shape, array.dtype.str, bytearray(array.tobytes()))
 
 
 def _reduce_tensor(tensor: Any) -> Any:
     """torch's own way is slow, and would store all of a large tensor for each of its rows."""
+    if not memory.is_dense(tensor):
+        return NotImplemented
     if not vars(tensor):
         try:
             return _as_tensor, (tensor.numpy(),)

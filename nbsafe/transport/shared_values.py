@@ -71,7 +71,7 @@ def _open_arena(size: int, source: Any) -> Any:
 def buffer_at(start: int, end: int, arenas: list[Any]) -> Call | None:
     """Return what loads as the memory between these addresses, if it lies in one of the arenas."""
     for arena in arenas:
-        offset = start - (getattr(arena, "address", 0) or memory.address_of(arena.buffer))
+        offset = start - memory.start_of(arena)
         if 0 <= offset < arena.size and start < end:
             return Call(_part_of, arena, offset, offset + end - start)
     return None

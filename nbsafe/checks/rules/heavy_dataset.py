@@ -54,7 +54,6 @@ from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
 from nbsafe.graph import edges, kinds, memory
 from nbsafe.graph.walk import Node
-from nbsafe.transport import shared_values
 
 NAME = "heavy-dataset"
 _MOST_SECONDS, _MOST_BYTES = 0.5, 200e6
@@ -135,6 +134,6 @@ def _bytes_to_copy(value: Any) -> int:
     """Return the size of an array or a tensor that is neither shared nor in a file."""
     np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if np and type(value) is np.ndarray and not value.dtype.hasobject and not kinds.views_a_mapping(value):
-        return 0 if shared_values.buffer_at(*memory.span_of(value)[1:], memory.arenas()) else int(value.nbytes)
+        return 0 if memory.is_in_an_arena(memory.address_of(value)) else int(value.nbytes)
     is_tensor = torch and is_a(value, torch.Tensor) and memory.is_dense(value)
     return int(value.nbytes) if is_tensor and not value.is_shared() else 0
