@@ -127,11 +127,14 @@ def under_spawn(wanted: argparse.Namespace) -> None:
 def shared(wanted: argparse.Namespace) -> None:
     """`nbsafe.frozen` beside stock fork on the plain data, and `nbsafe.cache`."""
     table("measure", "nbsafe", "beside", "which takes", "ratio")
-    for data in ("1.28 M dicts", "1 GB array"):
+    # The epoch without data is as long, since the shuffled indices take memory too.
+    for data, length in (("1.28 M dicts", 1_280_000), ("1 GB array", 250_000)):
         figures = []
         for contender, name in (("nbsafe", f"{data}, frozen"), ("fork", data)):
             with notebook(contender) as kernel:
-                kernel.run(workloads.WHOLE_EPOCH, "none = Rows(range(20_000), item)", "at_the_end(none)", seconds=LONG)
+                kernel.run(
+                    workloads.WHOLE_EPOCH, f"none = Rows(range({length}), item)", "at_the_end(none)", seconds=LONG
+                )
                 kernel.run(
                     "time.sleep(3); before = at_the_end(none)", f"dataset = {workloads.DATA[name]}", seconds=LONG
                 )

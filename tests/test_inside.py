@@ -206,3 +206,89 @@ def test_an_error_in_a_trial_shows_only_the_users_frames(spawn, call):
     spawn.run("def sample(i): return 1 / i\nloader = DataLoader(Each(sample))")
     shown = spawn.execute(call).text
     assert "return 1 / i" in shown and not re.search(r"nbsafe[\\/]", shown)
+
+
+def test_scan_tries_again_gives_up_and_knows_a_source_that_is_down(spawn):
+    spawn.run("%config NbSafe.stall_seconds = 1", """
+        import nbsafe
+        class Remote(Dataset):
+            def __init__(self): self.paths = [f"{i}.wav" for i in range(12)]
+            def __len__(self): return 12
+            def __getitem__(self, i):
+                if i == 3 and not os.path.exists("asked"): open("asked", "w").close(); raise ConnectionError("503")
+                if i == 5: raise ValueError("no WAV")
+                if i == 7: os.write(2, b"Premature end of file\\n")
+                if i == 9: time.sleep(600)
+                return i
+        remote = Remote(); result = nbsafe.scan(DataLoader(remote, 4, num_workers=1))
+    """)  # fmt: skip
+    reasons = [
+        "ValueError: no WAV",
+        "loads, but its decoder printed: Premature end of file",
+        "was still loading after 1 s",
+    ]
+    assert spawn.value("[each.reason for each in result.problems]") == reasons
+    assert spawn.value("result.bad_files, [each.index for each in result.flaky]") == (["5.wav", "7.wav", "9.wav"], [3])
+    shown = spawn.run("nbsafe.scan(Each(lambda i: open(f'gone/{i}.png'), 20))")
+    assert "20 of 20 samples" in shown and "may be down" in shown and "Subset" not in shown
+
+
+@pytest.mark.parametrize("length", [40, 1000])
+def test_scans_line_works_whatever_is_imported(spawn, length):
+    spawn.run(f"rows = Each(lambda i: float(i) if i % 4 else None, {length}); del torch")
+    line = spawn.run("%nbsafe scan rows").strip().rpartition("\n")[2].strip()
+    spawn.run("%nbsafe scan Each(abs)", line)
+    assert spawn.value("[clean_rows[i] for i in range(len(clean_rows))]") == [i for i in range(length) if i % 4]
+
+
+def test_quitting_a_prompt_in_a_scan_blames_no_sample(spawn):
+    result = spawn.execute("import nbsafe\nnbsafe.scan(Each(lambda i: i == 2 and breakpoint()))", types=["q"])
+    assert result.error.startswith("BdbQuit") and "was stopped after 0 of 4" in result.text
+    assert spawn.value("nbsafe.scan.results[-1].problems") == []
+
+
+def test_the_debugger_reaches_large_parts_of_the_dataset_and_a_photograph(spawn):
+    spawn.fails("""
+        class Files(Dataset):
+            def __init__(self): self.paths, self.seen = [f"{i}.jpg" for i in range(300_000)], None
+            def __len__(self): return len(self.paths)
+            def __getitem__(self, i):
+                self.seen, paths, image, pending = i, self.paths, torch.ones(3, 1000, 1000), (n for n in "a")
+                open(paths[i])
+        list(DataLoader(Files(), num_workers=1, sampler=[7]))
+    """)
+    spawn.run("error = sys.last_value; held = [*__import__('traceback').walk_tb(error.__traceback__)][-1][0].f_locals")
+    seen = "held['self'].paths[7], held['paths'][8], len(held['self']), held['self'].seen, int(held['image'].sum())"
+    assert spawn.value(seen) == ("7.jpg", "8.jpg", 300_000, 7, 3_000_000)
+    assert "it cannot be copied" in spawn.value("repr(held['pending'])")
+    assert spawn.value("error.filename == '7.jpg', error.errno, 'sample 7' in str(error)") == (True, 2, True)
+
+
+def test_profile_takes_a_dataset_and_names_the_call_that_reads(spawn):
+    spawn.run("""
+        def make():
+            class Blur:
+                def __call__(self, x): return time.sleep(0.004) or x
+            return Blur()
+        class Slow(Dataset):
+            def __init__(self): self.steps = [make()]
+            def __len__(self): return 32
+            def __getitem__(self, i): return self.steps[0](__import__("select").select([], [], [], 0.01) if os.name != "nt" else time.sleep(0.01))
+        result = %nbsafe profile Slow()
+    """)
+    assert spawn.value("result.reading[0].name") in ("select", "sleep")
+    assert 0.15 < spawn.value("{step.name: step.share for step in result.steps}['Blur']") < 0.45
+
+
+def test_the_tools_find_the_latest_loader_and_keep_no_data(spawn):
+    spawn.run("""
+        import weakref
+        first, trainer = DataLoader(range(3)), type("Trainer", (), {})()
+        def fit():
+            global alive
+            loader = DataLoader(data := Each(abs, 9), num_workers=1); alive = weakref.ref(data); list(loader)
+        trainer.loader = DataLoader(range(5))
+        fit()
+    """)
+    assert "a loader of Each" in spawn.run("%nbsafe") and spawn.value("alive() is None")
+    assert "among 5 in" in spawn.run("%nbsafe scan") and "%nbsafe scan LOADER" in spawn.run("%nbsafe help")

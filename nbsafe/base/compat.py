@@ -22,6 +22,8 @@ TORCH_NAMES = (
     f"{_LOADER}:_BaseDataLoaderIter._next_index",
     f"{_LOADER}:_BaseDataLoaderIter.__next__",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._get_data",
+    f"{_LOADER}:_MultiProcessingDataLoaderIter._next_data",
+    f"{_UTILS}.worker:_ResumeIteration",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._try_get_data",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._shutdown_workers",
     f"{_UTILS}.worker:_worker_info",
@@ -52,15 +54,23 @@ ITERATOR_ATTRIBUTES = (
     "_task_info",
     "_dataset",
     "_collate_fn",
+    "_num_workers",
+    "_prefetch_factor",
+    "_auto_collation",
+    "_data_queue",
+    "_pin_memory",
+    "_pin_memory_thread",
+    "_pin_memory_thread_done_event",
 )
 LOADER_ATTRIBUTES = ("_iterator", "_dataset_kind", "_IterableDataset_len_called")
 # The positions of a worker loop's arguments, the same in torch and torchdata.
-DATASET, INDEX_QUEUE, DATA_QUEUE, DONE_EVENT, COLLATE_FN, INIT_FN, WORKER_ID = 1, 2, 3, 4, 6, 9, 10
+DATASET, INDEX_QUEUE, DATA_QUEUE, DONE_EVENT, COLLATE_FN, BASE_SEED, INIT_FN, WORKER_ID = 1, 2, 3, 4, 6, 8, 9, 10
 _WORKER_LOOP_PARAMETERS = {
     INDEX_QUEUE: "index_queue",
     DATA_QUEUE: "data_queue",
     DONE_EVENT: "done_event",
     COLLATE_FN: "collate_fn",
+    BASE_SEED: "base_seed",
     INIT_FN: "init_fn",
     WORKER_ID: "worker_id",
 }

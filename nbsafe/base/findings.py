@@ -74,6 +74,8 @@ class NbSafeError(RuntimeError):
     __module__ = "nbsafe"
     # If a worker died: how, in a few words.
     death = ""
+    # For `scan`: the sample that it was on.
+    sample: int | None = None
 
     def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
         super().__init__(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,7 +41,8 @@ class Shown:
             rows = [[str(cell) for cell in row] for row in (table.heads, *table.rows)] if table.rows else []
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n  ".join([*lines, *page.notes])
+        # A note that is all code stands bare, so that its line can be copied.
+        return "\n  ".join([*lines, *(re.sub(r"^`([^`]*)`$", r"\1", note) for note in page.notes)])
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,6 +13,7 @@ class Settings:
     reuse_workers: bool = True
     idle_seconds: float = 600.0
     max_output_lines: int = 1000
+    max_worker_deaths: int = 3
     stall_seconds: float = 30.0
     fork_warm_workers: bool = True
     seed_batches: bool = False

@@ -26,6 +26,8 @@ _READ_BY_NBSAFE = (*CROSSING, "num_workers", "persistent_workers", "_dataset_kin
 _KIND_OF_A_STREAM = 1
 # Set on the loaders that the tools make for themselves.
 TRIAL = "_nbsafe_is_trial"
+# Set on those that give a sample up after `stall_seconds`.
+GIVES_UP = "_nbsafe_gives_up"
 ELSEWHERE = "on Windows, macOS and Python 3.14"
 
 

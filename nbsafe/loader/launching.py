@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from nbsafe.base import compat, interrupts, origins, reporting
 from nbsafe.base.findings import NbSafeError
 from nbsafe.base.pages import Page
+from nbsafe.base.reductions import nothing
 from nbsafe.base.reporting import reporter
 from nbsafe.checks import examination, module_notes
 from nbsafe.checks.rules import (
@@ -32,6 +33,8 @@ from nbsafe.checks.rules import (
 )
 from nbsafe.checks.subject import TRIAL, Subject, is_trial
 from nbsafe.graph import memory
+from nbsafe.loader import keeping
+from nbsafe.loader.board import Board
 from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job
 from nbsafe.loader.worker.observing import Observer
@@ -63,6 +66,10 @@ class WorkerHandle:
     def pid(self) -> int | None:
         if self.begin_all is not None:
             self.begin_all()
+        return self._popen.pid  # type: ignore[no-any-return]
+
+    @property
+    def pid_if_begun(self) -> int | None:
         return self._popen.pid  # type: ignore[no-any-return]
 
     @property
@@ -163,6 +170,7 @@ class WarmLaunch:
         self._roots = dict(zip(subject.roots, crossing, strict=True))
         self._jobs: list[_Unbegun] = []
         self._payload: Payload | None = None
+        self.restarts = 0
         self.definitions: list[object] = []
         if subject.loader.persistent_workers or not _is_being_put_aside():
             self._pack(subject)
@@ -192,11 +200,14 @@ class WarmLaunch:
             payload.release()
             raise
 
-    def start(self, process: Any, stock_start: Callable[[Any], None], arguments: list[Any]) -> WorkerHandle:
+    def start(
+        self, process: Any, stock_start: Callable[[Any], None], arguments: list[Any], board: Board
+    ) -> WorkerHandle:
         as_stock = functools.partial(_restart, process, stock_start, process._target, tuple(arguments))
         for position in (compat.DATASET, compat.COLLATE_FN, compat.INIT_FN):
             arguments[position] = None
-        self._jobs.append(_Unbegun(process, lease := Lease(process), job.Loop(process._target, arguments), as_stock))
+        loop = job.Loop(process._target, arguments, board, self.restarts)
+        self._jobs.append(_Unbegun(process, lease := Lease(process), loop, as_stock))
         process._Popen = lambda _: WorkerHandle(lease)
         try:
             stock_start(process)
@@ -235,11 +246,14 @@ class WarmLaunch:
         }
         return job.Job(loop, parcel, self._is_boxed, self._hash, self._on_loss, compat.default_start_method(), logs)
 
-    def close(self) -> None:
-        for _, lease, loop, _ in self._jobs:
+    def end_unbegun(self) -> None:
+        jobs, self._jobs = self._jobs, []
+        for _, lease, loop, _ in jobs:
             lease.terminate()
             release_reader(loop.arguments[compat.INDEX_QUEUE])
-        payload, self._payload, self._jobs = self._payload, None, []
+
+    def close(self) -> None:
+        payload, self._payload = self._payload, None
         if payload is not None:
             payload.release()
 
@@ -265,7 +279,10 @@ def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
 class ForkedLaunch:
     """Starts an epoch's workers by forking the kernel. They run at once, so there is nothing to begin later."""
 
-    def __init__(self, subject: Subject, arguments: Sequence[Any]) -> None:
+    def __init__(self, subject: Subject, *, may_restart: bool) -> None:
+        self.restarts = 0
+        # A worker that is forked later must get the dataset as it is now.
+        self._rewind = keeping.rewinder(subject.reach) if may_restart else nothing
         self._offsets = (
             {} if repeated_stream.shares_one_position(subject) else file_offsets.of_open_files(subject.reach)
         )
@@ -274,13 +291,15 @@ class ForkedLaunch:
         for definition in self.definitions:
             tokens.token_for(definition)
 
-    def start(self, process: Any, stock_start: Callable[[Any], None], arguments: list[Any]) -> WorkerHandle:
+    def start(
+        self, process: Any, stock_start: Callable[[Any], None], arguments: list[Any], board: Board
+    ) -> WorkerHandle:
         with contextlib.ExitStack() as on_failure:
             journal, folder = Journal(), folders.name_folder()
             on_failure.callback(journal.close)
-            loop = job.Loop(process._target, arguments)
+            loop = job.Loop(process._target, arguments, board, self.restarts)
             process._target = functools.partial(
-                job.run_forked, loop, self._observer, journal.descriptor, folder, self._offsets
+                job.run_forked, loop, self._observer, journal.descriptor, folder, self._offsets, self._rewind
             )
             process._args = ()
             stock_start(process)
@@ -289,5 +308,8 @@ class ForkedLaunch:
         process._popen = member = WorkerHandle(process._popen, journal, folder)
         return member
 
+    def end_unbegun(self) -> None:
+        """Do nothing, since forked workers begin at once."""
+
     def close(self) -> None:
-        """Do nothing, since there is no payload to free."""
+        self._rewind = nothing

@@ -16,9 +16,10 @@ from nbsafe.base.reporting import reporter
 from nbsafe.base.settings import Settings, settings
 from nbsafe.checks import examination
 from nbsafe.checks.rules import copied_generator, lost_cache, stale_workers
-from nbsafe.checks.subject import Subject, is_trial
+from nbsafe.checks.subject import GIVES_UP, Subject, is_trial
 from nbsafe.loader import stalls
 from nbsafe.loader.launching import WorkerHandle
+from nbsafe.loader.tasks import Tasks
 from nbsafe.loader.worker.prompts import Answer
 from nbsafe.workers import crashes, pokes
 from nbsafe.workers.journal import Event
@@ -37,9 +38,9 @@ class News:
         """Follow the workers in `members`, which is the supervisor's own list."""
         self._members, self._repeats = members, copied_generator.Repeats(subject)
         self._name, self._is_trial, self._dataset_id = subject.name, is_trial(subject.loader), id(subject.dataset)
-        self._relay = Relay(settings.max_output_lines)
+        self._relay, self._gives_up = Relay(settings.max_output_lines), GIVES_UP in vars(subject.loader)
         self._lost_caches: set[Finding] = set()
-        self._has_told_of_a_stall = self._is_forked = self._are_arrays_read_only = False
+        self._has_told_of_a_stall = self._has_asked = self._is_forked = self._are_arrays_read_only = False
         # Pickled errors that came outside any batch.
         self.failures: list[bytes] = []
         # By worker: the question that it waits at, or None if it waits for its turn to ask.
@@ -61,6 +62,12 @@ class News:
         for number, member in enumerate(self._members):
             if events := member.events():
                 self._take(number, events)
+
+    def forget_workers(self) -> None:
+        """Drop what the old workers had said, since new ones get their numbers."""
+        self._prompts.clear()
+        self._relay.forget_children()
+        self.stall = None
 
     def watch_for_changes(self, iterator: Any) -> None:
         """Note the dataset as it is now, when workers get it."""
@@ -103,10 +110,26 @@ class News:
         self._relay.end_epoch()
         self._has_told_of_a_stall = False
 
-    def explain_death(self, number: int, exit_code: int) -> str:
+    def explain_death(self, number: int, exit_code: int, where: str, objection: str) -> str:
         last_words = self._relay.last_words.get(number, ())
-        text = crashes.explain_worker(number, self._members[number].pid or 0, exit_code, last_words)
+        about = " ".join(filter(None, [f"It died{where}." if where else "", objection]))
+        text = crashes.explain_worker(number, self._members[number].pid or 0, exit_code, last_words, about)
         return f"{text}\nA likely cause: {crashes.READ_ONLY_ADVICE}" if self._are_arrays_read_only else text
+
+    def tell_of_a_replacement(self, number: int, exit_code: int, where: str, size: int) -> None:
+        used = f", when it had {size / 1e6:,.0f} MB of memory" if size else ""
+        hint = " Most likely the machine ran out of memory." if exit_code == -9 else ""
+        print(
+            f"nbsafe: worker {number} of {self._name} {crashes.what_happened(exit_code)}{where}{used}.{hint} New "
+            "workers go on with the epoch, and no sample is skipped.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+    @property
+    def is_asking(self) -> bool:
+        """Whether a worker stands at a prompt, or has done so in this epoch. The user's time is not a sample's."""
+        return self._has_asked
 
     def answer_a_prompt(self, iterator: Any) -> bool:
         """Ask the user, if the worker whose batch is awaited stands at a prompt. Return whether it does."""
@@ -127,12 +150,12 @@ class News:
         self.stall = None
         return True
 
-    def watch_for_a_stall(self, iterator: Any) -> None:
+    def watch_for_a_stall(self, iterator: Any, tasks: Tasks) -> None:
         self.stall = self.stall or StallWatch(settings.stall_seconds)
         number = next(iter(_owing(iterator)), 0)
         member = self._members[number]
         self.note_imports(member.importing())
-        if self._has_told_of_a_stall or not (pid := member.pid) or not self.stall.is_stalled(pid):
+        if self._has_told_of_a_stall or self._gives_up or not (pid := member.pid) or not self.stall.is_stalled(pid):
             return
         self._has_told_of_a_stall = True
         self.read()
@@ -142,7 +165,8 @@ class News:
         dump = [event for event in events if event[0] == "native" and stalls.is_part_of_a_dump(event[1])]
         self._take(number, [event for event in events if event not in dump])
         waited, lines = time.monotonic() - self.stall.began, [line for _, line in dump]
-        print(stalls.message(self._name, number, waited, lines, is_forked=self._is_forked), file=sys.stderr, flush=True)
+        worker = f"worker {number} is doing nothing{tasks.whereabouts(number, iterator)}"
+        print(stalls.message(self._name, worker, waited, lines, is_forked=self._is_forked), file=sys.stderr, flush=True)
 
     def tell_of_waste(self, *, was_aborted: bool) -> None:
         """Tell of caches that are lost and workers that are retired epoch after epoch. Once is no waste."""
@@ -164,7 +188,7 @@ class News:
             elif kind == "read-only":
                 self._are_arrays_read_only = True
             elif kind == "prompt":
-                self._prompts[number] = content
+                self._prompts[number], self._has_asked = content, True
             elif kind == "drawn":
                 if not self._is_trial:
                     reporter.tell(examination.report_of(self._name, self._repeats.note(*content)))

@@ -110,6 +110,7 @@ def _build(stock: Method, loader: Any, /, *args: Any, **options: Any) -> None:
     stock(loader, *args, **options)
     with reporting.own_faults_skipped("getting ready for a loader"):
         given_names.watch(loader)
+        waiting.note_use(loader)
         warming.prepare_for(loader)
 
 
@@ -170,7 +171,7 @@ def _reset(stock: Method, iterator: Any, given: Any, first_iter: bool = False) -
         vars(iterator)[_STOPWATCH] = waiting.Stopwatch(loader)
         check = functools.partial(_check_again, weakref.ref(loader))
         if supervisor:
-            supervisor.batches_given = 0
+            supervisor.begin_later_epoch()
         if supervisor and loader is given:
             supervisor.put_off = check
             _unsettled.add(supervisor)
@@ -212,12 +213,13 @@ def _resume(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> None
 
 def _get_data(stock: Method, iterator: Any) -> Any:
     __tracebackhide__ = True
-    try:
-        return stock(iterator)
-    except RuntimeError:
-        if supervisor := vars(iterator).get(_SUPERVISOR):
-            supervisor.explain_pin_thread(iterator)
-        raise
+    while True:
+        try:
+            return stock(iterator)
+        except RuntimeError:
+            supervisor = vars(iterator).get(_SUPERVISOR)
+            if not supervisor or not supervisor.go_on_after_pin_thread(iterator):
+                raise
 
 
 def _try_get_data(stock: Method, iterator: Any, /, *args: Any, **options: Any) -> Any:
@@ -266,11 +268,15 @@ def _next_of(stock: Method) -> Method:
             if supervisor:
                 supervisor.end_epoch()
             raise
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as error:
             if supervisor:
                 supervisor.abort(self, "it was interrupted")
+            if FRAMES in vars(error):  # It came at a worker's prompt.
+                error.__traceback__ = vars(error).pop(FRAMES)
             raise
         except Exception as error:
+            if supervisor and type(error).__name__ == "BdbQuit":  # The other workers stand at prompts too.
+                supervisor.abort(self, "you quit the debugger")
             if supervisor and FRAMES in vars(error):
                 supervisor.has_failed = True
                 _unsettled.add(supervisor)

@@ -123,6 +123,10 @@ class Results:
     def close(self) -> None:
         self.discard_pending()
         del self._queue.close
+        if self.is_damaged and self._queue._wlock and self._queue._thread:
+            # All workers have ended. One may have died with the lock, for which the kernel's own feeder waits.
+            with contextlib.suppress(ValueError):
+                self._queue._wlock.release()
         vars(self.reader).pop("_recv", None)
         self._queue.cancel_join_thread()
         self._queue.close()

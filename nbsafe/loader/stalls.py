@@ -17,14 +17,11 @@ def is_part_of_a_dump(line: str) -> bool:
     return _DUMP.match(line) is not None
 
 
-def message(loader: str, worker: int, seconds: float, dump: list[str], *, is_forked: bool) -> str:
+def message(loader: str, worker: str, seconds: float, dump: list[str], *, is_forked: bool) -> str:
     threads = "\n".join(dump).split("\n\n")
     main = next((thread for thread in threads if f"loader{os.sep}worker" in thread), threads[-1])
     stack = crashes.stack_in(main.strip().split("\n"), ("Current thread", "Thread", "Stack ("))
-    lines = [
-        f"nbsafe: {loader} has waited {seconds:.0f} s for a batch, and worker {worker} is doing nothing. It goes "
-        f"on waiting.{stack}"
-    ]
+    lines = [f"nbsafe: {loader} has waited {seconds:.0f} s for a batch, and {worker}. It goes on waiting.{stack}"]
     if is_forked and (library := _library_with_threads(stack)):
         lines.append(
             f"Likely cause: the worker was forked after {library} had started threads, which a forked process "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import functools
 import gc
@@ -18,12 +19,17 @@ from nbsafe.base import compat, interrupts, reporting
 from nbsafe.base.findings import NbSafeError
 from nbsafe.base.introspect import is_a
 from nbsafe.base.origins import notebook
-from nbsafe.checks.subject import Subject
+from nbsafe.base.reductions import nothing
+from nbsafe.base.settings import settings
+from nbsafe.checks.subject import GIVES_UP, Subject
 from nbsafe.graph import edges
+from nbsafe.loader import board, recovery
 from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
 from nbsafe.loader.news import News
 from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, prepare_for_sending
-from nbsafe.loader.worker.failures import FRAMES
+from nbsafe.loader.recovery import RECOVERY, Recovery
+from nbsafe.loader.tasks import Tasks, is_a_resume
+from nbsafe.loader.worker.failures import FRAMES, WorkerFailure
 from nbsafe.workers import crashes, pokes
 from nbsafe.workers.pool import pool
 
@@ -68,6 +74,9 @@ class Supervisor:
         self._name = subject.name
         self._launch: WarmLaunch | ForkedLaunch | None = None
         self._results: Results | None = None
+        self._tasks: Tasks | None = None
+        self._recovery: Callable[[], Recovery | None] = nothing
+        self._gives_up = GIVES_UP in vars(subject.loader)
         self._members: list[WorkerHandle] = []
         # A batch may bring these home after their cell has been run again.
         self._definitions: list[object] = []
@@ -75,7 +84,7 @@ class Supervisor:
         self._deadline: float | None = None
         self._journals_due = 0.0
         self._aborted = ""
-        self._is_shutting_down = self._is_hurried = self._have_unwound = False
+        self._is_shutting_down = self._is_restarting = self._is_hurried = self._have_unwound = False
         self._lock, self._owner = threading.RLock(), os.getpid()
         weakref.finalize(iterator, self._finish_if_nobody_will)
 
@@ -91,24 +100,42 @@ class Supervisor:
         with self._aborting_on_failure(iterator):
             if self._launch is None:
                 with leaving_to_torch():
-                    self._launch = (ForkedLaunch if is_forked else WarmLaunch)(self._subject, process._args)
+                    self._make_launch(iterator, self._subject, process, stock_start, is_forked=is_forked)
                 if self._launch is None:
                     self._end_launch()
                     stock_start(process)
                     return
-                self._definitions = self._launch.definitions
-                self._news.begin(is_forked=is_forked)
-                self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
-                iterator._workers_done_event = DoneFlag(iterator._workers_done_event, self._subject.num_workers)
-            arguments = list(process._args)
-            self._queues += arguments[compat.INDEX_QUEUE], arguments[compat.DATA_QUEUE]
-            prepare_for_sending(arguments[compat.INDEX_QUEUE])
-            arguments[compat.DONE_EVENT] = iterator._workers_done_event
-            with interrupts.deferred():
-                member = self._launch.start(process, stock_start, arguments)
-                member.waiter = self._wait_for_end
-                self._members.append(member)
-                self.is_at_work = True
+            self._start_worker(iterator, process, stock_start)
+
+    def _make_launch(
+        self, iterator: Any, subject: Subject, process: Any, stock_start: Callable[[Any], None], *, is_forked: bool
+    ) -> None:
+        may_restart = recovery.is_possible(iterator, subject)
+        launch = ForkedLaunch(subject, may_restart=may_restart) if is_forked else WarmLaunch(subject, process._args)
+        if may_restart:
+            vars(iterator)[RECOVERY] = kit = Recovery(launch, subject.start_method, stock_start)
+            self._recovery = weakref.ref(kit)
+        self._launch, self._definitions = launch, launch.definitions
+        self._news.begin(is_forked=is_forked)
+
+    def _start_worker(self, iterator: Any, process: Any, stock_start: Callable[[Any], None]) -> None:
+        assert self._launch is not None
+        if self._results is None or self._tasks is None:
+            self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
+            self._tasks = Tasks(iterator)
+            iterator._workers_done_event = DoneFlag(iterator._workers_done_event, iterator._num_workers)
+        if kit := self._recovery():
+            kit.note_worker(process)
+        arguments = list(process._args)
+        self._queues += arguments[compat.INDEX_QUEUE], arguments[compat.DATA_QUEUE]
+        prepare_for_sending(arguments[compat.INDEX_QUEUE])
+        self._tasks.follow(len(self._members), arguments[compat.INDEX_QUEUE])
+        arguments[compat.DONE_EVENT] = iterator._workers_done_event
+        with interrupts.deferred():
+            member = self._launch.start(process, stock_start, arguments, self._tasks.board)
+            member.waiter = self._wait_for_end
+            self._members.append(member)
+            self.is_at_work = True
 
     @contextlib.contextmanager
     def _aborting_on_failure(self, iterator: Any) -> Iterator[None]:
@@ -124,6 +151,8 @@ class Supervisor:
     def has_started(self) -> None:
         """Note that the iterator has started all of its workers."""
         self._subject = None
+        if kit := self._recovery():
+            kit.note_pin_thread(_pin_thread(self._iterator()))
         for member in self._members:
             member.begin_all = self._begin
 
@@ -137,7 +166,8 @@ class Supervisor:
                 with self._aborting_on_failure(iterator):
                     self._begin_jobs(launch)
             self._end_launch()
-            self._news.watch_for_changes(iterator)
+            if not self._is_restarting:
+                self._news.watch_for_changes(iterator)
             for thread in filter(None, [_pin_thread(iterator), *(each._thread for each in self._queues)]):
                 compat.keep_running_under_debugger(thread)
 
@@ -157,45 +187,71 @@ class Supervisor:
     def _end_launch(self) -> None:
         launch, self._launch, self._subject, self._kept_loader = self._launch, None, None, None
         if launch is not None:
-            launch.close()
+            launch.end_unbegun()
+            # Workers that take a dead one's place need the same payload.
+            if self._recovery() is None or not self.is_at_work:
+                launch.close()
 
     def wait_for_data(self, iterator: Any, stock: Callable[..., Any], timeout: float = _GRACE_SECONDS) -> Any:
         """Run torch's `_try_get_data`, with a look at the workers' journals between short waits."""
         self._begin()
         if not self.is_at_work:
             return stock(iterator, timeout)
-        deadline = time.monotonic() + timeout
+        allowed, deadline = timeout, time.monotonic() + timeout
         while True:
             were_working = list(iterator._workers_status)
             try:
-                outcome = stock(iterator, min(timeout, SLICE_SECONDS))
+                has_come, message = stock(iterator, min(timeout, SLICE_SECONDS))
             except Exception as error:
-                self._raise_cause(iterator, were_working, error)
-                raise
+                if not self._go_on_after(iterator, were_working, error):
+                    raise
+                timeout, deadline = allowed, time.monotonic() + allowed
+                continue
             if (now := time.monotonic()) > self._journals_due:
                 self._journals_due = now + _JOURNAL_SECONDS
-                self._news.read()
+                self._look_at_workers(iterator, has_come=has_come)
             if self._news.failures:
-                self._raise_cause(iterator, were_working, None)
-            if not outcome[0] and self._has_answered_a_prompt(iterator):
+                self._go_on_after(iterator, were_working, None)
+            if has_come:
+                self._note_arrival(iterator, message)
+            elif self._has_answered_a_prompt(iterator):
                 deadline += time.monotonic() - now + SLICE_SECONDS
-            elif not outcome[0]:
-                self._news.watch_for_a_stall(iterator)
-            if outcome[0]:
-                self._news.end_waiting()
-            if outcome[0] or (timeout := deadline - now) <= 0:
-                return outcome
+            elif self._tasks:
+                self._news.watch_for_a_stall(iterator, self._tasks)
+            if has_come or (timeout := deadline - now) <= 0:
+                return has_come, message
 
-    def explain_pin_thread(self, iterator: Any) -> None:
-        """Raise the cause, if the thread that pins batches has died of a worker's death."""
-        if (thread := _pin_thread(iterator)) and not thread.is_alive() and self._members:
-            self._raise_cause(iterator, list(iterator._workers_status), EOFError())
+    def _look_at_workers(self, iterator: Any, *, has_come: bool) -> None:
+        self._news.read()
+        if tasks := self._tasks:
+            tasks.weigh([member.pid_if_begun for member in self._members])
+            may_give_up = self._gives_up and settings.stall_seconds and not has_come and not self._news.is_asking
+            if may_give_up and (worker := tasks.stuck_on_a_sample(settings.stall_seconds)) is not None:
+                failure = NbSafeError(f"A sample of {self._name} is still loading.")
+                failure.sample = tasks.in_hand(worker)[1]
+                self.abort(iterator, "a sample took too long")
+                raise failure
+
+    def _note_arrival(self, iterator: Any, message: Any) -> None:
+        self._news.end_waiting()
+        if self._tasks and self._tasks.resumes and is_a_resume(message[0]):
+            self._tasks.resumes.pop()
+        elif type(message[1]) is WorkerFailure:
+            message[1].dataset = iterator._dataset
+
+    def go_on_after_pin_thread(self, iterator: Any) -> bool:
+        """Return whether the thread that pins batches had died of a worker's death, and both have been replaced."""
+        has_died = (thread := _pin_thread(iterator)) and not thread.is_alive() and self._members
+        return bool(has_died) and self._go_on_after(iterator, list(iterator._workers_status), EOFError())
 
     def _has_answered_a_prompt(self, iterator: Any) -> bool:
         try:
             return self._news.answer_a_prompt(iterator)
         except NbSafeError as error:
             self.abort(iterator, "nobody could answer a worker's prompt")
+            vars(error)[FRAMES] = None
+            raise
+        except KeyboardInterrupt as error:
             vars(error)[FRAMES] = None
             raise
 
@@ -235,6 +291,11 @@ class Supervisor:
         action, self.put_off = self.put_off, None
         if action:
             action()
+
+    def begin_later_epoch(self) -> None:
+        self.batches_given = 0
+        if kit := self._recovery():
+            kit.begin_epoch()
 
     def end_epoch(self) -> None:
         self._news.end_epoch()
@@ -312,21 +373,27 @@ class Supervisor:
             for member in self._members:
                 member.terminate()
             self.end_epoch()
-            self._news.tell_of_waste(was_aborted=bool(self._aborted))
+            if not self._is_restarting:
+                self._news.tell_of_waste(was_aborted=bool(self._aborted))
+                if kit := self._recovery():
+                    kit.launch.close()
             for member in self._members:
                 member.let_go()
             if self._results is not None:
                 self._results.close()
             self._members.clear()
-            self._results = None
+            self._results = self._tasks = None
 
     def _has_lost_a_worker(self) -> bool:
         """Whether the rest of a message may never come, or nobody waits for it any longer."""
         is_over = bool(self._aborted) or (self._deadline is not None and time.monotonic() > self._deadline)
         return is_over or any(member.poll() not in (None, 0) for member in self._members)
 
-    def _raise_cause(self, iterator: Any, were_working: list[bool], error: Exception | None) -> None:
-        """End the epoch and say why, if a worker has failed or died."""
+    def _go_on_after(self, iterator: Any, were_working: list[bool], error: Exception | None) -> bool:
+        """Replace the workers after a death and return True, or end the epoch and raise the cause.
+
+        It returns False, with the epoch ended, if `error` itself is the cause.
+        """
         members = [(number, m) for number, m in enumerate(self._members) if were_working[number]]
         if isinstance(error, (OSError, EOFError)) and members:
             # The connection for a batch's memory broke, which comes a moment before the death shows.
@@ -338,17 +405,53 @@ class Supervisor:
         if self._news.failures:
             cause: Callable[[], BaseException] = pickle.loads(self._news.failures[0]).exception
         elif ended:
-            cause = functools.partial(NbSafeError, self._news.explain_death(*ended[0]))
+            if (death := self._replace_or_explain(iterator, ended)) is None:
+                return True
+            cause = functools.partial(copy.copy, death)
         elif "Too many open files" in str(error) or "ancdata" in str(error):
             cause = functools.partial(NbSafeError, f"A batch could not be received.\n{crashes.DESCRIPTOR_ADVICE}")
         else:
             # The batch that failed to load is lost, and torch would wait for it.
             self.abort(iterator, "a batch could not be loaded in the notebook")
-            return
+            return False
         self._news.failures.clear()
         self.abort(iterator, "a worker failed")
         failure = cause()
         vars(failure).setdefault(FRAMES, None)
-        if ended and type(failure) is NbSafeError:
-            failure.death = crashes.in_short(ended[0][1])
         raise failure from failure.__cause__ or failure.__context__
+
+    def _replace_or_explain(self, iterator: Any, ended: list[tuple[int, int]]) -> NbSafeError | None:
+        """Start the workers again, or return the error that says how these have ended."""
+        tasks, kit = self._tasks, self._recovery()
+        assert tasks is not None
+        (worker, code), objection = ended[0], ""
+        where = tasks.whereabouts(worker, iterator)
+        if kit and not self._aborted:
+            objection = kit.objection(iterator, len(ended), tasks.suspects(iterator, [each for each, _ in ended]))
+            if not objection:
+                self._news.tell_of_a_replacement(worker, code, where, tasks.sizes.get(worker, 0))
+                self._start_again(iterator, kit, tasks)
+                return None
+        error = NbSafeError(self._news.explain_death(worker, code, where, objection))
+        task, place = tasks.in_hand(worker)
+        error.death, error.sample = crashes.in_short(code), place if task and place > board.IN_THE_BATCH else None
+        return error
+
+    def _start_again(self, iterator: Any, kit: Recovery, tasks: Tasks) -> None:
+        undelivered, self._is_restarting = tasks.undelivered(iterator), True
+        assert self._results is not None
+        try:
+            self._results.is_damaged = True
+            iterator._shutdown_workers()
+            self._is_shutting_down = self._is_hurried = self._have_unwound = False
+            self._news.forget_workers()
+            self._deadline, self._queues, self._launch = None, [], kit.launch
+            with self._aborting_on_failure(iterator), compat.without_debugger():
+                kit.start_again(iterator, lambda process: self._start_worker(iterator, process, kit.stock_start))
+                for indices, resume in zip(iterator._index_queues, tasks.resumes, strict=False):
+                    indices.put(resume)
+                for worker, task in undelivered:
+                    iterator._index_queues[worker].put((task.number, task.indices))
+            self._begin()
+        finally:
+            self._is_restarting = False

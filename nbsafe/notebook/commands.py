@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib
+import inspect
 import re
 import sys
 import traceback
@@ -28,7 +29,7 @@ _TOOLS: dict[str, dict[str, Callable[[str], object]]] = {
     "profile": {"--seconds": float},
     "tune": {"--seconds": float, "--workers": lambda text: [int(count) for count in text.split(",")]},
 }
-COMMANDS = (*_TOOLS, "workers", "stop", "clean")
+COMMANDS = (*_TOOLS, "workers", "stop", "clean", "help")
 
 
 def install(patches: Patches, shell: Any) -> None:
@@ -49,9 +50,10 @@ def install(patches: Patches, shell: Any) -> None:
             %nbsafe workers                       the warm workers, and why any was retired
             %nbsafe stop                          end the idle workers
             %nbsafe clean [--yes]                 list unused sidecars; with --yes, delete them
+            %nbsafe help                          this text
 
-        LOADER is any expression. It may be left out if the notebook has only one loader. Options are
-        under `%config NbSafe`.
+        LOADER is any expression. Without it, the loader that was built or run last is taken.
+        Options are under `%config NbSafe`.
         """
         result = _run(shell, line)
         if result is not None and _would_go_unseen():
@@ -86,12 +88,14 @@ def _overview() -> Any:
 
 
 def _run(shell: Any, line: str) -> Any:
-    command, _, rest = line.strip().partition(" ")
+    command, _, rest = re.sub("^(-h|--help)$", "help", line.strip()).partition(" ")
     rest = rest.strip()
     if command in _TOOLS:
         return _run_on_loader(shell, command, rest)
     if command and command not in COMMANDS:
         raise UsageError(f"%nbsafe has no command {command!r}. Its commands are: {', '.join(COMMANDS)}.")
+    if command == "help":
+        return print(inspect.cleandoc(shell.find_line_magic("nbsafe").__doc__).replace("Usage::\n\n", ""))
     if command == "clean" and rest in ("", "--yes"):
         return _overview().clean(is_confirmed=bool(rest))
     if rest:
@@ -124,8 +128,11 @@ def _run_on_loader(shell: Any, command: str, text: str) -> Any:
     else:
         targets = list(_overview().named_loaders().values())
         targets = [target for target in targets if target.num_workers or command != "check"] or targets
-        if not targets or (len(targets) > 1 and command != "check"):
-            raise UsageError(f"Name a loader, as in: %nbsafe {command} train_loader")
+        if command != "check" or not targets:
+            latest = _overview().waiting.latest_loader()
+            targets = targets[-1:] if latest is None else [latest]
+        if not targets:
+            raise UsageError(f"There is no DataLoader now. Build one, or name a dataset: %nbsafe {command} train_set")
     try:
         results = [getattr(nbsafe, command)(target, **options) for target in targets]
     except BadArgument as error:

@@ -23,7 +23,9 @@ from nbsafe.notebook import cells
 
 _COLOURS = {"repair": "#2f81f7", "warning": "#d29922", "error": "#f0524a", "good": "#2ea043"}
 _CELL = "text-align:left;vertical-align:top;padding:3px 14px 3px 0;border:none;background:none"
-_CODE = "font-family:var(--jp-code-font-family,monospace);overflow-wrap:anywhere"
+_FONT = "font-family:var(--jp-code-font-family,monospace)"
+_CODE = f"{_FONT};overflow-wrap:anywhere"
+_LONGEST_UNBROKEN = 16
 _REDRAW_SECONDS = 0.25
 
 
@@ -56,10 +58,13 @@ def _code(text: str) -> str:
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Return an HTML table. The cells in `rows` are HTML already."""
-    head = "".join(f'<th style="{_CELL};opacity:.7">{escape(text)}</th>' for text in heads)
+    head = "".join(
+        f'<th style="{_CELL};opacity:.7;overflow-wrap:normal;word-break:normal">{escape(text)}</th>' for text in heads
+    )
     lines = [head, *("".join(f'<td style="{_CELL}">{cell}</td>' for cell in row) for row in rows)]
     body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines if line)
-    return f'<table style="margin:6px 0 0;border:none;font-size:inherit;table-layout:auto">{body}</table>'
+    table = f'<table style="margin:6px 0 0;border:none;font-size:inherit;table-layout:auto">{body}</table>'
+    return f'<div style="overflow-x:auto">{table}</div>'
 
 
 def _report(report: Report) -> str:
@@ -91,7 +96,11 @@ def _page(shown: Shown) -> str:
 
 def _cell(content: str | Bar) -> str:
     if isinstance(content, str):
-        return _code(content)
+        # A number, a figure with its unit or a file's name stays on one line. Other text breaks only at spaces.
+        is_whole = " " not in content or len(content) < _LONGEST_UNBROKEN
+        words = [content] if is_whole else content.split(" ")
+        pieces = " ".join(f'<span style="white-space:nowrap">{escape(word)}</span>' for word in words)
+        return f'<span style="{_FONT}">{pieces}</span>'
     return _bar(content.share, _COLOURS["good"] if content.stands_out else "#808080a0")
 
 

@@ -29,10 +29,13 @@ class NbSafe(Configurable):
     max_output_lines = traitlets.Int(
         Settings.max_output_lines, min=0, help="How many printed lines of an epoch's workers are shown."
     ).tag(config=True)
+    max_worker_deaths = traitlets.Int(
+        Settings.max_worker_deaths, min=0, help="How many dead workers are replaced in one epoch. With 0, none is."
+    ).tag(config=True)
     stall_seconds = traitlets.Float(
         Settings.stall_seconds,
         min=0,
-        help="How long a batch is awaited before a stuck worker's stack is shown. 0 is never.",
+        help="How long a batch is awaited before a stuck worker's stack is shown, or scan gives up. 0 is never.",
     ).tag(config=True)
     fork_warm_workers = traitlets.Bool(
         Settings.fork_warm_workers,

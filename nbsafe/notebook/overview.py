@@ -19,7 +19,7 @@ from nbsafe.transport import segments
 from nbsafe.workers import memory
 from nbsafe.workers.pool import pool
 
-_MOST_RETIRED = 10
+_MOST_RETIRED, _MOST_UNNAMED = 10, 6
 
 
 def named_loaders() -> dict[str, Any]:
@@ -49,7 +49,7 @@ def status() -> Page:
             ", ".join(dict.fromkeys(f.rule for f in _at_a_glance(loader))) or "none",
         ]
         for name, loader in named_loaders().items()
-    ]
+    ] + _unnamed_loaders()
     sidecars = [
         [
             _shown(sidecar.path),
@@ -76,8 +76,18 @@ def _at_a_glance(loader: Any) -> list[Finding]:
 
 
 def _waited(loader: Any) -> str:
-    share = waiting.share_of(loader_in(loader, "status"))
-    return "none yet" if share is None else f"{share:.0%} waiting for data"
+    watches = [each for each in waiting.recent() if each.loader() is loader_in(loader, "status")]
+    return f"{watches[-1].share:.0%} waiting for data" if watches else "none yet"
+
+
+def _unnamed_loaders() -> list[list[str]]:
+    """Return a row for each recent loader that a function or a trainer made."""
+    named = {id(loader_in(loader, "status")) for loader in named_loaders().values()}
+    return [
+        [f"a loader of {each.dataset}", str(each.workers), f"{each.share:.0%} waiting for data", ""]
+        for each in waiting.recent()
+        if id(each.loader()) not in named
+    ][-_MOST_UNNAMED:]
 
 
 def workers() -> Page:

@@ -22,8 +22,9 @@ from nbsafe.base.pages import Page, Shown
 from nbsafe.base.reporting import without_own_frames
 from nbsafe.checks import subject
 from nbsafe.graph import generators
+from nbsafe.loader import keeping
 from nbsafe.loader.errands import FetcherInKernel, Seeded
-from nbsafe.tools import batch_fields, keeping, trial_runs
+from nbsafe.tools import batch_fields, trial_runs
 
 Batch = dict[str, Any]
 _SEED, _OTHER_SEED = 1, 2

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
+import os
+import tempfile
 import traceback
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from nbsafe.loader.board import IN_THE_BATCH
 from nbsafe.loader.errands import Errand, Fetch
-from nbsafe.loader.worker import sample_names
+from nbsafe.loader.worker import current_samples, sample_names
 from nbsafe.tools import batch_fields
 
 # On a fetcher: a list of the one sample that the others must go with, or an empty one if there is no such rule.
 _TYPICAL, _POSITION = "_nbsafe_typical", "_nbsafe_position"
 _LONGEST_REASON = 200
+COMPLAINT = "loads, but its decoder printed"
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Problem:
     index: int
     reason: str
     file: str = ""
+    # Whether it raised or crashed, which a second try may not.
+    may_pass: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass
@@ -50,21 +58,31 @@ class CheckSamples(Errand):
     def _load(self, dataset: Any, indices: list[int]) -> tuple[list[Problem], dict[int, Any]]:
         """Return the problems of the samples that are bad in themselves, and the other samples."""
         problems, samples = [], {}
-        has_only_getitems = getattr(type(dataset), "__getitem__", None) in (None, torch.utils.data.Dataset.__getitem__)
-        for index in indices:
-            try:
-                if has_only_getitems:
-                    sample = dataset.__getitems__([index])[0]
+        with _catching_complaints() as complaint:
+            for index in indices:
+                try:
+                    sample = self._sample(dataset, index)
+                    # What a library prints on its first use is not printed for the same sample again.
+                    said = complaint() and (self._sample(dataset, index), complaint())[1]
+                except Exception as error:
+                    _raise_if_quit(error)
+                    complaint()
+                    problems.append(Problem(index, _said(error), sample_names.file_of(dataset, index, error), True))
+                    continue
+                if flaw := _flaw_in(sample) or (said and f"{COMPLAINT}: {said}"):
+                    problems.append(Problem(index, flaw, sample_names.file_of(dataset, index)))
                 else:
-                    sample = dataset[[index] if self.takes_lists else index]
-            except Exception as error:
-                problems.append(Problem(index, _said(error), sample_names.file_of(dataset, index, error)))
-                continue
-            if flaw := _flaw_in(sample):
-                problems.append(Problem(index, flaw, sample_names.file_of(dataset, index)))
-            else:
-                samples[index] = sample
+                    samples[index] = sample
         return problems, samples
+
+    def _sample(self, dataset: Any, index: int) -> Any:
+        current_samples.note_place(index)
+        try:
+            if getattr(type(dataset), "__getitem__", None) in (None, torch.utils.data.Dataset.__getitem__):
+                return dataset.__getitems__([index])[0]
+            return dataset[[index] if self.takes_lists else index]
+        finally:
+            current_samples.note_place(IN_THE_BATCH)
 
     def _misfits(self, fetcher: Any, samples: dict[int, Any]) -> dict[int, str]:
         """Return the samples that cannot be collated with a typical one, each with the reason."""
@@ -115,9 +133,39 @@ class CheckStream(Errand):
             except StopIteration:
                 return index, problems, True
             except Exception as error:
+                _raise_if_quit(error)
                 file = sample_names.file_of(None, None, error)
                 return index + 1, [*problems, Problem(index, _said(error), file)], True
         return first + self.count, problems, False
+
+
+def _raise_if_quit(error: Exception) -> None:
+    """`q` at a prompt ends the scan, and says nothing about the sample."""
+    if type(error).__name__ == "BdbQuit":
+        raise error
+
+
+@contextlib.contextmanager
+def _catching_complaints() -> Iterator[Callable[[], str]]:
+    """Yield a function that returns what compiled code has written to standard error since the last call."""
+    before = os.dup(2)
+    with tempfile.TemporaryFile(buffering=0) as file:
+
+        def take() -> str:
+            if not file.tell():
+                return ""
+            file.seek(0)
+            text = file.read().decode(errors="replace")
+            file.seek(0)
+            file.truncate()
+            return " ".join(text.split())[:_LONGEST_REASON]
+
+        os.dup2(file.fileno(), 2)
+        try:
+            yield take
+        finally:
+            os.dup2(before, 2)
+            os.close(before)
 
 
 def _said(error: Exception) -> str:
@@ -149,6 +197,7 @@ def _collation_error(fetcher: Any, samples: list[Any]) -> str:
     try:
         fetcher.collate_fn(samples)
     except Exception as error:
+        _raise_if_quit(error)
         return _said(error)
     return ""
 

@@ -20,11 +20,21 @@ from nbsafe.base import origins
 from nbsafe.base.findings import BadArgument, NbSafeError
 from nbsafe.base.reporting import reporter
 from nbsafe.checks import examination
-from nbsafe.checks.subject import TRIAL, Subject, in_code, loader_in
+from nbsafe.checks.subject import TRIAL, Subject, in_code, is_loader, loader_in
 from nbsafe.graph import generators, kinds, memory
 from nbsafe.loader.errands import Errand
 from nbsafe.transport.reach import reach_of
 from nbsafe.workers.memory import available
+
+
+def loader_for(target: Any, tool: str, batch_size: int) -> Any:
+    """Return the loader that was given, or one for the dataset that was."""
+    if is_loader(target):
+        return target
+    is_dataset = hasattr(target, "__getitem__") or isinstance(target, torch.utils.data.IterableDataset)
+    if isinstance(target, type) or not is_dataset:
+        raise BadArgument(f"nbsafe.{tool} needs a DataLoader or a dataset, not {type(target).__name__}")
+    return torch.utils.data.DataLoader(target, batch_size)
 
 
 @contextlib.contextmanager

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe.base.findings import BadArgument
+from nbsafe.base.findings import BadArgument, plural
 from nbsafe.base.pages import Bar, Page, Shown, Table
 from nbsafe.base.reporting import reporter, without_own_frames
-from nbsafe.checks.subject import in_code
+from nbsafe.base.settings import settings
+from nbsafe.checks.subject import in_code, start_method
 from nbsafe.loader import warming
 from nbsafe.loader.errands import Errand, Fetch
 from nbsafe.loader.patches import abandon
@@ -26,6 +27,8 @@ _WORTHWHILE = 0.1
 # The two measurements that say whether workers help may overrun the time: the first by this much, and the
 # second by two of the first one's batches.
 _SECONDS_OF_GRACE = 30
+# The wait for workers to import does not count towards the time.
+_SECONDS_FOR_IMPORTS = 120
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
     `workers` defaults to 0, 1, 2, 4 and so on, up to the number of cores. An interrupt returns what has been
     measured. The loader, its dataset and the random state are left as they were.
     """
-    counts = _default_counts() if workers is None else sorted(set(workers))
+    counts, memory_limit = _default_counts() if workers is None else (sorted(set(workers)), "")
     if not counts or any(type(count) is not int or count < 0 for count in counts):
         raise BadArgument(f"workers must be whole numbers from 0 up, such as [0, 2, 4], not {counts!r}")
     trial_runs.check_seconds(seconds)
@@ -126,7 +129,10 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
 
         try:
             # Workers that are still importing would slow whatever is measured beside them.
-            _warm_up(trial_runs.trial_of(loader, counts[-1] or 1), (time.monotonic() + end) / 2, advance)
+            if not _warm_up(trial_runs.trial_of(loader, counts[-1] or 1), lambda: show("starting workers", 0)):
+                remark = "Some workers were still importing, so the figures with workers may be too low."
+            start = time.monotonic()
+            end = start + seconds
             for position, count in enumerate(order):
                 share = (end - time.monotonic()) / (len(counts) + bool(counts[-1]) - position)
                 grace = 2 * measurements[0].startup_seconds if measurements else _SECONDS_OF_GRACE
@@ -150,22 +156,32 @@ def tune(loader: Any, seconds: float = 30, workers: Iterable[int] | None = None)
                 persistent = _measure(loader, seconds_left * 0.9, end, advance, count=best.workers, is_persistent=True)
         except KeyboardInterrupt:
             cut_short = "Interrupted before all worker counts were measured."
-    return Tuning(
-        name, tuple(sorted(measurements, key=lambda m: m.workers)), f"{remark} {cut_short}".strip(), persistent
-    )
+    missing = " ".join(filter(None, [remark, cut_short, memory_limit]))
+    return Tuning(name, tuple(sorted(measurements, key=lambda m: m.workers)), missing, persistent)
 
 
-def _default_counts() -> list[int]:
+def _default_counts() -> tuple[list[int], str]:
+    """Return the numbers of workers to try, and a note if memory keeps them low."""
     # Twice the cores is worth trying on a small machine, where workers may wait for a disk or a network.
-    most = max(1, min(max(memory.usable_cores(), 4), memory.room_for_workers(), 16))
-    return sorted({0, most, *(2**power for power in range(5) if 2**power < most)})
+    wanted, warm = min(max(memory.usable_cores(), 4), 16), [worker.pid for worker in pool.idle]
+    most = max(1, min(wanted, len(warm) + memory.room_for_workers(warm)))
+    note = (
+        f"No more than {plural(most, 'worker')} were tried, since more may not fit in the free memory. "
+        f"To try them all the same, add `--workers 0,{most},{wanted}`."
+    )
+    return sorted({0, most, *(2**power for power in range(5) if 2**power < most)}), note if most < wanted else ""
 
 
-def _warm_up(trial: Any, deadline: float, advance: Callable[[str], None]) -> None:
+def _warm_up(trial: Any, advance: Callable[[], None]) -> bool:
+    """Start the workers, and return whether they have all finished importing."""
     warming.prepare_for(trial, most=trial.num_workers)
+    deadline = time.monotonic() + _SECONDS_FOR_IMPORTS
+    if start_method(trial) != "fork" and pool.is_open and settings.repair and settings.reuse_workers:
+        pool.start_missing(trial.num_workers, lambda _: advance())
     while pool.is_warming_up() and time.monotonic() < deadline:
-        advance("starting workers")
+        advance()
         time.sleep(0.05)
+    return not pool.is_warming_up()
 
 
 @dataclass

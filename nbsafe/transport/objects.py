@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import io
 import marshal
@@ -22,6 +23,7 @@ from nbsafe.base import displaying, introspect, origins, receiver
 from nbsafe.base.introspect import class_attribute, instance_dict
 from nbsafe.base.reductions import Call, Reduction, set_attributes
 from nbsafe.graph import kinds
+from nbsafe.state import scope
 from nbsafe.transport import definitions, references, type_hints
 
 IN_PLACE_OF_IPYTHON = {"display": displaying.display, "get_ipython": type(None)}
@@ -214,6 +216,9 @@ def in_place_of_ipython(obj: Any) -> Reduction | None:
     """Stand in for a definition or module of IPython's, which a worker imports only if its code uses that."""
     if origins.is_ipythons_open(obj):
         return references.original, ("builtins", "open")
+    # The debugger puts its own function among the builtins, where a module may have found and kept it.
+    if obj is builtins.breakpoint and scope.is_the_kernels(obj):
+        return references.original, ("builtins", "breakpoint")
     is_module = introspect.is_a(obj, types.ModuleType)
     home = str(instance_dict(obj).get("__name__")) if is_module else introspect.module_name(obj)
     if home.partition(".")[0] not in ("IPython", "ipykernel"):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe.base import modules, receiver
+from nbsafe.base import introspect, modules, receiver
 from nbsafe.base.origins import Cell, notebook
 from nbsafe.base.patching import Patches
 from nbsafe.base.reductions import Call
@@ -106,6 +106,8 @@ class Payload:
         self.measured = [obj for obj, _ in pickler.losses.measured]
         self._inherited, self._tables, self._imports = pickler.inherited, pickler.regions.tables, options.imports
         self.segments: list[segments.Segment] = []
+        # It may be collected along with an iterator, with nobody left to release it.
+        self._release = introspect.Forgetting(self, _release_all, self.segments)
         try:
             places, pieces, arrays_end = pickler.regions.lay_out(self.segments)
             head = pickle.dumps(_Header(pickler, libraries.to_import, places, for_tasks=for_tasks), 5)
@@ -124,8 +126,7 @@ class Payload:
         tables.keep(self._tables, owner)
 
     def release(self) -> None:
-        for segment in self.segments:
-            segment.release()
+        self._release()
 
     def position_of(self, inherited: object) -> int:
         """Return where a child finds this lock or queue, even if the rest of the payload fails to load."""
@@ -143,6 +144,11 @@ class Payload:
         pickler = packing.pack({"a shared object": self._inherited}, options, with_state=False).pickler
         sources = [segment.for_child(reduction) for segment in self.segments]
         return Call(Parcel, sources, self._pickles, pickler.output.getvalue())
+
+
+def _release_all(held: list[segments.Segment]) -> None:
+    for segment in held:
+        segment.release()
 
 
 @dataclass

@@ -55,12 +55,20 @@ def shared_memory_advice() -> str:
     ).replace(" \n", "\n")
 
 
-def explain_worker(worker: int, pid: int, exit_code: int, last_words: Iterable[str]) -> str:
+def explain_worker(worker: int, pid: int, exit_code: int, last_words: Iterable[str], about: str) -> str:
     """Explain a loader worker's death, and end in torch's own words, which people search for and programs match."""
     stock = f"DataLoader worker (pid(s) {pid}) exited unexpectedly"
     if exit_code < 0:
         stock = f"DataLoader worker (pid {pid}) is killed by signal: {signal.strsignal(-exit_code)}. "
-    return f"{explain(f'DataLoader worker {worker}', exit_code, last_words)}\n[{stock}]"
+    return "\n".join(filter(None, [explain(f"DataLoader worker {worker}", exit_code, last_words), about, f"[{stock}]"]))
+
+
+def what_happened(exit_code: int) -> str:
+    if exit_code == -9:
+        return "was killed (SIGKILL)"
+    if exit_code < 0 or exit_code in _WINDOWS_FAULTS:
+        return f"died ({in_short(exit_code)})"
+    return f"exited with code {exit_code}" + (" or was killed" if sys.platform == "win32" else "")
 
 
 def in_short(exit_code: int) -> str:

@@ -61,6 +61,10 @@ class Relay:
         self._shown = self._dropped = 0
         self._warned.clear()
 
+    def forget_children(self) -> None:
+        self.last_words.clear()
+        self._crashing.clear()
+
     def _native(self, child: int, line: str) -> None:
         if line.startswith(_CRASH_HEADINGS):
             self._crashing.add(child)

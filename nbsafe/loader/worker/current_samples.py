@@ -6,33 +6,29 @@ import functools
 import traceback
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
 from nbsafe.base import introspect
 from nbsafe.base.findings import shortened
 from nbsafe.base.patching import Patches
+from nbsafe.loader.board import AFTER_THE_BATCH, BATCHES, IN_THE_BATCH, PLACE
 from nbsafe.loader.worker import sample_names
 
 _MOST_NAMED, _LONGEST_INDEX = 8, 80
 
 
 class _Indices(list[Any]):
-    """Remembers its iterator, which after a failure tells how far it came. That costs nothing for each sample."""
-
-    iterator: Any = None
+    """Notes on the board how far it has been gone through."""
 
     def __iter__(self) -> Iterator[Any]:
-        self.iterator = super().__iter__()
-        return _with_pauses(self.iterator) if _now.between else self.iterator
-
-
-def _with_pauses(indices: Iterator[Any]) -> Iterator[Any]:
-    for index in indices:
-        yield index
-        if _now.between:
-            _now.between()
+        slot = _now.slot
+        for slot[PLACE], index in enumerate(super().__iter__()):
+            yield index
+            if _now.between:
+                _now.between()
+        slot[PLACE] = IN_THE_BATCH
 
 
 @dataclass
@@ -44,14 +40,16 @@ class _Fetch:
     dataset: Any = None
     dataset_in_code: str = ""
     between: Callable[[], None] | None = None
+    # This worker's words on the board.
+    slot: Any = field(default_factory=lambda: [0, 0])
 
 
 _now = _Fetch()
 
 
-def track(patches: Patches, dataset_in_code: str) -> None:
+def track(patches: Patches, dataset_in_code: str, slot: Any) -> None:
     """Note each fetch from now on. Messages are to use this expression for the dataset."""
-    _now.dataset_in_code = dataset_in_code
+    _now.dataset_in_code, _now.slot = dataset_in_code, slot
     fetcher_class = resolve_name("torch.utils.data._utils.fetch:_MapDatasetFetcher")
     stock = fetcher_class.fetch
 
@@ -73,11 +71,25 @@ def track(patches: Patches, dataset_in_code: str) -> None:
 
     def items(dataset: Any, indices: Any) -> Any:
         # A subset hands a plain list on to the subset inside it.
-        return stock_items(dataset, _Indices(indices) if _now.between and type(indices) is list else indices)
+        return stock_items(dataset, _Indices(indices) if type(indices) is list else indices)
 
     patches.set(subset, "__getitems__", functools.wraps(stock_items)(items))
     patches.set(fetcher_class, "fetch", fetch)
     patches.on_undo(vars(_now).update, vars(_Fetch()))
+
+
+def begin_batch() -> None:
+    _now.slot[PLACE] = IN_THE_BATCH
+    _now.slot[BATCHES] += 1
+
+
+def end_batch() -> None:
+    _now.slot[PLACE] = AFTER_THE_BATCH
+
+
+def note_place(place: int) -> None:
+    """Put a number on the board. `scan` has no batch of indices, and notes the index itself."""
+    _now.slot[PLACE] = place
 
 
 def between_samples(action: Callable[[], None] | None) -> None:
@@ -87,7 +99,7 @@ def between_samples(action: Callable[[], None] | None) -> None:
 
 def in_hand() -> str:
     """Return such as "sample 5" or "samples 4, 5, 6". It is empty where the dataset has no indices."""
-    return "" if _now.indices is None else _listed(_all_indices(), "sample")
+    return "" if _now.indices is None else listed(_all_indices(), "sample")
 
 
 def _all_indices() -> list[Any]:
@@ -115,23 +127,24 @@ def blamed(error: BaseException) -> str:
         found = indices if len(indices) == 1 else _being_loaded(indices, frames)
     if not found:
         return f", on {in_hand()}"
-    dataset, index = sample_names.innermost(_now.dataset, found[0])
-    details = [] if dataset is _now.dataset else [f"index {_shown(index)} of its {introspect.short_name(dataset)}"]
-    details += filter(None, [sample_names.file_of(_now.dataset, found[0], error)])
-    about = f" ({', '.join(details)})" if details else ""
-    if _now.is_batch and type(samples) is list:
-        about += ", which is None"
-    return f", on sample {_shown(found[0])}{about}.\nTo load it: {_now.dataset_in_code}[{_shown(found[0])}]"
+    is_none = ", which is None" if _now.is_batch and type(samples) is list else ""
+    sample = described(_now.dataset, found[0], error)
+    return f", on {sample}{is_none}.\nTo load it: {_now.dataset_in_code}[{_shown(found[0])}]"
+
+
+def described(dataset: Any, index: Any, error: BaseException | None = None) -> str:
+    """Return such as "sample 2 (index 17 of its ImageFolder, cat.jpg)"."""
+    inner, inner_index = sample_names.innermost(dataset, index)
+    details = [] if inner is dataset else [f"index {_shown(inner_index)} of its {introspect.short_name(inner)}"]
+    details += filter(None, [sample_names.file_of(dataset, index, error)])
+    return f"sample {_shown(index)}" + (f" ({', '.join(details)})" if details else "")
 
 
 def _being_loaded(indices: list[Any], frames: list[types.FrameType]) -> list[Any]:
     """Return the index whose `__getitem__` failed, in a list that is empty if that cannot be told."""
-    if type(_now.indices) is _Indices and _now.indices.iterator is not None:
-        # An iterator that has not run to its end gives its position as a third item.
-        _, _, *position = _now.indices.iterator.__reduce__()
-        if position and position[0]:
-            return [indices[position[0] - 1]]
-    # A subset of a subset has gone through all of its indices by then, but the frame has its arguments.
+    if type(_now.indices) is _Indices and 0 <= _now.slot[PLACE] < len(indices):
+        return [indices[_now.slot[PLACE]]]
+    # A dataset's own `__getitems__` leaves no place on the board, but a frame may have the index.
     calls = [
         [f.f_locals.get(name) for name in f.f_code.co_varnames[:2]] for f in frames if f.f_code.co_name == "__getitem__"
     ]
@@ -144,11 +157,11 @@ def _being_loaded(indices: list[Any], frames: list[types.FrameType]) -> list[Any
 def at(positions: list[int], batch_length: int) -> str:
     """Return the samples at these positions of the batch that is being collated."""
     if _now.is_batch and hasattr(_now.indices, "__getitem__") and len(_now.indices) == batch_length:
-        return _listed([_now.indices[position] for position in positions], "sample")
-    return _listed(positions, "batch position")
+        return listed([_now.indices[position] for position in positions], "sample")
+    return listed(positions, "batch position")
 
 
-def _listed(indices: list[Any], noun: str) -> str:
+def listed(indices: list[Any], noun: str) -> str:
     more = f" and {len(indices) - _MOST_NAMED:,} more" if len(indices) > _MOST_NAMED else ""
     return f"{noun}{'' if len(indices) == 1 else 's'} {', '.join(map(_shown, indices[:_MOST_NAMED]))}{more}"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import sys
 from typing import Any
@@ -19,6 +20,21 @@ from nbsafe.workers import crashes
 # On an error that is about to be raised in the cell: the traceback that it is to have there.
 FRAMES = "_nbsafe_frames"
 _MOST_CAUSES = 3
+_PATHS = str, bytes, os.PathLike
+
+
+class _FileName(str):
+    """A file's name whose `repr` goes on with some more lines."""
+
+    ending: str
+
+    def __new__(cls, name: str, ending: str = "") -> _FileName:
+        made = super().__new__(cls, name)
+        made.ending = ending
+        return made
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{self.ending}"
 
 
 class WorkerFailure(ExceptionWrapper):
@@ -30,6 +46,9 @@ class WorkerFailure(ExceptionWrapper):
         with contextlib.suppress(Exception):
             self.exc_msg = str(error)
         self._frames = Frames(error.__traceback__)
+        self._files: dict[str, str] = {}
+        # The kernel sets this to its own dataset, which has the values that were too large to send back.
+        self.dataset: object = None
         if where:
             sample = ""
             with contextlib.suppress(Exception):
@@ -43,6 +62,9 @@ class WorkerFailure(ExceptionWrapper):
         self._attributes.pop("__notes__", None)
         if isinstance(error, OSError):
             self._attributes["errno"] = error.errno
+            names = {name: getattr(error, name) for name in ("filename", "filename2")}
+            self._files = {name: os.fsdecode(value) for name, value in names.items() if isinstance(value, _PATHS)}
+            self._strerror = error.strerror
         self._original = None
         if introspect.class_attribute(self.exc_type, "__str__") is not BaseException.__str__:
             with contextlib.suppress(Exception):
@@ -56,13 +78,16 @@ class WorkerFailure(ExceptionWrapper):
     def exception(self) -> BaseException:
         """Make the error again, in the kernel."""
         message = "\n".join(filter(None, [self.exc_msg, self.where]))
-        error = self._with_message(message) or self._with_a_note() or self._of_a_subclass(message)
+        error = (
+            self._with_its_file() or self._with_message(message) or self._with_a_note() or self._of_a_subclass(message)
+        )
         for note in self._notes:
             error.add_note(note)
         if self._cause:
+            self._cause.dataset = self.dataset
             cause = self._cause.exception()
             setattr(error, self._link, cause.with_traceback(vars(cause).pop(FRAMES)))
-        vars(error)[FRAMES] = self._frames.traceback()
+        vars(error)[FRAMES] = self._frames.traceback(self.dataset)
         return error
 
     def reraise(self) -> None:
@@ -72,6 +97,17 @@ class WorkerFailure(ExceptionWrapper):
         for name, value in self._attributes.items():
             setattr(error, name, value)
         return error  # type: ignore[no-any-return]
+
+    def _with_its_file(self) -> BaseException | None:
+        """Make an OSError that names a file. Its text ends in that name's `repr`, so the sample goes there."""
+        with contextlib.suppress(Exception):
+            *_, last = self._files
+            error: Any = self._restored(self.exc_type.__new__(self.exc_type))
+            error.args, error.strerror = (error.errno, self._strerror), self._strerror
+            for name, file in self._files.items():
+                setattr(error, name, _FileName(file, self.where) if name == last and self.where else file)
+            return error if self.where in str(error) else None
+        return None
 
     def _with_message(self, message: str) -> BaseException | None:
         """Make the error with this message, and without its `__init__`, which may want other arguments."""

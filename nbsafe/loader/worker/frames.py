@@ -7,81 +7,22 @@ would point at the `def`.
 from __future__ import annotations
 
 import ast
-import contextlib
-import copyreg
-import io
 import os
-import pickle
 import re
-import reprlib
 import sys
 import traceback
 import types
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
-from nbsafe.base import introspect, origins
+from nbsafe.base import introspect
 from nbsafe.base.origins import notebook
-from nbsafe.loader.worker.batch_sending import BatchPickler
-from nbsafe.transport import objects
+from nbsafe.loader.worker.variables import Copier, Variable
 
 _PLUMBING = (
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
     *(os.path.join("torch", "utils", "data", "_utils", name) for name in ("worker.py", "fetch.py")),
 )
-_LARGEST_VALUE, _MOST_BYTES, _MOST_FRAMES = 1 << 20, 16 << 20, 60
-_short = reprlib.Repr()
-_short.maxother = _short.maxstring = 400
-
-
-class Described:
-    """Stands in for a variable that could not cross or is large. It has its `repr`, and its attributes."""
-
-    def __init__(self, text: str, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, __text__=text)
-
-    def __repr__(self) -> str:
-        return str(vars(self)["__text__"])
-
-
-@dataclass
-class _Variable:
-    """A variable on its way to the kernel: its pickle if it has one, and else its `repr` and attributes."""
-
-    text: str
-    pickled: bytes | None
-    attributes: dict[str, _Variable]
-
-    def value(self) -> Any:
-        with contextlib.suppress(Exception):
-            return pickle.loads(self.pickled or b"")
-        return Described(self.text, {name: each.value() for name, each in self.attributes.items()})
-
-
-class _Bounded(io.BytesIO):
-    """A buffer that refuses to grow beyond the largest value."""
-
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _LARGEST_VALUE:
-            raise OverflowError
-        return super().write(data)
-
-
-class _Copier(BatchPickler):
-    """Pickles by value alone, since the worker may be gone by the time that the user looks."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor):
-            if obj.numel() * obj.element_size() > _LARGEST_VALUE:
-                raise OverflowError
-            return obj.detach().cpu().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        # In the kernel, a copy's `__del__` or `__setstate__` might delete the folder that the original uses.
-        hooks = objects.overrides(type(obj), "__setstate__", "__reduce__", "__reduce_ex__")
-        if hasattr(type(obj), "__del__") or any(map(origins.is_users_code, hooks)):
-            raise TypeError
-        return super().reducer_override(obj)
+_MOST_FRAMES = 60
 
 
 class _Frame(NamedTuple):
@@ -92,10 +33,10 @@ class _Frame(NamedTuple):
     module: str
     first_line: int
     line: int
-    variables: dict[str, _Variable]
+    variables: dict[str, Variable]
     parameters: tuple[str, ...]
 
-    def made_again(self, inner: types.TracebackType | None) -> types.TracebackType:
+    def made_again(self, inner: types.TracebackType | None, dataset: object) -> types.TracebackType:
         """Call a function that fails and claims to stand at this place, with these variables. Put it before `inner`."""
         file, first_line, line = self.file, self.first_line, self.line
         if origin := notebook.sidecar_lines.get(file, {}).get(line):
@@ -115,7 +56,7 @@ class _Frame(NamedTuple):
             co_argcount=len(self.parameters),
             co_nlocals=len(self.parameters),
         )
-        variables = {name: each.value() for name, each in self.variables.items()}
+        variables = {name: each.value(dataset) for name, each in self.variables.items()}
         try:
             function(*map(variables.pop, self.parameters))
         except NameError as error:
@@ -128,16 +69,16 @@ class Frames:
     """The user's and the libraries' frames of one traceback."""
 
     def __init__(self, trace: types.TracebackType | None) -> None:
-        self._bytes_left = _MOST_BYTES
+        copier = Copier()
         self._frames: list[_Frame] = []
         entries = [
             e for e in traceback.walk_tb(trace) if not any(part in e[0].f_code.co_filename for part in _PLUMBING)
         ]
-        known: dict[int, _Variable] = {}
+        known: dict[int, Variable] = {}
         # The innermost frames matter most, so they get the room first.
         for frame, line in reversed(entries[-_MOST_FRAMES:]):
             held, code = dict(frame.f_locals) if frame.f_locals is not frame.f_globals else {}, frame.f_code
-            known |= {id(value): self._variable(value) for value in held.values() if id(value) not in known}
+            known |= {id(value): copier.variable(value) for value in held.values() if id(value) not in known}
             variables = {name: known[id(value)] for name, value in held.items()}
             module, first = str(frame.f_globals.get("__name__")), code.co_firstlineno
             parameters = tuple(name for name in code.co_varnames[: code.co_argcount] if name in variables)
@@ -145,34 +86,11 @@ class Frames:
                 _Frame(code.co_filename, code.co_name, module, first, max(line or 0, first), variables, parameters)
             )
 
-    def _variable(self, value: Any, *, with_attributes: bool = True) -> _Variable:
-        text = f"<{introspect.short_name(value)} object>"
-        with contextlib.suppress(Exception):
-            text = _short.repr(value)
-        with contextlib.suppress(Exception):
-            if self._bytes_left > 0:
-                # With this protocol an array is written from its own memory, and so is refused without a copy.
-                pickler = _Copier(output := _Bounded(), 5)
-                pickler.dispatch_table = copyreg.dispatch_table
-                pickler.dump(value)
-                self._bytes_left -= output.tell()
-                return _Variable(text, output.getvalue(), {})
-        attributes = {}
-        if with_attributes and not isinstance(value, types.ModuleType):
-            attributes = dict(introspect.instance_dict(value))
-        with contextlib.suppress(Exception):
-            if hasattr(type(value), "shape"):
-                attributes["shape"] = value.shape
-                attributes["dtype"] = value.dtype
-        return _Variable(
-            text, None, {name: self._variable(each, with_attributes=False) for name, each in attributes.items()}
-        )
-
-    def traceback(self) -> types.TracebackType | None:
+    def traceback(self, dataset: object) -> types.TracebackType | None:
         """Make the traceback again, in the kernel."""
         chain = None
         for frame in self._frames:
-            chain = frame.made_again(chain)
+            chain = frame.made_again(chain, dataset)
         return chain
 
 

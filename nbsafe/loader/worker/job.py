@@ -25,6 +25,7 @@ from nbsafe.base.reductions import nothing
 from nbsafe.checks.rules import uncarried_state
 from nbsafe.graph import generators
 from nbsafe.loader import errands
+from nbsafe.loader.board import Board
 from nbsafe.loader.worker import collation, current_samples
 from nbsafe.loader.worker.batch_sending import dumps
 from nbsafe.loader.worker.failures import WorkerFailure
@@ -49,6 +50,9 @@ class Loop:
 
     function: Callable[..., None]
     arguments: list[Any]
+    board: Board
+    # How often this iterator's workers have been started again after a death.
+    restarts: int
 
     def run(
         self, output: Output, patches: Patches, unwinding: Unwinding, observer: Observer, *, is_forked: bool
@@ -73,7 +77,8 @@ class Loop:
         patches.on_undo(setattr, resolve_name("torch.utils.data._utils:worker"), "_worker_info", None)
         patches.set(process_patches, "is_a_loaders_worker", True)
         patches.set(generators, "watch_inside", observer.watch_inside)
-        current_samples.track(patches, observer.dataset_in_code)
+        current_samples.track(patches, observer.dataset_in_code, self.board.slot(arguments[compat.WORKER_ID]))
+        observer.restarts = self.restarts
         fetchers = resolve_name("torch.utils.data._utils:fetch")
         for cls in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
             patches.set(cls, "fetch", functools.partialmethod(_fetch, unwinding, cls.fetch))
@@ -90,7 +95,10 @@ class Loop:
 def _fetch(fetcher: Any, unwinding: Unwinding, stock: Callable[[Any, Any], Any], indices: Any) -> Any:
     if isinstance(indices, errands.Seeded):  # It sees to the generators itself.
         current_samples.between_samples(None)
-    return unwinding.interruptibly(errands.fetch_or_run, stock, fetcher, indices)
+    current_samples.begin_batch()
+    batch = unwinding.interruptibly(errands.fetch_or_run, stock, fetcher, indices)
+    current_samples.end_batch()
+    return batch
 
 
 @dataclass
@@ -168,7 +176,16 @@ def _stand_in_for_handlers(log_files: dict[str, list[str | None]]) -> None:
             ]
 
 
-def run_forked(loop: Loop, observer: Observer, journal: int, folder: str, offsets: dict[int, tuple[int, int]]) -> None:
+def run_forked(
+    loop: Loop,
+    observer: Observer,
+    journal: int,
+    folder: str,
+    offsets: dict[int, tuple[int, int]],
+    rewind: Callable[[], object],
+) -> None:
+    if loop.restarts:
+        rewind()
     patches = Patches()
     unwinding = Unwinding(patches, loop.arguments[compat.DONE_EVENT])
     lifeline.tidy_when_terminated(folder)

@@ -35,6 +35,7 @@ class Observer:
     # By a generator's path: how many epochs its holder has served.
     epochs_served: dict[str, int] = field(default_factory=dict)
     has_private_copies: bool = False
+    restarts: int = 0
 
     def begin(self) -> None:
         self._cache_sizes = [lost_cache.size_of(cache) for cache, _ in self.caches]
@@ -45,7 +46,8 @@ class Observer:
     def set_up(self, collate_fn: object, init: Callable[[], None]) -> None:
         """Run the worker_init_fn, and begin to watch the generators that it has not seeded."""
         worker: Any = torch.utils.data.get_worker_info()
-        self._reseeding, found = Reseeding(worker.id, worker.seed, self.epochs_served), {}
+        number = worker.id + self.restarts * worker.num_workers
+        self._reseeding, found = Reseeding(number, worker.seed, self.epochs_served), {}
         if self.has_private_copies:
             _make_shared_memory_private({"dataset": worker.dataset, "collate_fn": collate_fn})
         with reporting.own_faults_skipped("seeding the dataset's generators"):

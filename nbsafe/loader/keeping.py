@@ -1,6 +1,7 @@
-"""Let a dataset run in the kernel, and then undo what it did to itself and to the notebook's globals.
+"""Put a dataset, and the notebook's globals that it uses, back as they were.
 
-A copy would not do, since making one goes through the very pickling that `compare` is there to test.
+`compare` does that after a run in the kernel. A copy would not do, since making one goes through the very pickling that
+it is there to test. A worker that is forked in place of a dead one does it to its own memory.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import collections
 import contextlib
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from nbsafe.graph.walk import Reach
 from nbsafe.transport.reach import reach_of
 
 _MOST_ITEMS, _MOST_BYTES = 1_000_000, 1 << 30
+_BYTES_TO_REWIND = 4 << 20
 
 
 def obstacle_in(roots: dict[str, Any]) -> str:
@@ -47,13 +49,47 @@ def kept(roots: dict[str, Any]) -> Iterator[None]:
         _keep_globals(reach, undo)
         for obj in (node.obj for node in reach.nodes if not node.is_dormant):
             _keep_contents(obj, undo)
-            if origins.is_users_code(obj) and is_a(obj, type):
-                undo.callback(_reset_attributes, obj, introspect.members(obj))
-            elif not is_a(obj, (type, type(np))) and not kinds.belongs_to_multiprocessing(type(obj)):
-                undo.callback(_refill, held := introspect.instance_dict(obj), dict(held))
-                for name, value in introspect.slots(obj):
-                    undo.callback(object.__setattr__, obj, name, value)
+            _keep_attributes(obj, undo)
         yield
+
+
+def rewinder(reach: Reach) -> Callable[[], None]:
+    """Return what puts back attributes, globals, and the contents of small lists and arrays, in a forked child.
+
+    This runs as every epoch begins, so it leaves out what is large.
+    """
+    undo, bytes_left = contextlib.ExitStack(), _BYTES_TO_REWIND
+    for name in reach.live_globals & origins.notebook.namespace.keys():
+        undo.callback(origins.notebook.namespace.__setitem__, name, origins.notebook.namespace[name])
+    for node in (node for node in reach.nodes if not node.is_dormant):
+        obj = node.obj
+        if not node.is_opaque:
+            _keep_attributes(obj, undo)
+        size = obj.nbytes if _is_own_memory(obj) and not _is_shared(obj) else 16 * edges.contents(obj, 1)[1]
+        if (size or introspect.is_exactly(obj, list, dict, set)) and size < min(bytes_left, _BYTES_TO_REWIND // 4):
+            bytes_left -= size
+            _keep_contents(obj, undo)
+    return undo.close
+
+
+def _is_shared(numbers: Any) -> bool:
+    if is_a(numbers, np.ndarray):
+        # An array that does not own its memory may view a shared tensor.
+        return not numbers.flags.owndata
+    return (
+        bool(numbers.is_shared())
+        or memory.is_in_an_arena(numbers.data_ptr())
+        or not numbers.untyped_storage().resizable()
+    )
+
+
+def _keep_attributes(obj: Any, undo: contextlib.ExitStack) -> None:
+    if origins.is_users_code(obj) and is_a(obj, type):
+        undo.callback(_reset_attributes, obj, introspect.members(obj))
+    elif not is_a(obj, (type, type(np))) and not kinds.belongs_to_multiprocessing(type(obj)):
+        undo.callback(_refill, held := introspect.instance_dict(obj), dict(held))
+        for name, value in introspect.slots(obj):
+            undo.callback(object.__setattr__, obj, name, value)
 
 
 def _keep_globals(reach: Reach, undo: contextlib.ExitStack) -> None:
