@@ -27,7 +27,7 @@ def test_an_error_has_the_users_frames_and_variables(nb):
     shown = nb.execute(
         "%debug", types=["p name, weights, lazy, self.files, self.pixels.size", "p self.pixels", "q"]
     ).text
-    assert "no attribute 'size'" in shown and "array([0., 0." in shown
+    assert "'3.png'], 1000000)" in shown and "array([0., 0." in shown
     assert "(1000000,)" in nb.execute("%debug", types=["p self.pixels.shape", "q"]).text
     assert "('Dog', tensor([1., 1.]), <generator" in nb.execute("%debug", types=["p name, weights, lazy", "q"]).text
 
@@ -122,7 +122,7 @@ def test_scan_finds_every_bad_sample_and_changes_nothing(nb):
     assert "shape (3,), not shape (2,)" in problems[0] and "exit code 3" in problems[40] and "infinity" in problems[41]
     assert nb.value("(faulty.seen, torch.equal(state, torch.get_rng_state()))") == (0, True)
     assert "&lt;i&gt;3.jpg" in result.html[-1]
-    line = result.value.split("`")[1]
+    line = result.value.rpartition(" = ")[2]
     assert nb.value(f"{line}.indices == found.good and len(list(DataLoader({line}, 4)))") == 16
 
 
@@ -152,7 +152,9 @@ def test_scan_of_a_stream_and_an_interrupted_one(spawn):
     spawn.run("class Stream(IterableDataset):\n    def __iter__(self): return (1 / (20 - n) for n in range(30))")
     assert spawn.value("[p.index for p in nbsafe.scan(Stream()).problems]") == [20]
     spawn.run("def slow(i): return print('late') or time.sleep(60) if i == 40 else 1 / i")
-    spawn.run("found = nbsafe.scan(DataLoader(Each(slow, 99), num_workers=1))", on_text=spawn.interrupt_on("late", 1))
+    result = spawn.execute("nbsafe.scan(DataLoader(Each(slow, 99), num_workers=1))", on_text=spawn.interrupt_on("late", 1))
+    assert result.error.startswith("KeyboardInterrupt") and "was stopped after 32 of 99" in result.text
+    spawn.run("found = nbsafe.scan.results[-1]")
     assert spawn.value("([p.index for p in found.problems], found.good)") == ([0], list(range(1, 32)))
 
 
@@ -180,7 +182,7 @@ def test_the_overview_shows_the_share_of_waiting(spawn):
     spawn.run("slow, quick = DataLoader(Each(lambda i: time.sleep(0.1) or i)), DataLoader(Each(abs))")
     spawn.run("list(slow)\nfor batch in quick: time.sleep(0.1)\nnext(iter(quick))")
     lines = spawn.run("%nbsafe").splitlines()
-    slow, quick = (int(line.partition("%")[0].split()[-1]) for line in lines if "waiting" in line)
+    slow, quick = (int(line.partition("%")[0].split()[-1]) for line in lines if line.split()[0] in ("slow", "quick"))
     assert quick < 50 < slow
 
 
@@ -212,10 +214,10 @@ def test_scan_tries_again_gives_up_and_knows_a_source_that_is_down(spawn):
     spawn.run("%config NbSafe.stall_seconds = 1", """
         import nbsafe
         class Remote(Dataset):
-            def __init__(self): self.paths = [f"{i}.wav" for i in range(12)]
-            def __len__(self): return 12
+            def __init__(self): self.paths = [f"{i}.wav" for i in range(20)]
+            def __len__(self): return 20
             def __getitem__(self, i):
-                if i == 3 and not os.path.exists("asked"): open("asked", "w").close(); raise ConnectionError("503")
+                if i == 18 and not os.path.exists("asked"): open("asked", "w").close(); raise ConnectionError("503")
                 if i == 5: raise ValueError("no WAV")
                 if i == 7: os.write(2, b"Premature end of file\\n")
                 if i == 9: time.sleep(600)
@@ -228,7 +230,7 @@ def test_scan_tries_again_gives_up_and_knows_a_source_that_is_down(spawn):
         "was still loading after 1 s",
     ]
     assert spawn.value("[each.reason for each in result.problems]") == reasons
-    assert spawn.value("result.bad_files, [each.index for each in result.flaky]") == (["5.wav", "7.wav", "9.wav"], [3])
+    assert spawn.value("result.bad_files, [each.index for each in result.flaky]") == (["5.wav", "7.wav", "9.wav"], [18])
     shown = spawn.run("nbsafe.scan(Each(lambda i: open(f'gone/{i}.png'), 20))")
     assert "20 of 20 samples" in shown and "may be down" in shown and "Subset" not in shown
 

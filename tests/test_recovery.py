@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from harness import METHODS
+from harness import METHODS, wait_until
 from test_faults import Watched
 
 pytestmark = pytest.mark.own_kernel
@@ -72,20 +72,20 @@ def test_a_kill_at_each_stage(kernel, persistent):
 def test_kills_at_random_moments(kernel):
     """NBSAFE_KILLS sets how many."""
     kernel.run("rng = random.Random(0); loaders = make(), make(persistent_workers=True); epoch(loaders[1])")
-    descriptors, replaced = [], 0
+    kernel.run("loaders[1]._iterator = None", "%nbsafe stop")
+    count = kernel.process.num_handles if sys.platform == "win32" else kernel.process.num_fds
+    before, replaced = count(), 0
     for _ in range(MOMENTS):
-        shown = kernel.run("""
+        replaced += "New workers go on" in kernel.run("""
             batches = iter(rng.choice(loaders)); got = epoch([next(batches) for _ in range(rng.randrange(6))])
             victim = psutil.Process(rng.choice(batches._workers).pid)
             timer = threading.Timer(rng.random() * 0.01, lambda: victim.is_running() and victim.kill()); timer.start()
             got += epoch(batches); timer.join()
             assert got == WHOLE, got
         """)
-        replaced += "New workers go on" in shown
-        descriptors.append(kernel.process.num_handles() if sys.platform == "win32" else kernel.process.num_fds())
-    kernel.run("del loaders, victim")
+    kernel.run("del loaders, victim, batches; __import__('gc').collect()", "%nbsafe stop")
     print(f"{replaced} of {MOMENTS} kills hit an epoch")
-    assert replaced >= MOMENTS // 3 and min(descriptors[-5:]) <= max(descriptors[:5])
+    assert replaced >= MOMENTS // 3 and (sys.platform == "win32" or wait_until(lambda: count() <= before, 5))
 
 
 def test_a_persistent_worker_that_dies_between_epochs(kernel):

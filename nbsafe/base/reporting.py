@@ -82,6 +82,9 @@ def without_own_frames(tool: Callable[_Arguments, _Result]) -> Callable[_Argumen
         __tracebackhide__ = True
         try:
             return tool(*args, **options)
+        except KeyboardInterrupt as error:
+            error.__traceback__ = None
+            raise
         except Exception as error:
             trace = error.__traceback__
             while trace and str(trace.tb_frame.f_globals.get("__name__")).startswith(("nbsafe.", "contextlib")):

@@ -120,6 +120,17 @@ class Results:
                     pickle.loads(message)
         return has_any
 
+    def abandon(self) -> None:
+        """Give the queue up after a worker's death, and free its lock if that worker had it, so the others can end."""
+        self.is_damaged, lock = True, self._queue._wlock
+        deadline = time.monotonic() + _SECONDS_FOR_LOCK / 2
+        # A live worker holds the lock only until its message has been read.
+        while lock and not lock.acquire(timeout=0.005) and time.monotonic() < deadline:
+            self.discard_pending()
+        with contextlib.suppress(ValueError):
+            if lock:
+                lock.release()
+
     def close(self) -> None:
         self.discard_pending()
         del self._queue.close

@@ -441,7 +441,7 @@ class Supervisor:
         undelivered, self._is_restarting = tasks.undelivered(iterator), True
         assert self._results is not None
         try:
-            self._results.is_damaged = True
+            self._results.abandon()
             iterator._shutdown_workers()
             self._is_shutting_down = self._is_hurried = self._have_unwound = False
             self._news.forget_workers()

@@ -46,7 +46,6 @@ def scan(target: Any) -> Scan:
             if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit":
                 # Raising it again stops the cells that are queued, which would take a part for the whole.
                 reporter.show(run.result(dataset, length, was_interrupted=True).page())
-                error.__traceback__ = None
             raise
     return run.result(dataset, length)
 
