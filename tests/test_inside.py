@@ -152,7 +152,9 @@ def test_scan_of_a_stream_and_an_interrupted_one(spawn):
     spawn.run("class Stream(IterableDataset):\n    def __iter__(self): return (1 / (20 - n) for n in range(30))")
     assert spawn.value("[p.index for p in nbsafe.scan(Stream()).problems]") == [20]
     spawn.run("def slow(i): return print('late') or time.sleep(60) if i == 40 else 1 / i")
-    result = spawn.execute("nbsafe.scan(DataLoader(Each(slow, 99), num_workers=1))", on_text=spawn.interrupt_on("late", 1))
+    result = spawn.execute(
+        "nbsafe.scan(DataLoader(Each(slow, 99), num_workers=1))", on_text=spawn.interrupt_on("late", 1)
+    )
     assert result.error.startswith("KeyboardInterrupt") and "was stopped after 32 of 99" in result.text
     spawn.run("found = nbsafe.scan.results[-1]")
     assert spawn.value("([p.index for p in found.problems], found.good)") == ([0], list(range(1, 32)))

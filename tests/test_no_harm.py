@@ -216,3 +216,15 @@ def test_logging_that_is_set_up_once_keeps_its_file(spawn):
         logging.getLogger("once").handlers.pop().close()
     """)
     assert (spawn.folder / "log").read_text().split() == ["before", "0", "1"]
+
+
+@pytest.mark.core
+def test_a_killed_worker_is_replaced(spawn):
+    shown = spawn.run("""
+        def load_or_die(i):
+            if i == 5 and not os.path.exists("killed"):
+                open("killed", "w").close(); __import__("psutil").Process().kill(); time.sleep(60)
+            return i
+        assert list(DataLoader(Each(load_or_die, 8), None, num_workers=1)) == list(range(8))
+    """)
+    assert "on sample 5" in shown and "New workers go on" in shown

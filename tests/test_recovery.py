@@ -46,6 +46,8 @@ FRAMES = """
 def watched(request, tmp_path_factory):
     watched = Watched(request.param, tmp_path_factory.mktemp("recovery"))
     watched.kernel.run("%config NbSafe.fork_warm_workers = True", FRAMES)
+    if sys.platform == "linux":  # Otherwise torch keeps a socket for every worker that there has ever been.
+        watched.kernel.run("torch.multiprocessing.set_sharing_strategy('file_descriptor')")
     yield watched
     assert watched.kernel.stop() == []
 

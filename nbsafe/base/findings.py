@@ -43,10 +43,11 @@ class Report(list[Finding]):
 
     @property
     def headline(self) -> str:
-        errors = sum(finding.severity == "error" for finding in self)
+        errors = [finding for finding in self if finding.severity == "error"]
         warnings = sum(finding.severity == "warning" for finding in self)
         if errors:
-            return f"{self.name} cannot use workers: {plural(errors, 'object')} cannot cross to another process"
+            what = errors[0].path if len(errors) == 1 else plural(len(errors), "object")
+            return f"{self.name} cannot use workers: {what} cannot be sent to them"
         if warnings:
             return f"{self.name} has {plural(warnings, 'warning')}"
         if self:

@@ -23,6 +23,7 @@ _MOST_NAMED = 3
 _DATA_IS_RIGHT = frozenset(
     {"lambda", "open-handle", "refused-handle", "notebook-definition", "gpu-tensor", "lost-cache"}
 )
+_DEEDS = {"lambda": "each worker gets a copy of the lambda", "open-handle": "each worker reopens"}
 
 
 def is_ignored(finding: Finding) -> bool:
@@ -113,10 +114,12 @@ class _Reporter:
         if problems := [each for each in news if each.severity != "repair"]:
             self.show(Report(report.name, problems))
         # A child process has only the kernel's repairs to tell again.
-        mended = [f"{each.rule} {each.subject}" for each in news if each.severity == "repair" and notebook.is_kernel]
+        mended = [each for each in news if each.severity == "repair" and notebook.is_kernel]
         if mended:
-            more = f" and {len(mended) - _MOST_NAMED} more" if len(mended) > _MOST_NAMED else ""
-            self.show(Page(f"taken care of in {report.name}: {', '.join(mended[:_MOST_NAMED])}{more}"))
+            deeds = [f"{_DEEDS.get(each.rule, 'nbsafe handles')} {each.subject}" for each in mended[:_MOST_NAMED]]
+            more = f", and {len(mended) - _MOST_NAMED} more" if len(mended) > _MOST_NAMED else ""
+            rules = ", ".join(dict.fromkeys(each.rule for each in mended))
+            self.show(Page(f"in {report.name}, {'; '.join(deeds)}{more}. Nothing to do. [{rules}]"))
 
     def is_first_time(self, *keys: tuple[object, ...]) -> bool:
         """Note these keys, and return whether all were new."""

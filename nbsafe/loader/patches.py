@@ -190,7 +190,7 @@ def _check_again(alive: weakref.ref[Any]) -> None:
 def abandon(iterator: Any) -> None:
     """End an epoch at once, without waiting for the batches that its workers have begun."""
     if (supervisor := vars(iterator).get(_SUPERVISOR)) and not iterator._shutdown:
-        supervisor.abort(iterator, "its trial was over")
+        supervisor.abort(iterator, "the measurement was over")
 
 
 def end_cell() -> None:

@@ -21,11 +21,11 @@ class NbSafe(Configurable):
         help="Send notebook code, handles and state to workers. If off, only sidecars and warnings remain.",
     ).tag(config=True)
     reuse_workers = traitlets.Bool(
-        Settings.reuse_workers, help="Keep worker processes warm between epochs. If off, every epoch starts new ones."
+        Settings.reuse_workers, help="Keep worker processes alive between epochs. If off, every epoch starts new ones."
     ).tag(config=True)
-    idle_seconds = traitlets.Float(Settings.idle_seconds, min=0, help="How long a warm worker waits for a job.").tag(
-        config=True
-    )
+    idle_seconds = traitlets.Float(
+        Settings.idle_seconds, min=0, help="How long an idle worker waits for the next epoch before it ends."
+    ).tag(config=True)
     max_output_lines = traitlets.Int(
         Settings.max_output_lines, min=0, help="How many printed lines of an epoch's workers are shown."
     ).tag(config=True)

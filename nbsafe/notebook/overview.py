@@ -102,7 +102,7 @@ def workers() -> Page:
         notes.append(f"{spare / 1e6:,.0f} MB of shared memory is kept for the next epoch. %nbsafe stop frees it.")
     if start_method() == "fork" and not live:
         notes.append("Under fork, workers are forked for each epoch and none is kept.")
-    tables = Table(["pid", "state", "jobs", "memory"], rows), Table(["retired", "jobs", "because"], retired)
+    tables = Table(["pid", "state", "epochs", "memory"], rows), Table(["retired", "epochs", "because"], retired)
     return Page(f"{plural(len(live), 'worker')}, {pool.retired_count:,} retired", tables, notes)
 
 

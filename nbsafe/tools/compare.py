@@ -57,7 +57,7 @@ class Comparison(Shown):
             named = ", ".join(self.random_fields[:_MOST_NAMED])
             if len(self.random_fields) > _MOST_NAMED:
                 named += ", ..."
-            notes.append(f"Drawn at random, which is no difference in itself: {named}.")
+            notes.append(f"Random whatever the seed, so only its type was compared: {named}.")
         if self.same:
             headline = (
                 f"{self.name} gives the same data with and without workers ({plural(self.batches, 'batch')} compared)"
@@ -105,7 +105,7 @@ class _Sides:
         self._loader, self._indices = loader, list(trial_runs.indices_of(loader, count))
         self._roots = {".dataset": loader.dataset, ".collate_fn": loader.collate_fn}
         obstacle = keeping.obstacle_in(self._roots)
-        remark = f"The dataset {obstacle}, so both sides ran on copies, and what failed to reach those would not show."
+        remark = f"The dataset {obstacle}, so both sides ran on copies, which can hide a difference."
         self.remarks = (remark,) if obstacle else ()
 
     def load(self, workers: int, seed: int) -> list[Batch]:

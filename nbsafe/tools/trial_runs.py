@@ -102,7 +102,7 @@ def _own_samplers(loader: Any) -> tuple[Any, Any]:
     with contextlib.suppress(Exception):
         return copy.deepcopy(samplers, {id(loader.dataset): loader.dataset})
     if any(isinstance(sampler, Iterator) for sampler in samplers):
-        raise BadArgument("this loader's sampler is an iterator, which a trial would use up. Fix: pass list(...) of it")
+        raise BadArgument("this loader's sampler is an iterator, which this would use up. Fix: pass list(...) of it")
     return samplers
 
 

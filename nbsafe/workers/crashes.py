@@ -85,8 +85,8 @@ def explain(who: str, exit_code: int, last_words: Iterable[str] = ()) -> str:
         if name == "SIGKILL":
             return (
                 f"{who} was killed (SIGKILL). Most likely the machine ran out of memory.\n"
-                "Fix: lower num_workers, batch_size or prefetch_factor, and keep large data in arrays or files "
-                "instead of Python lists, which every worker copies."
+                "Fix: lower num_workers, batch_size or prefetch_factor, and wrap a large list in "
+                "nbsafe.frozen(...), since every worker copies a plain one."
             )
         if name == "SIGBUS":
             return f"{who} crashed (SIGBUS).{stack}\nEither a mapped file was cut short, or: {shared_memory_advice()}"

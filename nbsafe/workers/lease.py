@@ -59,7 +59,7 @@ class Lease:
             self._worker.start_job(job, self._descriptors, when_sent)
         except BaseException:
             when_sent()
-            self._finish(1, "its job could not be handed over")
+            self._finish(1, "it could not be given the dataset")
             raise
 
     def duplicate_for_child(self, descriptor: int) -> int:
@@ -87,7 +87,7 @@ class Lease:
                     # Its end of the line closes a moment before its exit code can be had.
                     with contextlib.suppress(Exception):
                         self._worker.popen.wait(2)
-                    self._finish(self._worker.popen.returncode, "it died during a job")
+                    self._finish(self._worker.popen.returncode, "it died during an epoch")
             return self.returncode
 
     def wait(self, timeout: float) -> None:
@@ -111,7 +111,7 @@ class Lease:
             if self.pid is None:
                 self.returncode = 0
             elif self.poll() is None and not self.withdraw():
-                self._finish(-15, "its job did not stop when asked")
+                self._finish(-15, "it did not stop when asked")
 
     kill = terminate
 

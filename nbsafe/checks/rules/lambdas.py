@@ -45,9 +45,9 @@ def check(subject: Subject) -> Iterator[Finding]:
         if any(link.step in ("global", "member") for link in node.lineage()) or registry.locate(function):
             continue
         if origins.is_users_code(function):
-            yield subject.repair(NAME, node, "", "Sent to workers by value.", FIX)
+            yield subject.repair(NAME, node, "", "Each worker gets a copy of it.", FIX)
         else:
             made_by = f"made by {function.__globals__.get('__name__')}"
             yield subject.repair(
-                NAME, node, made_by, "Sent to workers by value.", "None is needed while nbsafe is loaded."
+                NAME, node, made_by, "Each worker gets a copy of it.", "None is needed while nbsafe is loaded."
             )

@@ -71,7 +71,7 @@ def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
                 "warning",
                 f"{callee}(...)",
                 "",
-                "Whatever this call set is kept in C, and does not reach workers.",
+                "Whatever this call set is kept in compiled code, so workers do not have it.",
                 f"If workers need it, pass `worker_init_fn=lambda _: {ast.unparse(call)}` to the DataLoader.",
                 place,
             )

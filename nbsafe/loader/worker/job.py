@@ -124,7 +124,7 @@ class Job:
         unwinding = Unwinding(patches, self.loop.arguments[compat.DONE_EVENT])
         try:
             if (observer := self._load(output, unwinding)) is None:
-                return "its job could not be loaded"
+                return "it could not load the dataset"
             multiprocessing.set_start_method(self.start_method, force=True)
             process_patches.install(patches, multiprocessing)
             _stand_in_for_handlers(self.log_files)

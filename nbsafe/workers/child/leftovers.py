@@ -104,11 +104,11 @@ class Inspector:
 
     def _left_behind(self, own: list[tuple[str, weakref.ref[Any]]], memory: list[weakref.ref[Any]]) -> str:
         return (
-            next((f"a library still holds {name} from its job" for name, alive in own if alive()), "")
-            or ("a library still holds an array of its job" if any(alive() is not None for alive in memory) else "")
+            next((f"a library still holds {name} from the last epoch" for name, alive in own if alive()), "")
+            or ("a library still holds an array of the dataset" if any(alive() is not None for alive in memory) else "")
             or self._left_running()
             or self._left_open()
-            or next((f"its job {deed}" for deed, now in _process_traits().items() if now != self._traits[deed]), "")
+            or next((f"the dataset {deed}" for deed, now in _process_traits().items() if now != self._traits[deed]), "")
         )
 
     def _watch(self, patches: Patches) -> None:
@@ -177,7 +177,7 @@ class Inspector:
                 continue
             thread.join(0.05)
             if thread.is_alive():
-                return f"its job left the thread {thread.name} running"
+                return f"the dataset left the thread {thread.name} running"
         if sys.platform == "win32":
             may_have_children = bool(self._processes)
         else:
@@ -188,7 +188,7 @@ class Inspector:
         if may_have_children:
             for program in lifeline.programs_of(os.getpid()):
                 if sys.platform != "win32" or program.pid in self._processes:
-                    return f"its job left the process {program.pid} running"
+                    return f"the dataset left the process {program.pid} running"
         return ""
 
     def _is_a_librarys(self, thread: threading.Thread) -> bool:
@@ -214,7 +214,7 @@ class Inspector:
             self._signalling_descriptors += 1
             is_for_signals = stat.S_ISFIFO(mode) or path.startswith("anon_inode:") or _is_a_local_socket(descriptor)
             if not is_for_signals or self._signalling_descriptors > _MOST_SIGNALLING_DESCRIPTORS:
-                return f"its job left {path} open"
+                return f"the dataset left {path} open"
         return ""
 
 

@@ -140,10 +140,10 @@ def _run(inspector: Inspector, parent: int, folder: str, journal: int, job: byte
             os.rmdir(folder)
         return 0, reason or inspector.after_job()
     except SystemExit as exit:
-        return exit.code if isinstance(exit.code, int) else int(exit.code is not None), "its job called exit()"
+        return exit.code if isinstance(exit.code, int) else int(exit.code is not None), "the dataset called exit()"
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)
-        return 1, "its job failed"
+        return 1, "it failed during an epoch"
 
 
 def _become(parent: int, folder: str, authkey: bytes, name: str, identity: Any, config: Any, parent_name: str) -> None:
