@@ -23,7 +23,7 @@ attribute or a function. It looks again when an epoch starts. Both looks run non
 sample of any container with more than 96 items; `nbsafe.check` looks at every item. A loader without workers
 gets no finding. Under fork, what would fail on other platforms is reported too.
 
-`%config NbSafe.ignore = ["lambda"]` turns a rule off. An object that cannot cross still stops the epoch.
+`%config NbSafe.ignore = ["lambda"]` turns a rule off. An object that cannot be sent still stops the epoch.
 
 The examples assume `np`, `torch` and the usual names of `torch.utils.data`. They run as tests. This page is
 written by `python docs/write_rules.py`, from the docstrings in `nbsafe/checks/rules/`.

@@ -176,8 +176,8 @@ class News:
         has_run = self._members and not self._is_forked and not was_aborted and self._members[0].pid
         if has_run and (reason := pool.note_epoch([member.retirement for member in self._members])):
             print(
-                f"nbsafe: every epoch of {self._name} waits for new workers, since a worker has to be replaced when {reason}. "
-                "End or close that before the dataset returns, or set persistent_workers=True.",
+                f"nbsafe: every epoch of {self._name} waits for new workers, since a worker has to be replaced "
+                f"when {reason}. End or close that before the dataset returns, or set persistent_workers=True.",
                 file=sys.stderr,
             )
 

@@ -191,7 +191,7 @@ class Absent:
     def _refuse(self, *args: object, **options: object) -> Any:
         raise NameError(
             f"{self._name} exists only in the notebook's own process, since it holds something that cannot "
-            f"cross to a worker. {self._advice}"
+            f"be sent to a worker. {self._advice}"
         )
 
     def __getattr__(self, name: str) -> Any:

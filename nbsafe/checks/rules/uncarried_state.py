@@ -1,6 +1,6 @@
 """Something that a forked worker would inherit, and that nbsafe cannot give to a spawned one.
 
-That is a value in a library that has changed since its import, cannot cross, and is read by code that workers
+That is a value in a library that has changed since its import, cannot be sent, and is read by code that workers
 run. It is a call, or a `with` block around the loop, that set something inside a library's C code, or a function
 that you added to a sqlite3 connection. Or it is `hash()` of a string, which Python makes
 differ from one process to the next. The order of a set of strings follows from their hashes, and that of numbers
