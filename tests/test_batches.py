@@ -169,7 +169,7 @@ def test_a_repair_takes_one_line_once_and_wrong_data_is_said_under_each_cell(spa
     cell = "loader = DataLoader(range(4), num_workers=2, collate_fn=lambda rows: rows)"
     assert (
         spawn.run(cell, "rows = list(loader)")
-        == "nbsafe: taken care of in loader: lambda .collate_fn (cell 1, line 1)\n"
+        == "nbsafe: in loader, each worker gets a copy of the lambda .collate_fn (cell 1, line 1). Nothing to do. [lambda]\n"
     )
     assert spawn.run(cell, "rows = list(loader)") == ""
     spawn.run("class Stream(IterableDataset):\n    def __iter__(self): return iter(range(2))")

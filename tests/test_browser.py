@@ -93,7 +93,7 @@ def test_reports_in_light_and_dark_themes(page):
     page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
     boxes = page.locator(".nbsafe")
     expect(boxes.filter(has_text="retired")).to_be_visible()
-    expect(boxes.filter(has_text="taken care of in train_loader")).to_be_visible()
+    expect(boxes.filter(has_text="in train_loader, each worker")).to_be_visible()
     expect(boxes.filter(has_text="use num_workers=")).to_be_visible()
     expect(boxes.filter(has_text="cannot use workers")).to_contain_text(".dataset.steps['<b>$x$ and $y$']")
 

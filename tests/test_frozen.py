@@ -130,7 +130,8 @@ def test_a_script_with_stock_workers_imports_it_from_a_sidecar(spawn):
 
 
 def test_long_packing_shows_progress(spawn):
-    assert "packed " in spawn.run("import nbsafe\nrows = nbsafe.frozen(time.sleep(0.1) for _ in range(45))")
+    result = spawn.execute("import nbsafe\nrows = nbsafe.frozen(time.sleep(0.1) for _ in range(45))")
+    assert "packed " in "".join(result.html)
 
 
 def test_a_heavy_list_is_named_once_and_the_line_mends_it(spawn):

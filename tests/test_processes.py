@@ -232,3 +232,26 @@ def test_a_pools_workers_share_the_notebooks_locks_and_shared_memory(nb):
             answers = [replies.get(timeout=20) for _ in range(3)]
     """)
     assert nb.value("(count.value, filled.tolist(), answers)") == (3, [1, 2, 3], [0, 1, 2])
+
+
+def test_processes_that_start_one_after_another_each_get_their_own_arguments(spawn):
+    spawn.run("""
+        import multiprocessing
+        def answer(results, number): results.put(number)
+        results = multiprocessing.Queue()
+        children = [multiprocessing.Process(target=answer, args=(results, number)) for number in range(3)]
+        for child in children: child.start()
+        assert sorted(results.get(timeout=60) for _ in children) == [0, 1, 2]
+        for child in children: child.join(60)
+    """)
+
+
+def test_a_process_that_a_worker_forks_can_be_terminated_at_once(fork):
+    fork.run("""
+        import multiprocessing, signal
+        def start_and_end(_):
+            child = multiprocessing.Process(target=time.sleep, args=(5,))
+            child.start(), child.terminate(), child.join(10)
+            return child.exitcode
+        assert set(DataLoader(Each(start_and_end, 20), None, num_workers=2)) == {-signal.SIGTERM}
+    """)

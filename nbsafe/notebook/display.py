@@ -129,7 +129,7 @@ def _progress() -> Iterator[Callable[[str, float], None]]:
         if time.monotonic() - drawn_at > _REDRAW_SECONDS:
             drawn_at = time.monotonic()
             html = _box("repair", label, _bar(share, _COLOURS["repair"]))
-            handle.update({"text/plain": f"nbsafe: {label} ({share:.0%})", "text/html": html}, raw=True)
+            handle.update({"text/plain": "", "text/html": html}, raw=True)
 
     try:
         yield show

@@ -113,6 +113,9 @@ class _Child:
         self._name = self.name = process.name
         self._reduction = importlib.import_module(f"{package.__name__}.reduction")
         self._payload, self._segments = payload, payload.segments
+        # The child reads them after the payload is gone. Were they free by then, the next child's would overwrite them.
+        for segment in self._segments:
+            segment.hold()
         is_pools = getattr(getattr(process, "_target", None), "func", None) is pool_worker.run
         self._pool_queues = list(map(payload.position_of, process._args[:2])) if is_pools else []
         self._relay, self._lock = Relay(None), threading.RLock()
@@ -139,6 +142,7 @@ class _Child:
             raise
         # A result may bring these home after their cell has been run again.
         self._definitions = self._payload.definitions
+        self._payload.release()
         del self._payload
         popen.wait = functools.partial(_wait_and_show, weakref.WeakMethod(popen.wait))
         _watched.append(self)

@@ -72,7 +72,7 @@ def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
     outcome = "Workers fill their own copies of it, which are thrown away after every epoch, so no epoch gets faster."
     fix = (
         "Put `@nbsafe.cache` above a function or method that loads one sample, in place of this cache. All workers "
-        "and all epochs share its results."
+        "and all epochs share its results. Or set persistent_workers=True, and each worker keeps its own copy."
     )
     found = [
         (node.obj, Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node)))

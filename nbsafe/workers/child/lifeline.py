@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import os
 import select
@@ -49,13 +50,39 @@ def watch_parent(parent: int, folder: str, lifeline: int = -1) -> None:
 
 def tidy_when_terminated(folder: str) -> None:
     """Remove the folder on SIGTERM. A kernel that is restarted terminates its children, and may then be killed."""
+    signal.signal(signal.SIGTERM, functools.partial(_tidy, folder))
+    _keep_handler_from_forks()
 
-    def tidy(number: int, frame: object) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
 
-    signal.signal(signal.SIGTERM, tidy)
+def _tidy(folder: str, number: int, frame: object) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+@functools.cache
+def _keep_handler_from_forks() -> None:
+    """Let SIGTERM simply end a process that this one forks, such as a pool's worker.
+
+    Python drops a signal that reaches its handler just after a fork, and the pool would then wait for ever. So the
+    signal is held back until the handler is gone.
+    """
+    if sys.platform == "win32":
+        return
+    forking = threading.local()
+
+    def hold() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def let_through() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def drop_handler() -> None:
+        if getattr(signal.getsignal(signal.SIGTERM), "func", None) is _tidy:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        let_through()
+
+    os.register_at_fork(before=hold, after_in_parent=let_through, after_in_child=drop_handler)
 
 
 @contextlib.contextmanager
