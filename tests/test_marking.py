@@ -232,3 +232,9 @@ def test_two_kernels_in_one_folder(new_kernel, folder):
     with ThreadPoolExecutor() as threads:
         assert list(threads.map(lambda kernel: kernel.run(*cells), [new_kernel(), new_kernel()])) == ["", ""]
     assert len(list((folder / "__nbsafe__").iterdir())) == 20 + len([".gitignore"])
+
+
+def test_a_lambdas_new_name_is_no_change_to_what_holds_it(spawn):
+    spawn.run("%%worker_safe steps_data\nsteps = [abs, lambda x: x * 2]")
+    shown = spawn.run("%%worker_safe steps_data\nboth = {'train': steps}")
+    assert "not in the sidecar" not in shown and "both" in shown

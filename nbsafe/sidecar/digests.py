@@ -100,7 +100,9 @@ class _Digester(pickle.Pickler):
         self._seen[id(obj)] = len(self._seen), obj
         if self._is_record.get(id(type(obj))):
             return tuple, (obj.__dict__,)
-        return tuple, (introspect.qualified_name(obj), self._parts(obj))
+        # A sidecar renames the lambdas that it holds, which is no change to their owner.
+        name = obj.__code__.co_qualname if type(obj) is types.FunctionType else introspect.qualified_name(obj)
+        return tuple, (name, self._parts(obj))
 
     def _parts(self, obj: Any) -> object:
         cls, package = type(obj), introspect.package_name(obj)
