@@ -73,7 +73,8 @@ def _reduce_tensor(tensor: Any) -> Any:
     """torch's own way is slow, and would store all of a large tensor for each of its rows."""
     if not memory.is_dense(tensor):
         return NotImplemented
-    if not vars(tensor):
+    # numpy has no bfloat16, and an error for each row would be slow.
+    if not vars(tensor) and str(tensor.dtype) != "torch.bfloat16":
         try:
             return _as_tensor, (tensor.numpy(),)
         except (TypeError, RuntimeError):  # numpy lacks its type, or it needs a gradient.
