@@ -239,6 +239,7 @@ class Kernel:
                 for name, value in vars(settings.Settings(fork_warm_workers={not self.is_like_macos})).items():
                     get_ipython().run_line_magic("config", f"NbSafe.{{name}} = {{value!r}}")
                 reporting.reporter.forget()
+                getattr(sys.modules.get("nbsafe.loader.waiting"), "_recent", []).clear()
                 sys.last_traceback = sys.last_value = sys.last_exc = None
             forget()
             del forget

@@ -120,12 +120,12 @@ def test_a_fault_while_idle(watched, fault):
 def test_a_worker_killed_in_the_middle_of_sending_a_batch(watched):
     watched.kernel.run("""
         import psutil
-        batches = iter(DataLoader(Each(lambda i: bytes(5_000_000), 8), None, num_workers=2))
+        batches = iter(DataLoader(Each(lambda i: bytes([i]) * 5_000_000, 8), None, num_workers=2))
         next(batches); time.sleep(1)
         for worker in batches._workers: psutil.Process(worker.pid).kill()
     """)
-    assert KILLED in watched.kernel.fails("list(batches)")
-    assert "has ended, because a worker failed" in watched.kernel.fails("next(batches)")
+    shown = watched.kernel.run("assert list(batches) == [bytes([i]) * 5_000_000 for i in range(1, 8)]")
+    assert "was killed (SIGKILL)" in shown
 
 
 def test_a_timeout_ends_a_hang(watched):

@@ -30,6 +30,8 @@ WINDOWS = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 def test_without_room_for_a_copy_arrays_are_read_only_and_a_write_is_explained(spawn):
     spawn.run("""
         import psutil, resource
+        # A worker that replaced this one would have no limit.
+        %config NbSafe.max_worker_deaths = 0
         %nbsafe stop
         (pid,) = load(Each(lambda i: os.getpid(), 1), 1)
         resource.prlimit(pid, resource.RLIMIT_DATA, (psutil.Process(pid).memory_info().data + (64 << 20),) * 2)

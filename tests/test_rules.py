@@ -30,7 +30,7 @@ def test_the_bad_example_is_reported(spawn, snapshot, rule):
         pytest.skip("needs a GPU")
     skip_without_its_library(rule)
     shown = shown_by(spawn, example(rule, "Bad") + "None")
-    assert shown.count(f"\n  {rule}  ") + shown.count(f": {rule} ") == 1
+    assert shown.count(f"\n  {rule}  ") + shown.count(f" [{rule}]") == 1
     assert "needs a GPU" in RULES[rule].__doc__ or shown == snapshot
 
 

@@ -71,8 +71,9 @@ def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
         return []
     outcome = "Workers fill their own copies of it, which are thrown away after every epoch, so no epoch gets faster."
     fix = (
-        "Put `@nbsafe.cache` above a function or method that loads one sample, in place of this cache. All workers "
-        "and all epochs share its results. Or set persistent_workers=True, and each worker keeps its own copy."
+        "Put @nbsafe.cache above a function or method that loads one sample, in place of this cache. All workers "
+        "and all epochs share its results. Or let each worker keep its own copy, with "
+        f"{subject.update_command('persistent_workers=True')}."
     )
     found = [
         (node.obj, Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node)))
