@@ -31,6 +31,7 @@ def test_the_bad_example_is_reported(spawn, snapshot, rule):
     skip_without_its_library(rule)
     shown = shown_by(spawn, example(rule, "Bad") + "None")
     assert shown.count(f"\n  {rule}  ") + shown.count(f" [{rule}]") == 1
+    shown = re.sub(r"took [\d.]+ s, (.*) \d+ MB", r"took N s, \1 N MB", shown)
     assert "needs a GPU" in RULES[rule].__doc__ or shown == snapshot
 
 
