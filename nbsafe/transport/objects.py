@@ -222,7 +222,9 @@ def in_place_of_ipython(obj: Any) -> Reduction | None:
     is_module = introspect.is_a(obj, types.ModuleType)
     home = str(instance_dict(obj).get("__name__")) if is_module else introspect.module_name(obj)
     if home.partition(".")[0] not in ("IPython", "ipykernel"):
-        return None
+        # The debugger also adds builtins of its own, such as `execfile`, which a worker cannot import.
+        name = obj.__name__ if type(obj) is types.FunctionType else ""
+        return (Absent, (name,)) if vars(builtins).get(name) is obj and scope.is_the_kernels(obj) else None
     if type(obj) is types.FunctionType and obj.__name__ in IN_PLACE_OF_IPYTHON:
         return operator.getitem, (IN_PLACE_OF_IPYTHON, obj.__name__)
     if type(obj) is types.FunctionType and obj.__name__ == "set_trace":
