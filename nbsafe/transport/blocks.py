@@ -42,9 +42,8 @@ class SharedFile:
         if sys.platform == "win32":
             import msvcrt
 
-            return SharedFile, (
-                context.get_spawning_popen().duplicate_for_child(msvcrt.get_osfhandle(self.descriptor)),
-            )
+            child: Any = context.get_spawning_popen()
+            return SharedFile, (child.duplicate_for_child(msvcrt.get_osfhandle(self.descriptor)),)
         return SharedFile, (reduction.DupFd(self.descriptor),)
 
     def map(self, size: int, access: int) -> mmap.mmap:
