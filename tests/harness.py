@@ -239,7 +239,9 @@ class Kernel:
                 for name, value in vars(settings.Settings(fork_warm_workers={not self.is_like_macos})).items():
                     get_ipython().run_line_magic("config", f"NbSafe.{{name}} = {{value!r}}")
                 reporting.reporter.forget()
-                getattr(sys.modules.get("nbsafe.loader.waiting"), "_recent", []).clear()
+                # An earlier test's loader may outlive it, as garbage or in a library's hands.
+                for module, name in (("waiting", "_recent"), ("waiting", "_built"), ("warming", "_loaders")):
+                    getattr(sys.modules.get(f"nbsafe.loader.{{module}}"), name, []).clear()
                 sys.last_traceback = sys.last_value = sys.last_exc = None
             forget()
             del forget

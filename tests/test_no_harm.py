@@ -13,7 +13,6 @@ POOL = "from nbsafe.workers.pool import pool"
 def test_an_iterator_that_is_unused_or_dropped_costs_no_worker(spawn):
     spawn.run(POOL, """
         from tqdm.auto import tqdm
-        __import__("gc").collect()  # A loader of an earlier test would have workers started for it.
         %nbsafe stop
         def pid(i): return os.getpid()
         loader = DataLoader(Each(pid, 40), None, num_workers=2)
