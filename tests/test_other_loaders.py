@@ -41,7 +41,13 @@ def test_an_unsharded_datapipe_is_told(nb, pipe):
 
 
 @pytest.mark.parametrize(
-    "step", ["checks.subject:Subject.of", "loader.launching:_observer_for", "workers.pool:Pool.start_missing"]
+    "step",
+    [
+        "checks.subject:Subject.of",
+        "loader.launching:_observer_for",
+        "loader.queues:prepare_for_sending",
+        "workers.pool:Pool.start_missing",
+    ],
 )
 def test_a_fault_of_nbsafes_own_leaves_the_loader_to_torch(nb, step):
     if nb.method == "fork" and "pool" in step:

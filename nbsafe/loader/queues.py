@@ -51,6 +51,9 @@ class _LockWithDeadline:
         with contextlib.suppress(RuntimeError):  # It was taken over.
             self._lock.release()
 
+    def locked(self) -> bool:
+        return self._lock.locked()
+
     def _at_fork_reinit(self) -> None:
         self._lock = threading.Lock()
 
@@ -79,9 +82,9 @@ class Results:
         self.reader = results._reader
         # A message was cut short, so what follows it cannot be told apart.
         self.is_damaged = False
+        prepare_for_sending(results)
         # torch closes it before its workers have ended, and they cannot end while their last batch is unread.
         results.close = lambda: None
-        prepare_for_sending(results)
         self._poller: Any = None
         if sys.platform != "win32":
             import select

@@ -32,7 +32,7 @@ class Recovery:
     """All that it takes to start an iterator's workers again."""
 
     def __init__(self, launch: WarmLaunch | ForkedLaunch, method: str, stock_start: Callable[[Any], None]) -> None:
-        self.launch, self.stock_start, self._method = launch, stock_start, method
+        self.launch, self.stock_start, self._context = launch, stock_start, multiprocessing.get_context(method)
         # For each worker: its class of process, its loop and its arguments.
         self._recipes: list[tuple[Any, Any, list[Any]]] = []
         self._pinning: tuple[Any, list[Any]] | None = None
@@ -70,17 +70,20 @@ class Recovery:
             )
         return "The thread that pins memory is gone." if iterator._pin_memory and not self._pinning else ""
 
-    def start_again(self, iterator: Any, start: Callable[[Any], None]) -> None:
-        """Give an iterator that was shut down new queues, workers and pin thread, as its `__init__` did."""
-        self._restarts += 1
-        self.launch.restarts, context = self._restarts, multiprocessing.get_context(self._method)
-        results = iterator._worker_result_queue = iterator._data_queue = context.Queue()
-        iterator._workers_done_event, iterator._index_queues, iterator._workers = context.Event(), [], []
+    def renew_queues(self, iterator: Any) -> None:
+        """Put an iterator that was shut down back to where its `__init__` stood before the first worker."""
+        iterator._worker_result_queue = iterator._data_queue = self._context.Queue()
+        iterator._workers_done_event, iterator._index_queues, iterator._workers = self._context.Event(), [], []
         iterator._workers_status, iterator._shutdown = [True] * len(self._recipes), False
         vars(iterator).pop("_pin_memory_thread", None)
+
+    def start_again(self, iterator: Any, start: Callable[[Any], None]) -> None:
+        """Start an iterator's workers and its pin thread, as its `__init__` did."""
+        self._restarts += 1
+        self.launch.restarts, results = self._restarts, iterator._worker_result_queue
         for cls, loop, given in self._recipes:
             arguments = given.copy()
-            arguments[compat.INDEX_QUEUE] = indices = context.Queue()
+            arguments[compat.INDEX_QUEUE] = indices = self._context.Queue()
             arguments[compat.DATA_QUEUE], arguments[compat.DONE_EVENT] = results, iterator._workers_done_event
             # With the old seed, new workers would repeat the augmentation of the epoch's first batches.
             arguments[compat.BASE_SEED] += self._restarts * len(self._recipes)

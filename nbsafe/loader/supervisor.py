@@ -112,18 +112,20 @@ class Supervisor:
     ) -> None:
         may_restart = recovery.is_possible(iterator, subject)
         launch = ForkedLaunch(subject, may_restart=may_restart) if is_forked else WarmLaunch(subject, process._args)
+        self._take_over_queues(iterator)
         if may_restart:
             vars(iterator)[RECOVERY] = kit = Recovery(launch, subject.start_method, stock_start)
             self._recovery = weakref.ref(kit)
         self._launch, self._definitions = launch, launch.definitions
         self._news.begin(is_forked=is_forked)
 
+    def _take_over_queues(self, iterator: Any) -> None:
+        self._tasks = Tasks(iterator)
+        self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
+        iterator._workers_done_event = DoneFlag(iterator._workers_done_event, iterator._num_workers)
+
     def _start_worker(self, iterator: Any, process: Any, stock_start: Callable[[Any], None]) -> None:
-        assert self._launch is not None
-        if self._results is None or self._tasks is None:
-            self._results = Results(iterator._worker_result_queue, self._has_lost_a_worker)
-            self._tasks = Tasks(iterator)
-            iterator._workers_done_event = DoneFlag(iterator._workers_done_event, iterator._num_workers)
+        assert self._launch is not None and self._tasks is not None
         if kit := self._recovery():
             kit.note_worker(process)
         arguments = list(process._args)
@@ -447,6 +449,8 @@ class Supervisor:
             self._news.forget_workers()
             self._deadline, self._queues, self._launch = None, [], kit.launch
             with self._aborting_on_failure(iterator), compat.without_debugger():
+                kit.renew_queues(iterator)
+                self._take_over_queues(iterator)
                 kit.start_again(iterator, lambda process: self._start_worker(iterator, process, kit.stock_start))
                 for indices, resume in zip(iterator._index_queues, tasks.resumes, strict=False):
                     indices.put(resume)

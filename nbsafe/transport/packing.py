@@ -176,6 +176,5 @@ def _make_way(pickler: Pickler, reach: Reach, libraries: LibraryEdits, own: OwnC
         options.imports.stand_ins.update(dict.fromkeys(made_again, (nothing, ())))
         return
     # What a `__getstate__` made on the spot is on no path, so it goes under the first root.
-    unplaced = Node(None, None, "root", f"inside {first_root}")
-    causes = [(node, refusals[key]) for key, node in located.items()]
-    raise Blocked(causes or [(unplaced, refusal) for refusal in refusals.values()])
+    unplaced = [(Node(obj, None, "root", f"something inside {first_root}"), why) for obj, why, _ in pickler.refused]
+    raise Blocked([(node, refusals[key]) for key, node in located.items()] or unplaced)
