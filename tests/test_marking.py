@@ -140,6 +140,19 @@ def test_workers_import_a_sidecar_only_while_it_says_what_the_notebook_says(
     assert spawn.value("batches") == [[expected, imports]]
 
 
+def test_a_decorator_of_the_users_runs_once_whatever_its_name(spawn):
+    spawn.run("""
+        %%worker_safe
+        def final(function):
+            with open("ran.txt", "a") as file: file.write("x")
+            return function
+        @final
+        def double(i): return 2 * i
+    """)
+    assert spawn.value("load(double)") == [0, 2, 4, 6]
+    assert (spawn.folder / "ran.txt").read_text() == "x"
+
+
 def test_instances_of_earlier_runs_still_work_and_pickle(nb):
     cell = "%%worker_safe\nclass Version:\n    def __call__(self, i): return {}"
     nb.run(cell.format(1), "first = Version()", cell.format(2), "second = Version()", cell.format(2))

@@ -75,3 +75,17 @@ def test_a_killed_worker_is_named_though_it_takes_the_thread_along(kernel):
         for batch in pinned(sample, prefetch_factor=4): time.sleep(2)
     """)
     assert "was killed (SIGKILL)" in error
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_an_epoch_goes_on_after_a_death_and_its_batches_are_pinned(kernel, persistent):
+    shown = kernel.run(f"""
+        def sample(i):
+            if i == 5 and os.path.exists("kill"): os.remove("kill"); __import__("psutil").Process().kill(); time.sleep(60)
+            return torch.full((1 << 16,), i)
+        open("kill", "w").close()
+        loader = pinned(sample, persistent_workers={persistent})
+        assert [int(batch[-1]) for _ in range(2) for batch in loader] == [*range(8)] * 2
+    """)
+    assert shown.count("New workers go on") == 1
+    assert kernel.value("len(fake['pinners'])") == (2 if persistent else 3)

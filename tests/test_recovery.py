@@ -119,8 +119,9 @@ def test_when_it_raises(kernel):
     assert "It died on sample 7 (clip_7.wav). It is the second time" in error
     error = kernel.fails("order('sample0', 'sample7', 'sample14', 'sample23'); epoch(make(prefetch_factor=1))")
     assert "That makes 4 dead workers" in error
-    result = kernel.execute("%config NbSafe.max_worker_deaths = 0\norder('sample3'); epoch(make())")
+    result = kernel.execute("%config NbSafe.max_worker_deaths = 0\norder('sample3'); epoch(batches := iter(make()))")
     assert "on sample 3" in result.error and "New workers" not in result.text
+    assert "has ended, because a worker failed" in kernel.fails("next(batches)")
     kernel.run("%config NbSafe.max_worker_deaths = 3")
     stream = "class Stream(torch.utils.data.IterableDataset):\n    def __iter__(self): yield reach('stream') or 0"
     result = kernel.execute(f"{stream}\norder('stream'); list(DataLoader(Stream(), num_workers=1))")

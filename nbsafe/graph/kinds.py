@@ -14,7 +14,6 @@ from nbsafe.base.introspect import is_a
 from nbsafe.graph import memory
 
 _Entry = TypeVar("_Entry")
-_MOST_BITS_OF_A_SEED = 96
 # `multiprocess` is the copy of multiprocessing that Hugging Face's datasets uses.
 _MULTIPROCESSING = re.compile(
     r"multiprocess(ing)?\.(.*\.)?((synchronize|queues|connection|sharedctypes|heap|managers)\.|AuthenticationString)"
@@ -122,9 +121,3 @@ def generator_state(generator: Any) -> int:
     return hash(
         tuple(zlib.crc32(each) if hasattr(each, "tobytes") else each for each in numbers if type(each) is not str)
     )
-
-
-def was_given_no_seed(generator: Any) -> bool:
-    """Whether numpy drew a generator's seed from the system, which gives it 128 bits."""
-    entropy = getattr(getattr(getattr(generator, "bit_generator", None), "seed_seq", None), "entropy", 0)
-    return type(entropy) is int and entropy.bit_length() > _MOST_BITS_OF_A_SEED

@@ -24,20 +24,18 @@ from nbsafe.base.settings import settings
 from nbsafe.checks.subject import GIVES_UP, Subject
 from nbsafe.graph import edges
 from nbsafe.loader import board, recovery
+from nbsafe.loader.ending import GRACE_SECONDS, SECONDS_BETWEEN_READS, Ending
 from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
 from nbsafe.loader.news import News
 from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, prepare_for_sending
 from nbsafe.loader.recovery import RECOVERY, Recovery
 from nbsafe.loader.tasks import Tasks, is_a_resume
 from nbsafe.loader.worker.failures import FRAMES, WorkerFailure
-from nbsafe.workers import crashes, pokes
+from nbsafe.workers import crashes
 from nbsafe.workers.pool import pool
 
 # Looking after every batch would slow a loader whose batches take microseconds.
 _JOURNAL_SECONDS = 0.005
-_SECONDS_BETWEEN_READS = 0.002
-# How long all the workers together get to finish the batch in hand, and then to clean up after an interrupt.
-_GRACE_SECONDS, _SHORT_GRACE_SECONDS = 5.0, 2.0
 
 
 def leaving_to_torch() -> contextlib.AbstractContextManager[None]:
@@ -81,10 +79,10 @@ class Supervisor:
         # A batch may bring these home after their cell has been run again.
         self._definitions: list[object] = []
         self._news = News(subject, self._members)
-        self._deadline: float | None = None
+        self._ending = Ending(self._members, has_init_fn=self._has_init_fn)
         self._journals_due = 0.0
         self._aborted = ""
-        self._is_shutting_down = self._is_restarting = self._is_hurried = self._have_unwound = False
+        self._is_restarting = False
         self._lock, self._owner = threading.RLock(), os.getpid()
         weakref.finalize(iterator, self._finish_if_nobody_will)
 
@@ -125,7 +123,7 @@ class Supervisor:
         iterator._workers_done_event = DoneFlag(iterator._workers_done_event, iterator._num_workers)
 
     def _start_worker(self, iterator: Any, process: Any, stock_start: Callable[[Any], None]) -> None:
-        assert self._launch is not None and self._tasks is not None
+        assert self._launch is not None and self._tasks is not None and self._results is not None
         if kit := self._recovery():
             kit.note_worker(process)
         arguments = list(process._args)
@@ -135,7 +133,7 @@ class Supervisor:
         arguments[compat.DONE_EVENT] = iterator._workers_done_event
         with interrupts.deferred():
             member = self._launch.start(process, stock_start, arguments, self._tasks.board)
-            member.waiter = self._wait_for_end
+            member.waiter = functools.partial(self._ending.wait_for, results=self._results)
             self._members.append(member)
             self.is_at_work = True
 
@@ -194,7 +192,7 @@ class Supervisor:
             if self._recovery() is None or not self.is_at_work:
                 launch.close()
 
-    def wait_for_data(self, iterator: Any, stock: Callable[..., Any], timeout: float = _GRACE_SECONDS) -> Any:
+    def wait_for_data(self, iterator: Any, stock: Callable[..., Any], timeout: float = GRACE_SECONDS) -> Any:
         """Run torch's `_try_get_data`, with a look at the workers' journals between short waits."""
         self._begin()
         if not self.is_at_work:
@@ -305,7 +303,7 @@ class Supervisor:
     def abort(self, iterator: Any, reason: str) -> None:
         """End the workers now. The loader's next epoch starts new ones, persistent or not."""
         self._aborted = self._aborted or reason
-        self._hurry()
+        self._ending.hurry()
         if (loader := self._loader()) is not None and vars(loader).get("_iterator") is iterator:
             loader._iterator = None
         if self._results is not None:
@@ -318,52 +316,25 @@ class Supervisor:
 
     def shut_down(self, iterator: Any, stock: Callable[[Any], None]) -> None:
         """Run torch's `_shutdown_workers`, which the stop button may hurry but not cut short."""
-        if self._is_shutting_down:
+        if self._ending.has_begun:
             return stock(iterator)
-        self._is_shutting_down = True
+        self._ending.has_begun = True
         self._end_launch()
         if thread := _pin_thread(iterator):
-            vars(thread)["join"] = functools.partial(thread.join, _GRACE_SECONDS)
-        with interrupts.deferred(self._hurry):
+            vars(thread)["join"] = functools.partial(thread.join, GRACE_SECONDS)
+        with interrupts.deferred(self._ending.hurry):
             try:
                 return stock(iterator)
             finally:
                 self._finish()
-
-    def _hurry(self) -> None:
-        self._is_hurried = True
-
-    def _unwind_all(self) -> None:
-        """Interrupt the user's code in the workers, which is killed only if it has not ended after a short grace."""
-        self._have_unwound, self._deadline = True, time.monotonic() + _SHORT_GRACE_SECONDS
-        for member in self._members:
-            if member.poll() is None and (pid := member.pid):
-                pokes.interrupt(pid)
-
-    def _wait_for_end(self, member: WorkerHandle) -> None:
-        """Wait for a worker to end, for a limited time, and meanwhile take the batches that hold it up."""
-        self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
-        assert self._results is not None
-        while member.poll() is None:
-            is_late = self._is_hurried or time.monotonic() > self._deadline
-            # A worker that has no batch to load still owes its worker_init_fn, for as long as torch would wait.
-            if is_late or not self._has_init_fn:
-                withdrawn = [each for each in self._members if each.withdraw()]
-                if withdrawn:
-                    continue
-            if is_late and not self._have_unwound:
-                self._unwind_all()
-            if time.monotonic() > self._deadline:
-                return
-            if not self._results.discard_pending():
-                member.pause(_SECONDS_BETWEEN_READS)
 
     def _finish_if_nobody_will(self) -> None:
         """Finish for an iterator that outlives `%unload_ext`, or lives until the kernel's exit.
 
         The collector calls this before the iterator's `__del__`, which gives workers time to end the batch in hand.
         """
-        if self._iterator() is not None or not pool.is_open:
+        is_exiting = not threading.main_thread().is_alive()
+        if is_exiting or not pool.is_open:
             self._finish()
 
     def _finish(self) -> None:
@@ -388,7 +359,7 @@ class Supervisor:
 
     def _has_lost_a_worker(self) -> bool:
         """Whether the rest of a message may never come, or nobody waits for it any longer."""
-        is_over = bool(self._aborted) or (self._deadline is not None and time.monotonic() > self._deadline)
+        is_over = bool(self._aborted) or self._ending.is_overdue
         return is_over or any(member.poll() not in (None, 0) for member in self._members)
 
     def _go_on_after(self, iterator: Any, were_working: list[bool], error: Exception | None) -> bool:
@@ -401,7 +372,7 @@ class Supervisor:
             # The connection for a batch's memory broke, which comes a moment before the death shows.
             deadline = time.monotonic() + 1
             while time.monotonic() < deadline and all(member.poll() is None for _, member in members):
-                time.sleep(_SECONDS_BETWEEN_READS)
+                time.sleep(SECONDS_BETWEEN_READS)
         ended = [(number, code) for number, member in members if (code := member.poll()) is not None]
         self._news.read()
         if self._news.failures:
@@ -445,9 +416,9 @@ class Supervisor:
         try:
             self._results.abandon()
             iterator._shutdown_workers()
-            self._is_shutting_down = self._is_hurried = self._have_unwound = False
+            self._ending = Ending(self._members, has_init_fn=self._has_init_fn)
             self._news.forget_workers()
-            self._deadline, self._queues, self._launch = None, [], kit.launch
+            self._queues, self._launch = [], kit.launch
             with self._aborting_on_failure(iterator), compat.without_debugger():
                 kit.renew_queues(iterator)
                 self._take_over_queues(iterator)

@@ -1,54 +1,62 @@
-"""Whether importing a definition's text gives the object that the kernel has now."""
+"""Whether importing a sidecar gives the objects that the kernel has now, and does nothing else.
+
+In any doubt the answer is no. Workers then get the code by value, which is always right.
+"""
 
 from __future__ import annotations
 
 import ast
-import copy
-import types
-from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import class_dict, functions_in, is_a, is_scalar
+from nbsafe.base.origins import notebook
+from nbsafe.sidecar import digests, supplies
+from nbsafe.sidecar.own_lines import is_one_of
 from nbsafe.sidecar.planning import Plan
-from nbsafe.sidecar.steps import Step
-from nbsafe.syntax.statements import FUNCTIONS, first_line, is_literal, last_name, same_literal
+from nbsafe.syntax.statements import FUNCTIONS, Statement, is_literal
 
-_PURE_CALLS = frozenset(
-    {"dataclass", "field", "property", "setter", "deleter", "staticmethod", "classmethod", "cached_property"}
-    | {"abstractmethod", "total_ordering", "auto", "unique", "override", "final", "TypeVar", "namedtuple"}
-)
-# Caches that the interpreter and copyreg add to a class of their own accord.
-_CACHES = frozenset({"__slotnames__", "__annotations__", "__annotations_cache__", "__module__", "__firstlineno__"})
+# Calling one of these only builds a part of a definition.
+_BUILDERS = {
+    "builtins": "property staticmethod classmethod",
+    "abc": "ABCMeta abstractmethod",
+    "collections": "namedtuple",
+    "dataclasses": "dataclass field",
+    "enum": "auto unique",
+    "functools": "cached_property total_ordering",
+    "typing": "TypeVar final override",
+}
+_FACTORIES = {"builtins": "list dict set"}
 
 
 def is_repeatable(node: ast.AST) -> bool:
     """Whether running the statement again is sure to build the same thing: it computes nothing."""
+    if not all(map(_only_builds, getattr(node, "decorator_list", ()))):
+        return False
     if isinstance(node, (*FUNCTIONS, ast.Lambda)):
-        defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
-        return _pure_decorators(node) and all(map(_is_fixed, defaults))
+        return all(map(_is_fixed, [*node.args.defaults, *filter(None, node.args.kw_defaults)]))
     if isinstance(node, ast.ClassDef):
-        keywords = all(last_name(keyword.value) == "ABCMeta" for keyword in node.keywords)
+        keywords = all(_only_builds(keyword.value) for keyword in node.keywords)
         bases = not any(isinstance(part, ast.Call) for base in node.bases for part in ast.walk(base))
         hooks = any(getattr(part, "name", "") == "__init_subclass__" for part in node.body)
-        return _pure_decorators(node) and keywords and bases and not hooks and all(map(is_repeatable, node.body))
+        return keywords and bases and not hooks and all(map(is_repeatable, node.body))
     if isinstance(node, (ast.Assign, ast.AnnAssign, ast.Expr)):
         is_edit = any(isinstance(t, (ast.Attribute, ast.Subscript)) for t in getattr(node, "targets", ()))
         return not is_edit and (node.value is None or _is_fixed(node.value))
     return isinstance(node, ast.Pass)
 
 
-def _pure_decorators(node: ast.AST) -> bool:
-    return all(last_name(decorator) in _PURE_CALLS for decorator in getattr(node, "decorator_list", ()))
+def _only_builds(expression: ast.expr) -> bool:
+    """Whether it is one of the builders, or a call of one with literals."""
+    if not isinstance(expression, ast.Call):
+        return is_one_of(expression, _BUILDERS)
+    arguments = [*expression.args, *(keyword.value for keyword in expression.keywords)]
+    return _only_builds(expression.func) and all(is_literal(part) or is_one_of(part, _FACTORIES) for part in arguments)
 
 
 def _is_fixed(value: ast.expr) -> bool:
     if isinstance(value, ast.Lambda):
         return is_repeatable(value)
-    if isinstance(value, ast.Call) and last_name(value) in _PURE_CALLS:
-        arguments = [*value.args, *(keyword.value for keyword in value.keywords)]
-        return all(is_literal(part) or last_name(part) in ("list", "dict", "set") for part in arguments)
     # A name is compared, with the other globals, against what it was when the definition was made.
-    return is_literal(value) or isinstance(value, ast.Name)
+    return is_literal(value) or isinstance(value, ast.Name) or _only_builds(value)
 
 
 class Likeness:
@@ -56,97 +64,51 @@ class Likeness:
 
     def __init__(self, plan: Plan, diverged: set[str]) -> None:
         """`diverged` are the names that the notebook has changed since their marked cells ran."""
-        steps = [step for step in plan.on_import.steps if step.statement.kind != "constant"]
         later = {name for step in plan.on_import.steps for name in step.later}
         self._builtins = later - plan.held.keys()
-        # These read the notebook's namespace by a computed name, or differ from one process to the next.
-        is_dynamic = bool(later & {"globals", "eval", "exec", "hash", "display"})
-        is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
-        is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
-        is_plain = all(is_repeatable(step.statement.node) for step in steps)
-        runs_own_module = any(origins.is_own_module(entry.module) for entry in plan.imports)
-        has_secrets = any(step.statement.secrets for step in plan.on_import.steps)
-        has_settings = any(name.startswith("<") for step in plan.on_import.steps for name in step.binds | step.edits)
-        namespace = origins.notebook.namespace
-        definitions = [(namespace.get(name), step) for step in steps if step.is_definition for name in step.binds]
-        is_current = not diverged & {*plan.on_import.names} and all(_is_as_written(*each) for each in definitions)
-        is_barred = is_dynamic or has_secrets or has_settings or runs_own_module
-        self.is_repeatable = is_whole and is_plain and is_current and not is_barred
+        self.is_repeatable = diverged.isdisjoint(plan.on_import.names) and _imports_alike(plan, later)
         needed = [name for name in plan.on_import.names if plan.held[name][0] in plan.behind_code]
-        values = {name: namespace[name] for name in (*needed, *plan.borrowed) if name in namespace}
-        are_constants = [
-            name
-            for name in values
-            if all(step.statement.kind == "constant" for step in plan.held.get(name, ())) and name not in plan.borrowed
-        ]
-        self.constants = {
-            name: copy.deepcopy(values.pop(name)) for name in are_constants if _is_literal_value(values[name])
-        }
-        self._objects = {name: (value, Snapshot(value)) for name, value in values.items()} if self.is_repeatable else {}
+        needed = [name for name in needed if name in notebook.namespace]
+        self.constants = [name for name in needed if all(s.statement.kind == "constant" for s in plan.held[name])]
+        others = {*needed, *plan.borrowed} - {*self.constants} if self.is_repeatable else set()
+        # A constant may be replaced by an equal one. A definition must stay the very same object.
+        self._objects = {name: notebook.namespace.get(name) for name in others}
+        self._digests = {name: _digest_of(name) for name in (*self.constants, *others)}
 
     def changed_names(self) -> list[str]:
         """Return the names that are no longer what they were."""
-        namespace = origins.notebook.namespace
-        changed = [name for name, value in self.constants.items() if not same_literal(namespace.get(name), value)]
-        changed += [
-            n for n, (made, then) in self._objects.items() if namespace.get(n) is not made or not then.matches(made)
-        ]
-        return changed + list(filter(origins.hides_builtin, self._builtins))
+        replaced = [name for name, made in self._objects.items() if notebook.namespace.get(name) is not made]
+        edited = [name for name, digest in self._digests.items() if _digest_of(name) != digest]
+        return [*replaced, *edited, *filter(origins.hides_builtin, self._builtins)]
 
 
-def _is_as_written(definition: Any, step: Step) -> bool:
-    """Whether a definition's functions all stand in its statement, and its bases and defaults are the newest."""
-    node, namespace = step.statement.node, origins.notebook.namespace
-    for part in _parts(definition):
-        if type(part) is types.CodeType:
-            file = step.statement.cell.filename or part.co_filename
-            is_inside = part.co_filename == file and first_line(node) <= part.co_firstlineno <= (node.end_lineno or 0)
-            if not is_inside and part.co_filename in origins.notebook.cell_numbers:
+def _digest_of(name: str) -> int:
+    return digests.of(notebook.namespace.get(name)).content
+
+
+def _imports_alike(plan: Plan, later: set[str]) -> bool:
+    """Whether the file's import only defines things, and as the notebook has them. Its functions read `later`."""
+    steps = [step for step in plan.on_import.steps if step.statement.kind != "constant"]
+    # These read the notebook's namespace by a computed name, or differ from one process to the next.
+    is_dynamic = bool(later & {"globals", "eval", "exec", "hash", "display"})
+    is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
+    runs_own_module = any(origins.is_own_module(entry.module) for entry in plan.imports)
+    has_secrets = any(step.statement.secrets for step in plan.on_import.steps)
+    has_settings = any(name.startswith("<") for step in plan.on_import.steps for name in step.writes)
+    if is_dynamic or has_secrets or has_settings or runs_own_module:
+        return False
+    is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
+    is_plain = all(is_repeatable(step.statement.node) for step in steps)
+    defined = ((name, step.statement) for step in steps if step.is_definition for name in step.binds)
+    return is_whole and is_plain and all(_is_as_written(*each) for each in defined)
+
+
+def _is_as_written(name: str, statement: Statement) -> bool:
+    """Whether a definition's functions all stand in its statement, and its bases are the newest."""
+    for part in digests.of(notebook.namespace.get(name)).code:
+        if introspect.is_a(part, type):
+            if notebook.namespace.get(introspect.qualified_name(part), part) is not part:
                 return False
-        elif origins.is_notebook_code(part) and namespace.get(introspect.qualified_name(part), part) is not part:
+        elif part.__code__.co_filename in notebook.cell_numbers and not supplies.stands_in(part, statement):
             return False
     return True
-
-
-class Snapshot:
-    """A definition as it was made, to tell later whether a cell has patched it."""
-
-    def __init__(self, definition: Any) -> None:
-        self._parts = _parts(definition)
-        self._contents = [copy.deepcopy(part) if _is_literal_value(part) else None for part in self._parts]
-
-    def matches(self, definition: Any) -> bool:
-        parts = _parts(definition)
-        return len(parts) == len(self._parts) and all(
-            now is then and (same_literal(now, content) if content is not None else not _is_container(now))
-            for now, then, content in zip(parts, self._parts, self._contents, strict=True)
-        )
-
-
-def _parts(definition: Any) -> list[Any]:
-    if not origins.is_notebook_code(definition):
-        return []
-    if type(definition) is types.FunctionType:
-        defaults = [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
-        return [definition.__code__, *defaults, *vars(definition).values()]
-    parts: list[Any] = list(introspect.mro(definition)[1:])
-    for name, member in class_dict(definition).items():
-        if name in _CACHES or (name.startswith("_") and name.endswith("_") and _is_container(member)):
-            continue
-        parts.append(member)
-        for function in functions_in(member):
-            parts += _parts(function)
-        if origins.is_notebook_code(member) and introspect.qualified_name(member).endswith(f".{name}"):
-            parts += _parts(member) if is_a(member, type) else []
-    return parts
-
-
-def _is_container(value: Any) -> bool:
-    return introspect.is_exactly(value, list, dict, set)
-
-
-def _is_literal_value(value: Any, depth: int = 0) -> bool:
-    if introspect.is_exactly(value, list, tuple, set, dict) and depth < 20:
-        items = [*value, *value.values()] if type(value) is dict else value
-        return all(_is_literal_value(item, depth + 1) for item in items)
-    return is_scalar(value)

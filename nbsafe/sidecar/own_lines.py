@@ -31,10 +31,14 @@ _MAY_RUN_ANYTHING = ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Await, ast
 
 
 def is_allowed(call: ast.Call) -> bool:
-    """Whether a call goes to one of those very functions."""
-    callee = Scope(call, vars(builtins) | notebook.namespace).value(call.func)
-    for module in _ALLOWED.keys() & sys.modules.keys():
-        for name in _ALLOWED[module].split():
+    return is_one_of(call.func, _ALLOWED)
+
+
+def is_one_of(expression: ast.expr, allowed: dict[str, str]) -> bool:
+    """Whether a dotted name stands for one of these very objects. `allowed` has their names, by their modules."""
+    callee = Scope(expression, vars(builtins) | notebook.namespace).value(expression)
+    for module in allowed.keys() & sys.modules.keys():
+        for name in allowed[module].split():
             if callee is functools.reduce(introspect.attribute, name.split("."), sys.modules[module]) is not MISSING:
                 return True
     return False

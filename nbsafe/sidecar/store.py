@@ -15,7 +15,7 @@ import re
 import secrets
 import sys
 import tokenize
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from nbsafe.base.modules import SIDECAR_PACKAGE
@@ -26,6 +26,10 @@ from nbsafe.syntax.statements import bound_names
 # Dask sends code by value when the bytes of its pickle hold "__main__", so the name holds that too.
 _PREFIX = "from__main__"
 _SEAL = re.compile(r"^# nbsafe-sha256: (\w+)\n", re.MULTILINE)
+# The plain fields of Python 3.11's syntax trees. Later versions add more, which must not change a file's seal.
+_FIELDS = frozenset(
+    {"arg", "asname", "attr", "conversion", "id", "is_async", "level", "module", "name", "rest", "simple", "value"}
+)
 
 
 class SidecarError(Exception):
@@ -133,8 +137,9 @@ def check_name(name: str) -> Path:
         seal = _SEAL.search(text)
         if not seal:
             raise SidecarError(f"{path.name} exists and nbsafe did not write it. Choose another name.")
-        # Up to format 0.2.0 the seal is that of the exact text.
-        if seal[1] not in (meaning_of(text), digest(_SEAL.sub("", text, count=1))):
+        # Up to format 0.2.0 the seal is that of the exact text. Format 0.3.0 counted a field that Python 3.15 adds.
+        earlier = digest(_SEAL.sub("", text, count=1)), meaning_of(text, {*_FIELDS, "is_lazy"})
+        if seal[1] not in (meaning_of(text), *earlier):
             raise SidecarError(f"{path.name} was edited by hand. Move or delete it, or choose another name.")
     if _shadows(name, path):
         raise SidecarError(f"{path.name} would shadow the module {name!r}. Choose another name.")
@@ -146,7 +151,7 @@ def sealed(header: str, body: str) -> str:
     return f"{header}# nbsafe-sha256: {meaning_of(header + body)}\n{body}"
 
 
-def meaning_of(text: str | None) -> str:
+def meaning_of(text: str | None, fields: Collection[str] = _FIELDS) -> str:
     """Return a hash of a file's code and comments that a formatter's changes, and the order of imports, leave alone."""
     text = _SEAL.sub("", text or "", count=1)
     if not (body := parse(text).body):
@@ -158,7 +163,7 @@ def meaning_of(text: str | None) -> str:
     for part in code:
         words.append(type(part).__name__)
         for field, value in ast.iter_fields(part):
-            if isinstance(value, (str, bytes, int, float)) and field != "kind":
+            if isinstance(value, (str, bytes, int, float)) and field in fields:
                 words += str(value).split() if part in docstrings else [ascii(value)]
     tokens = tokenize.generate_tokens(io.StringIO(text).readline)
     comments = [token.string.lstrip("#").split() for token in tokens if token.type == tokenize.COMMENT]

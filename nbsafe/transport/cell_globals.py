@@ -18,7 +18,7 @@ from nbsafe.base.introspect import code_names, is_a
 from nbsafe.base.origins import notebook
 from nbsafe.base.reductions import Call, Dispensable, Later
 from nbsafe.graph import edges, kinds
-from nbsafe.transport import definitions, objects, reach, shared_values, type_hints
+from nbsafe.transport import definitions, reach, shared_values, stand_ins, type_hints
 
 if TYPE_CHECKING:
     from nbsafe.transport.pickler import Options
@@ -106,11 +106,11 @@ class CellGlobals:
     def _send(self, scope: Scope, name: str) -> Dispensable:
         value, stamp = scope[name], None
         if name in self._options.absent_globals and scope.get("__name__", "__main__") == "__main__":
-            value = Call(objects.Absent, name)
+            value = Call(stand_ins.Absent, name)
         elif not self._options.has_segment and shared_values.passes_only_at_a_start(value):
             # With no stamp, this replaces nothing that the worker has from its start or from its initializer.
             advice = "Make it before the pool, and set it in the pool's initializer, from initargs."
-            value = Call(objects.Absent, name, advice)
+            value = Call(stand_ins.Absent, name, advice)
         elif self._options.with_stamps:
             stamp = reach.stamp(value)
         return Dispensable(name, Call(definitions.set_global, name, value, stamp, self.namespace_for(scope)))

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import io
 import marshal
-import operator
-import pkgutil
 import struct
 import sys
 import threading
@@ -17,16 +14,13 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import lazy_object_proxy
 
-from nbsafe.base import displaying, introspect, origins, receiver
+from nbsafe.base import introspect, origins, receiver
 from nbsafe.base.introspect import class_attribute, instance_dict
 from nbsafe.base.reductions import Call, Reduction, set_attributes
 from nbsafe.graph import kinds
-from nbsafe.state import scope
-from nbsafe.transport import definitions, references, type_hints
+from nbsafe.transport import definitions, type_hints
 
-IN_PLACE_OF_IPYTHON = {"display": displaying.display, "get_ipython": type(None)}
 # With one of these, a class has a say in what its pickle holds.
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 
@@ -180,54 +174,3 @@ def _make_view(content: bytes, item_format: Any, shape: Any) -> memoryview:
 
 def reducer_for(cls: type) -> Callable[[Any], Reduction] | None:
     return kinds.look_up(cls, _REDUCERS)
-
-
-class Absent:
-    """Stands in a worker for a global that could not cross, and that no code seemed to need there."""
-
-    def __init__(self, name: str, advice: str = "Create it in the worker, or do not use it there.") -> None:
-        vars(self).update(_name=name, _advice=advice)
-
-    def _refuse(self, *args: object, **options: object) -> Any:
-        raise NameError(
-            f"{self._name} exists only in the notebook's own process, since it holds something that cannot "
-            f"be sent to a worker. {self._advice}"
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self._refuse()
-
-    __call__ = __getitem__ = __setitem__ = __iter__ = __next__ = __len__ = __bool__ = __str__ = __setattr__ = _refuse
-    __enter__ = __exit__ = __eq__ = __format__ = _refuse
-    __hash__ = object.__hash__
-
-
-def in_place_of_a_prompt(obj: Any) -> Reduction | None:
-    """Stand in for `input` or `getpass`, which in a notebook are methods of the kernel. A module may have kept one."""
-    if type(obj) is not types.MethodType or introspect.package_name(obj.__func__) != "ipykernel":
-        return None
-    home = {"raw_input": ("builtins", "input"), "getpass": ("getpass", "getpass")}.get(obj.__name__)
-    return (references.original, home) if home else None
-
-
-def in_place_of_ipython(obj: Any) -> Reduction | None:
-    """Stand in for a definition or module of IPython's, which a worker imports only if its code uses that."""
-    if origins.is_ipythons_open(obj):
-        return references.original, ("builtins", "open")
-    # The debugger puts its own function among the builtins, where a module may have found and kept it.
-    if obj is builtins.breakpoint and scope.is_the_kernels(obj):
-        return references.original, ("builtins", "breakpoint")
-    is_module = introspect.is_a(obj, types.ModuleType)
-    home = str(instance_dict(obj).get("__name__")) if is_module else introspect.module_name(obj)
-    if home.partition(".")[0] not in ("IPython", "ipykernel"):
-        # The debugger also adds builtins of its own, such as `execfile`, which a worker cannot import.
-        name = obj.__name__ if type(obj) is types.FunctionType else ""
-        return (Absent, (name,)) if vars(builtins).get(name) is obj and scope.is_the_kernels(obj) else None
-    if type(obj) is types.FunctionType and obj.__name__ in IN_PLACE_OF_IPYTHON:
-        return operator.getitem, (IN_PLACE_OF_IPYTHON, obj.__name__)
-    if type(obj) is types.FunctionType and obj.__name__ == "set_trace":
-        return pkgutil.resolve_name, ("pdb:set_trace",)
-    name = home if is_module else f"{home}:{introspect.qualified_name(obj)}"
-    return lazy_object_proxy.Proxy, (functools.partial(pkgutil.resolve_name, name),)

@@ -27,7 +27,7 @@ from nbsafe.state import own_modules, places
 from nbsafe.state.importlib_bootstrap import this_thread
 from nbsafe.state.places import Item, Place
 from nbsafe.syntax import harm
-from nbsafe.transport import objects, obstacles, references
+from nbsafe.transport import obstacles, references, stand_ins
 from nbsafe.transport.reach import reach_of
 
 # Python puts these into every module.
@@ -105,7 +105,7 @@ class OwnCopies:
                 advice = (
                     f"If it is safe for each worker to run that file again: {own_modules.how_to_import(place.module)}"
                 )
-                other: Reduction = objects.Absent, (str(place), advice)
+                other: Reduction = stand_ins.Absent, (str(place), advice)
             elif id(obj) in in_reach and self._is_made_again(in_reach[id(obj)]) is not None:
                 other = nothing, ()
             else:

@@ -32,10 +32,10 @@ from nbsafe.transport import (
     finalizers,
     library_edits,
     losses,
-    objects,
     packing,
     segments,
     shared_values,
+    stand_ins,
     tables,
 )
 from nbsafe.transport.pickler import Options, Pickler, Unpickler
@@ -61,7 +61,7 @@ class _Header:
     def apply(self, patches: Patches) -> None:
         self.state.apply(patches)
         main = types.ModuleType("__main__")
-        vars(main).update(objects.IN_PLACE_OF_IPYTHON, __builtins__=builtins)
+        vars(main).update(stand_ins.IN_PLACE_OF_IPYTHON, __builtins__=builtins)
         patches.on_undo(vars(main).clear)
         patches.on_undo(sys.modules.update, dict.fromkeys(("__main__", "__mp_main__"), sys.modules["__main__"]))
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main

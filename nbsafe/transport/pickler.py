@@ -37,6 +37,7 @@ from nbsafe.transport import (
     reach,
     references,
     shared_values,
+    stand_ins,
     tables,
     tokens,
     type_hints,
@@ -113,11 +114,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # For each class: how to reduce it, and the names of those instances that a worker must have its own of.
         self._ways: dict[type, tuple[Way | None, dict[int, tuple[str, str]]]] = {}
 
-    def write(self, obj: object, stand_ins: dict[int, Call] | None = None) -> Pickler:
-        """Pickle an object. `stand_ins` has, by their ids, what to send in place of exact lists, dicts and floats."""
-        if stand_ins:
+    def write(self, obj: object, substitutes: dict[int, Call] | None = None) -> Pickler:
+        """Pickle an object. `substitutes` has, by their ids, what to send in place of exact lists, dicts and floats."""
+        if substitutes:
             # pickle asks no reducer about those. It asks this about every object, which is why it is not always on.
-            self.persistent_id = lambda part: stand_ins.get(id(part)) if type(part) in _NEVER_REDUCED else None
+            self.persistent_id = lambda part: substitutes.get(id(part)) if type(part) in _NEVER_REDUCED else None
         try:
             self.dump(obj)
         except pickle.PicklingError as error:
@@ -175,7 +176,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _other(self, obj: Any) -> Any:
         if refusal := obstacles.reopens_for_writing(obj):
             raise refusal
-        if prompt := objects.in_place_of_a_prompt(obj):
+        if prompt := stand_ins.for_a_prompt(obj):
             return prompt
         if id(obj) in self.options.imports.copied_globals and (plain := instances.reduce_global(obj)):
             return plain
@@ -193,7 +194,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return nothing, (part.content, Later(self._dispensable.pop))
 
     def _function(self, function: types.FunctionType) -> Any:
-        if stand_in := objects.in_place_of_ipython(function):
+        if stand_in := stand_ins.for_code(function):
             return stand_in
         if origins.is_notebook_code(function) or registry.owner_of(function):
             if settled := self._notebook_definition(function):
@@ -229,7 +230,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if settled := self._notebook_definition(cls):
                 return settled
             self._globals.add_class(cls)
-        elif stand_in := objects.in_place_of_ipython(cls):
+        elif stand_in := stand_ins.for_code(cls):
             return stand_in
         elif not self.options.imports.lacks_class(cls):
             self.modules.add(introspect.module_name(cls))
@@ -262,7 +263,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return references.from_sidecar, (sidecar.name, name, tokens.token_for(definition), shared)
 
     def _module(self, module: types.ModuleType) -> Reduction:
-        if stand_in := objects.in_place_of_ipython(module):
+        if stand_in := stand_ins.for_code(module):
             return stand_in
         if vars(module) is notebook.namespace:
             return importlib.import_module, ("__main__",)
