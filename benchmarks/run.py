@@ -106,9 +106,12 @@ def under_spawn(wanted: argparse.Namespace) -> None:
 
         return take
 
+    def later_epoch(kernel: Any) -> list[float]:
+        return epochs("tiny")(kernel)[:1]
+
     def among_libraries(kernel: Any) -> list[float]:
         kernel.run("import pandas, torchvision\nfrom transformers import AutoModel, AutoTokenizer")
-        return epochs("tiny")(kernel)[:1]
+        return later_epoch(kernel)
 
     def four_loaders(kernel: Any) -> list[float]:
         kernel.run(f"dataset = {workloads.DATA['1 GB array']}", workloads.FOUR_LOADERS)
@@ -117,24 +120,24 @@ def under_spawn(wanted: argparse.Namespace) -> None:
     forked, spawned = ["nbsafe", "fork"], ["nbsafe, spawning", "spawn"]
     compare(["Run All, s"], forked, 7, run_all, is_bare=True)
     compare(["Run All where workers are spawned, s"], spawned, 5, run_all, is_bare=True)
+    compare(["later epoch where workers are spawned, ms"], spawned, 1, later_epoch)
     compare(["10 training epochs, s"], forked, 3, train)
     for data in ("tiny", "1 GB array", "1.28 M tuples", "1.28 M dicts"):
         compare([f"{data}: later epoch, ms", f"{data}: memory, GB"], forked, 1, epochs(data))
-    compare(["tiny, with transformers and pandas: later epoch, ms"], forked, 1, among_libraries)
+    compare(["tiny, with pandas, torchvision and transformers: later epoch, ms"], forked, 3, among_libraries)
     compare(["four loaders at once on the array: memory, GB"], forked, 1, four_loaders)
 
 
 def shared(wanted: argparse.Namespace) -> None:
     """`nbsafe.frozen` beside stock fork on the plain data, and `nbsafe.cache`."""
     table("measure", "nbsafe", "beside", "which takes", "ratio")
-    # The epoch without data is as long, since the shuffled indices take memory too.
+    # The epoch without data has the same shuffled indices. A new list of them would move the figure by 20 MB.
     for data, length in (("1.28 M dicts", 1_280_000), ("1 GB array", 250_000)):
         figures = []
         for contender, name in (("nbsafe", f"{data}, frozen"), ("fork", data)):
             with notebook(contender) as kernel:
-                kernel.run(
-                    workloads.WHOLE_EPOCH, f"none = Rows(range({length}), item)", "at_the_end(none)", seconds=LONG
-                )
+                kernel.run(f"none, order = Rows(range({length}), item), torch.randperm({length}).tolist()")
+                kernel.run(workloads.WHOLE_EPOCH, "at_the_end(none)", seconds=LONG)
                 kernel.run(
                     "time.sleep(3); before = at_the_end(none)", f"dataset = {workloads.DATA[name]}", seconds=LONG
                 )

@@ -162,7 +162,7 @@ transformers.Trainer(model, options, transformers.DataCollatorWithPadding(tokeni
 WHOLE_EPOCH = """
 import pickle, random, timeit
 def at_the_end(dataset):
-    batches = iter(DataLoader(dataset, 512, shuffle=True, num_workers=4, collate_fn=len, **OPTIONS))
+    batches = iter(DataLoader(dataset, 512, sampler=order, num_workers=4, collate_fn=len, **OPTIONS))
     for _ in range(len(batches) - 1): next(batches)
     return weight()
 def access(rows):

@@ -77,11 +77,12 @@ def test_messages_of_any_size_cross_a_line_that_nobody_reads_yet():
     for number in range(3):
         line.send(Message((number, large)))
     with far:
+        channel.send(far, "hello")
         for _ in range(3):
             assert far.poll(10)
             channel.send(far, channel.receive(far))
-    assert wait_until(lambda: len(line.answers) == 3, 10)
-    assert list(line.answers) == [(number, large) for number in range(3)]
+    assert wait_until(lambda: len(line.answers) == 4, 10)
+    assert list(line.answers) == ["hello", *((number, large) for number in range(3))]
     line.close()
 
 

@@ -97,7 +97,8 @@ def _learn_fresh_state(packages: set[str], carried: Carried) -> None:
         for name, value in list(notebook.namespace.items())
         if not str(name).startswith("_")
     }
-    standard = witness.unseen & sys.stdlib_module_names
+    # A package that describes the process gives only the user's patches, and those show without a new interpreter.
+    standard = {name for name in witness.unseen if name in sys.stdlib_module_names or not scope.holds_data(name)}
     late = (witness.unseen - standard) & (packages | {name for name in named if not modules.is_editable(name)})
     witness.take(standard | late)
     witness.unseen -= standard | late

@@ -3,6 +3,9 @@
 On Windows and macOS a line holds 8 KB each way. If both sides wrote at once, each could wait for the other to read.
 So they take turns: a thread sends one message, reads its answer, and only then sends the next message. That holds
 for messages of any size, and only that thread ever waits.
+
+A new process also says a short hello, before its first answer. Were it asked for that, its first import would wait for
+this thread, which cannot run while the kernel loads torch's own libraries.
 """
 
 from __future__ import annotations
@@ -55,7 +58,7 @@ class Line:
         self._end, self._owner = end, os.getpid()
         self._waiting: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self.answers: collections.deque[Any] = collections.deque()
-        self.is_broken = False
+        self.is_broken = self._has_had_hello = False
         self._has_news = threading.Event()
         thread = threading.Thread(target=self._take_turns, name="nbsafe-line", daemon=True)
         compat.keep_running_under_debugger(thread)
@@ -104,6 +107,10 @@ class Line:
                 channel.send(self._end, message.content, message.descriptors)
             finally:
                 message.let_go()
+            if not self._has_had_hello:
+                self._has_had_hello = True
+                self.answers.append(channel.read(self._end)[0])
+                self._has_news.set()
             self.answers.append(channel.read(self._end)[0])
         except (EOFError, OSError):
             self.is_broken = True

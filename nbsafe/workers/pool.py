@@ -239,6 +239,7 @@ class Pool:
         worker = Worker(self._template() if may_fork else None)
         try:
             worker.preload(self._modules)
+            worker.ask("ping")  # Its hello is read only once it has been sent something.
         except BaseException:
             self._end([worker])
             raise

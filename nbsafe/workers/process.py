@@ -69,7 +69,7 @@ class Worker:
                 )
             on_failure.pop_all()
         self._is_closed = False
-        self.ask("ping")
+        self._unanswered.append((Message(("hello",)), {}))
 
     @property
     def pid(self) -> int:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import os
 import random
 import signal
@@ -26,7 +27,6 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
-from nbsafe.base.introspect import is_a
 from nbsafe.base.patching import Patches
 from nbsafe.handles import descriptors
 
@@ -151,8 +151,11 @@ def _may_be_shared(descriptor: int) -> bool:
 
 
 def _seeded_from(drawn: set[int]) -> list[Any]:
-    cls = getattr(sys.modules.get("numpy.random"), "BitGenerator", ())
-    found = [obj for obj in gc.get_objects() if is_a(obj, cls)]
+    if not drawn or "numpy.random" not in sys.modules:
+        return []
+    # There are several hundred thousand objects, so the loop over them is in C.
+    objects, cls = gc.get_objects(), sys.modules["numpy.random"].BitGenerator
+    found = list(itertools.compress(objects, map(cls.__subclasscheck__, map(type, objects))))
     seeds = [getattr(bits._seed_seq, "entropy", 0) for bits in found]
     return [bits for bits, seed in zip(found, seeds, strict=True) if type(seed) is int and seed in drawn]
 

@@ -48,6 +48,12 @@ def serve(
         life.leave(folder)
 
 
+def _greeted(handle: int) -> Any:
+    """Open the line, and tell the kernel that this process has started."""
+    channel.send(line := channel.open_end(handle), ([], None))
+    return line
+
+
 class _Ahead:
     """The work that comes before any job, which a template and a worker do alike."""
 
@@ -59,6 +65,8 @@ class _Ahead:
             finder, modules = own_modules.Finder(details[0]), details[1]
             self._take_on(details[2])
             settings.import_modules = details[3]
+            if sys.modules.keys() >= {*modules}:  # Looking at what an import has changed takes time too.
+                return
             sys.meta_path.insert(0, finder)
             with self.inspector.working_ahead(), watching():
                 for name in modules:
@@ -81,7 +89,7 @@ if sys.platform != "win32":
     def _serve_as_template(ahead: _Ahead, handle: int, lifeline: int) -> tuple[int, int, str]:
         """Import and fork on request. It returns only in a forked worker, with its line, lifeline and folder."""
         life.arm_last_resort(lifeline)
-        line, forker = channel.open_end(handle), forking.Forker()
+        line, forker = _greeted(handle), forking.Forker()
         while True:
             os.chdir(os.sep)
             forker.wait_for(line)
@@ -110,7 +118,7 @@ def _serve_as_worker(ahead: _Ahead, handle: int, kernel: int, folder: str, lifel
     pokes.listen(journal)
     life.watch_parent(kernel if sys.platform == "win32" else os.getppid(), folder, lifeline)
     life.arm_last_resort(lifeline)
-    line, inspector = channel.open_end(handle), ahead.inspector
+    line, inspector = _greeted(handle), ahead.inspector
     while True:
         # On Windows a process's working folder cannot be deleted or renamed.
         os.chdir(os.path.abspath(os.sep))
