@@ -161,7 +161,7 @@ def shared(wanted: argparse.Namespace) -> None:
 def own_modules(wanted: argparse.Namespace) -> None:
     """A later epoch whose dataset uses a package that lies beside the notebook."""
     table("package", "copied, ms", "installed, ms", "ratio")
-    for package in ("einops", "toolz", "yaml", "jinja2", "lark"):
+    for package in ("einops", "toolz", "jinja2", "lark"):
         figures = []
         for is_beside in (True, False):
             with notebook("nbsafe") as kernel:

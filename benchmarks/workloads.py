@@ -114,7 +114,7 @@ records = DataLoader(Rows([{"path": f"{i}.png", "boxes": [[i]]} for i in range(1
 
 def hook(cell):
     start = time.perf_counter()
-    before_cell(types.SimpleNamespace(raw_cell=cell))
+    before_cell(types.SimpleNamespace(raw_cell=cell, store_history=True))
     return (time.perf_counter() - start) * 1000
 """
 # Each runs 20 epochs with 4 workers.

@@ -9,7 +9,6 @@ from __future__ import annotations
 import array
 import bisect
 import contextlib
-import io
 import itertools
 import numbers
 import operator
@@ -29,7 +28,8 @@ from nbsafe.transport.blocks import Block, SharedFile
 
 # Less than this is simply copied to workers. A block takes open files, of which a process has few.
 _SMALLEST_SHARED = 64 << 10
-_CHUNK = 8 << 20
+# The memory of larger pieces would stay with the process after packing.
+_CHUNK = 64 << 10
 _SECONDS_BEFORE_PROGRESS = 4.0
 
 
@@ -96,6 +96,11 @@ class _Writer:
             raise _NoRoom(error.strerror) from None
         self._first = b""
 
+    def write_array(self, rows: Any, dtype: Any) -> None:
+        step = max(1, _CHUNK * len(rows) // max(1, rows.nbytes))
+        for start in range(0, len(rows) if rows.nbytes else 0, step):
+            self.write(np.ascontiguousarray(rows[start : start + step], dtype).reshape(-1).view(np.uint8))
+
     def finish(self) -> Block | bytes:
         return Block(self._file, self.size) if self._file else self._first
 
@@ -103,10 +108,8 @@ class _Writer:
 def _frozen_array(source: Any) -> Any:
     if isinstance(getattr(source.base, "base", source.base), Block):
         return source
-    writer, rows = _Writer(), np.atleast_1d(np.asarray(source))
-    step = max(1, _CHUNK * len(rows) // max(1, rows.nbytes))
-    for start in range(0, len(rows) if rows.nbytes else 0, step):
-        writer.write(np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8))
+    writer = _Writer()
+    writer.write_array(np.atleast_1d(np.asarray(source)), source.dtype)
     content = writer.finish()
     return np.ndarray(source.shape, source.dtype, np.asarray(content) if isinstance(content, Block) else content)
 
@@ -140,7 +143,15 @@ def _packed(items: Iterable[Any]) -> FrozenSequence:
         return operator.getitem, (slot, places[id(definition)])
 
     pickler = ItemPickler(reduce_definition, lambda buffer: buffer is not slot)
-    writer, ends = _Writer(), array.array("Q", [0])
+    writer, all_ends, ends = _Writer(), _Writer(), array.array("Q", [0])
+
+    def hand_over() -> None:
+        writer.write(pickler.output.getvalue())
+        all_ends.write(ends)
+        pickler.output.seek(0)
+        pickler.output.truncate()
+        del ends[:]
+
     with _Progress(items) as progress:
         for count, item in enumerate(items):
             try:
@@ -151,20 +162,18 @@ def _packed(items: Iterable[Any]) -> FrozenSequence:
                 ) from None
             ends.append(writer.size + end)
             if end > _CHUNK:
-                _empty(pickler.output, writer)
+                hand_over()
             if count < 1000 or not count % 100:
-                progress.note(count, ends[-1])
-    _empty(pickler.output, writer)
+                progress.note(count, writer.size)
+    hand_over()
     writer.write(bytes(-writer.size % 8))
-    start, code = writer.size, "I" if ends[-1] < 1 << 32 else "Q"
-    writer.write(np.frombuffer(ends, "Q").astype(code).view(np.uint8))
+    start, code = writer.size, "I" if writer.size < 1 << 32 else "Q"
+    writer.write_array(np.frombuffer(_bytes_of(all_ends.finish()), "Q"), code)
     return FrozenSequence(writer.finish(), start, code, definitions)
 
 
-def _empty(output: io.BytesIO, writer: _Writer) -> None:
-    writer.write(output.getvalue())
-    output.seek(0)
-    output.truncate()
+def _bytes_of(content: Block | bytes) -> memoryview:
+    return memoryview(content.buffer if isinstance(content, Block) else content)
 
 
 class Frozen:
@@ -195,7 +204,7 @@ class FrozenSequence(Frozen, Sequence[Any]):
     def __init__(self, content: Block | bytes, start: int, code: Any, definitions: list[Any]) -> None:
         """From `start` on, `content` has where each item ends, as numbers of the type `code`."""
         self._parts = content, start, code, definitions
-        self._bytes = memoryview(content.buffer if isinstance(content, Block) else content)
+        self._bytes = _bytes_of(content)
         bounds = self._bytes[start:].cast(code)
         self._starts, self._ends = bounds[:-1], bounds[1:]
         self._definitions = itertools.repeat(definitions) if definitions else None
