@@ -67,24 +67,6 @@ def test_collecting_a_failed_epoch_closes_no_descriptor_twice(spawn):
     """)
 
 
-def test_an_epoch_that_the_collector_ends_lets_its_worker_finish_a_file(nb):
-    nb.run("""
-        import gc
-        def cached(i):
-            with open(f"cache{i}", "w") as file:
-                time.sleep(i)
-                file.write("whole")
-        cycle = [iter(DataLoader(Each(cached, 2), None, num_workers=1))]
-        cycle.append(cycle)
-        next(cycle[0])
-        while not os.path.exists("cache1"): time.sleep(0.01)
-        del cycle
-        gc.collect()
-    """)
-    assert (nb.folder / "cache1").read_text() == "whole"
-    assert nb.value("__import__('multiprocessing').active_children()") == []
-
-
 @LINUX
 def test_a_hang_up_that_the_kernel_ignores_ends_no_worker(new_kernel):
     kernel = new_kernel(launcher=["nohup"]).prepare()

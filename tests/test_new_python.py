@@ -69,3 +69,22 @@ def test_a_feature(spawn, feature, heading):
     spawn.run(
         "import multiprocessing\nwith multiprocessing.Pool(1) as pool: assert repr(pool.map(sample, [1])) == repr([sample(1)])"
     ) if not heading else None
+
+
+def test_an_epoch_that_the_collector_ends_lets_its_worker_finish_a_file(nb):
+    """From Python 3.14 on, a weak reference to garbage is still alive while finalizers run."""
+    nb.run("""
+        import gc
+        def cached(i):
+            with open(f"cache{i}", "w") as file:
+                time.sleep(i)
+                file.write("whole")
+        cycle = [iter(DataLoader(Each(cached, 2), None, num_workers=1))]
+        cycle.append(cycle)
+        next(cycle[0])
+        while not os.path.exists("cache1"): time.sleep(0.01)
+        del cycle
+        gc.collect()
+    """)
+    assert (nb.folder / "cache1").read_text() == "whole"
+    assert nb.value("__import__('multiprocessing').active_children()") == []
