@@ -17,7 +17,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 
-from nbsafe.base import introspect, modules, origins, reporting
+from nbsafe.base import introspect, libraries, modules, origins, reporting
 from nbsafe.base.introspect import instance_dict
 from nbsafe.base.patching import Patches
 from nbsafe.state import importlib_bootstrap, scope
@@ -100,8 +100,11 @@ class Witness:
         frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_OF_AN_IMPORT)
         is_for_effect = all(frame.f_code.co_name != "__getattr__" for frame, _ in frames)
         environment = dict(vars(os.environ).get("_data", {}))
+        # Collecting takes an eighth of torch's import and finds next to nothing. Saving that pays for its snapshot.
+        keeps_all = name in libraries.IMPORTED_AHEAD and self._is_wanted()
         try:
-            yield
+            with _collector_paused(keeps_all=True) if keeps_all else contextlib.nullcontext():
+                yield
         finally:
             with self.lock, reporting.own_faults_skipped("watching an import"):
                 changed = environment.items() ^ vars(os.environ).get("_data", {}).items()
@@ -111,7 +114,7 @@ class Witness:
                     snapshot.accept(effects)
                     if is_for_effect:
                         self._note_effects(name, effects)
-                with _collector_paused():
+                with _collector_paused(keeps_all=keeps_all):
                     self.note_new_modules(were_seen=self._is_wanted())
         for callback in list(self.after_import):
             callback()
@@ -179,10 +182,11 @@ class Witness:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _collector_paused(*, keeps_all: bool) -> Iterator[None]:
     """Turn the garbage collector off for a block.
 
     A snapshot makes many objects and no garbage, and the collections that they set off would double its time.
+    With `keeps_all` the new objects count as old afterwards, so that the next collection does not go through them.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -190,6 +194,9 @@ def _collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if keeps_all and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 
