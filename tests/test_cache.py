@@ -122,3 +122,19 @@ def test_a_process_that_is_killed_as_it_writes_leaves_no_bad_entry_and_no_lock()
         hits = load.cache_info().hits
         assert all(load(index) == bytes([index % 251]) * 300_000 for index in range(first, first + 40))
         assert load.cache_info().hits > hits
+
+
+def test_a_miss_leaves_no_copy_of_its_result_for_the_collector():
+    import gc
+    import tracemalloc
+
+    large = nbsafe.cache(lambda i: bytes(1 << 20))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for i in range(20):
+            large(i)
+        assert tracemalloc.get_traced_memory()[0] < 5 << 20
+    finally:
+        tracemalloc.stop()
+        gc.enable()

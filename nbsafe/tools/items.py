@@ -17,6 +17,18 @@ Way = Callable[[Any], Any]
 _PROTOCOL_AND_FRAME, _FRAME_STARTS_AT = pickle.PROTO + bytes([5]) + pickle.FRAME, 11
 
 
+class _Unframed(io.BytesIO):
+    """Takes pickles less the length of their first frame, which is a fifth of a small record."""
+
+    is_at_a_start = False
+
+    def write(self, data: Any) -> int:
+        if self.is_at_a_start and data.startswith(_PROTOCOL_AND_FRAME):
+            data = data[:2] + data[_FRAME_STARTS_AT:]
+        self.is_at_a_start = False
+        return super().write(data)
+
+
 class ItemPickler(pickle.Pickler):
     """Appends pickles to `output`, each of which loads by itself."""
 
@@ -24,26 +36,18 @@ class ItemPickler(pickle.Pickler):
         self, reduce_definition: Callable[[Any], Any], is_in_band: Callable[[Any], bool] | None = None
     ) -> None:
         """`reduce_definition` is given each of the user's functions and classes, which another process may lack."""
-        self.output, self._reduce_definition = io.BytesIO(), reduce_definition
-        super().__init__(self, 5, buffer_callback=is_in_band)
-        self._is_at_a_start = False
+        self.output, self._reduce_definition = _Unframed(), reduce_definition
+        super().__init__(self.output, 5, buffer_callback=is_in_band)
         # By the id of a definition, or for instances by one more than that of their class. Both are kept alive.
         self._ways: dict[int, Way] = {}
         self._known: list[object] = []
 
     def add(self, item: object) -> int:
         """Pickle an item, and return where it ends."""
-        self._is_at_a_start = True
+        self.output.is_at_a_start = True
         self.dump(item)
         self.clear_memo()
         return self.output.tell()
-
-    def write(self, data: Any) -> None:
-        """Take a part of a pickle, less the length of its first frame, which is a fifth of a small record."""
-        if self._is_at_a_start and data.startswith(_PROTOCOL_AND_FRAME):
-            data = data[:2] + data[_FRAME_STARTS_AT:]
-        self._is_at_a_start = False
-        self.output.write(data)
 
     def reducer_override(self, obj: Any) -> Any:
         # The same few classes and functions come up in every item.
