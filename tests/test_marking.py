@@ -140,6 +140,22 @@ def test_workers_import_a_sidecar_only_while_it_says_what_the_notebook_says(
     assert spawn.value("batches") == [[expected, imports]]
 
 
+def test_a_class_attribute_that_is_replaced_by_its_namesake_reaches_workers(spawn):
+    spawn.run("""
+        from math import sqrt
+        import cmath
+        # %%
+        %%worker_safe
+        class Roots(Dataset):
+            take = sqrt
+            def __len__(self): return 1
+            def __getitem__(self, i): return str(self.take(4))
+        # %%
+        Roots.take = cmath.sqrt
+    """)
+    assert spawn.value("list(DataLoader(Roots(), None, num_workers=1))") == ["(2+0j)"]
+
+
 def test_a_decorator_of_the_users_runs_once_whatever_its_name(spawn):
     spawn.run("""
         %%worker_safe

@@ -1,18 +1,18 @@
-"""Whether importing a sidecar gives the objects that the kernel has now, and does nothing else.
-
-In any doubt the answer is no. Workers then get the code by value, which is always right.
-"""
+"""Whether importing a definition's text gives the object that the kernel has now."""
 
 from __future__ import annotations
 
 import ast
+import copy
+import types
+from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.origins import notebook
-from nbsafe.sidecar import digests, supplies
+from nbsafe.base.introspect import class_dict, functions_in, is_a, is_scalar
 from nbsafe.sidecar.own_lines import is_one_of
 from nbsafe.sidecar.planning import Plan
-from nbsafe.syntax.statements import FUNCTIONS, Statement, is_literal
+from nbsafe.sidecar.steps import Step
+from nbsafe.syntax.statements import FUNCTIONS, first_line, is_literal, same_literal
 
 # Calling one of these only builds a part of a definition.
 _BUILDERS = {
@@ -25,6 +25,8 @@ _BUILDERS = {
     "typing": "TypeVar final override",
 }
 _FACTORIES = {"builtins": "list dict set"}
+# Caches that the interpreter and copyreg add to a class of their own accord.
+_CACHES = frozenset({"__slotnames__", "__annotations__", "__annotations_cache__", "__module__", "__firstlineno__"})
 
 
 def is_repeatable(node: ast.AST) -> bool:
@@ -64,51 +66,97 @@ class Likeness:
 
     def __init__(self, plan: Plan, diverged: set[str]) -> None:
         """`diverged` are the names that the notebook has changed since their marked cells ran."""
+        steps = [step for step in plan.on_import.steps if step.statement.kind != "constant"]
         later = {name for step in plan.on_import.steps for name in step.later}
         self._builtins = later - plan.held.keys()
-        self.is_repeatable = diverged.isdisjoint(plan.on_import.names) and _imports_alike(plan, later)
+        # These read the notebook's namespace by a computed name, or differ from one process to the next.
+        is_dynamic = bool(later & {"globals", "eval", "exec", "hash", "display"})
+        is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
+        is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
+        is_plain = all(is_repeatable(step.statement.node) for step in steps)
+        runs_own_module = any(origins.is_own_module(entry.module) for entry in plan.imports)
+        has_secrets = any(step.statement.secrets for step in plan.on_import.steps)
+        has_settings = any(name.startswith("<") for step in plan.on_import.steps for name in step.binds | step.edits)
+        namespace = origins.notebook.namespace
+        definitions = [(namespace.get(name), step) for step in steps if step.is_definition for name in step.binds]
+        is_current = not diverged & {*plan.on_import.names} and all(_is_as_written(*each) for each in definitions)
+        is_barred = is_dynamic or has_secrets or has_settings or runs_own_module
+        self.is_repeatable = is_whole and is_plain and is_current and not is_barred
         needed = [name for name in plan.on_import.names if plan.held[name][0] in plan.behind_code]
-        needed = [name for name in needed if name in notebook.namespace]
-        self.constants = [name for name in needed if all(s.statement.kind == "constant" for s in plan.held[name])]
-        others = {*needed, *plan.borrowed} - {*self.constants} if self.is_repeatable else set()
-        # A constant may be replaced by an equal one. A definition must stay the very same object.
-        self._objects = {name: notebook.namespace.get(name) for name in others}
-        self._digests = {name: _digest_of(name) for name in (*self.constants, *others)}
+        values = {name: namespace[name] for name in (*needed, *plan.borrowed) if name in namespace}
+        are_constants = [
+            name
+            for name in values
+            if all(step.statement.kind == "constant" for step in plan.held.get(name, ())) and name not in plan.borrowed
+        ]
+        self.constants = {
+            name: copy.deepcopy(values.pop(name)) for name in are_constants if _is_literal_value(values[name])
+        }
+        self._objects = {name: (value, Snapshot(value)) for name, value in values.items()} if self.is_repeatable else {}
 
     def changed_names(self) -> list[str]:
         """Return the names that are no longer what they were."""
-        replaced = [name for name, made in self._objects.items() if notebook.namespace.get(name) is not made]
-        edited = [name for name, digest in self._digests.items() if _digest_of(name) != digest]
-        return [*replaced, *edited, *filter(origins.hides_builtin, self._builtins)]
+        namespace = origins.notebook.namespace
+        changed = [name for name, value in self.constants.items() if not same_literal(namespace.get(name), value)]
+        changed += [
+            n for n, (made, then) in self._objects.items() if namespace.get(n) is not made or not then.matches(made)
+        ]
+        return changed + list(filter(origins.hides_builtin, self._builtins))
 
 
-def _digest_of(name: str) -> int:
-    return digests.of(notebook.namespace.get(name)).content
-
-
-def _imports_alike(plan: Plan, later: set[str]) -> bool:
-    """Whether the file's import only defines things, and as the notebook has them. Its functions read `later`."""
-    steps = [step for step in plan.on_import.steps if step.statement.kind != "constant"]
-    # These read the notebook's namespace by a computed name, or differ from one process to the next.
-    is_dynamic = bool(later & {"globals", "eval", "exec", "hash", "display"})
-    is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
-    runs_own_module = any(origins.is_own_module(entry.module) for entry in plan.imports)
-    has_secrets = any(step.statement.secrets for step in plan.on_import.steps)
-    has_settings = any(name.startswith("<") for step in plan.on_import.steps for name in step.writes)
-    if is_dynamic or has_secrets or has_settings or runs_own_module:
-        return False
-    is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
-    is_plain = all(is_repeatable(step.statement.node) for step in steps)
-    defined = ((name, step.statement) for step in steps if step.is_definition for name in step.binds)
-    return is_whole and is_plain and all(_is_as_written(*each) for each in defined)
-
-
-def _is_as_written(name: str, statement: Statement) -> bool:
-    """Whether a definition's functions all stand in its statement, and its bases are the newest."""
-    for part in digests.of(notebook.namespace.get(name)).code:
-        if introspect.is_a(part, type):
-            if notebook.namespace.get(introspect.qualified_name(part), part) is not part:
+def _is_as_written(definition: Any, step: Step) -> bool:
+    """Whether a definition's functions all stand in its statement, and its bases and defaults are the newest."""
+    node, namespace = step.statement.node, origins.notebook.namespace
+    for part in _parts(definition):
+        if type(part) is types.CodeType:
+            file = step.statement.cell.filename or part.co_filename
+            is_inside = part.co_filename == file and first_line(node) <= part.co_firstlineno <= (node.end_lineno or 0)
+            if not is_inside and part.co_filename in origins.notebook.cell_numbers:
                 return False
-        elif part.__code__.co_filename in notebook.cell_numbers and not supplies.stands_in(part, statement):
+        elif origins.is_notebook_code(part) and namespace.get(introspect.qualified_name(part), part) is not part:
             return False
     return True
+
+
+class Snapshot:
+    """A definition as it was made, to tell later whether a cell has patched it."""
+
+    def __init__(self, definition: Any) -> None:
+        self._parts = _parts(definition)
+        self._contents = [copy.deepcopy(part) if _is_literal_value(part) else None for part in self._parts]
+
+    def matches(self, definition: Any) -> bool:
+        parts = _parts(definition)
+        return len(parts) == len(self._parts) and all(
+            now is then and (same_literal(now, content) if content is not None else not _is_container(now))
+            for now, then, content in zip(parts, self._parts, self._contents, strict=True)
+        )
+
+
+def _parts(definition: Any) -> list[Any]:
+    if not origins.is_notebook_code(definition):
+        return []
+    if type(definition) is types.FunctionType:
+        defaults = [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
+        return [definition.__code__, *defaults, *vars(definition).values()]
+    parts: list[Any] = list(introspect.mro(definition)[1:])
+    for name, member in class_dict(definition).items():
+        if name in _CACHES or (name.startswith("_") and name.endswith("_") and _is_container(member)):
+            continue
+        parts.append(member)
+        for function in functions_in(member):
+            parts += _parts(function)
+        if origins.is_notebook_code(member) and introspect.qualified_name(member).endswith(f".{name}"):
+            parts += _parts(member) if is_a(member, type) else []
+    return parts
+
+
+def _is_container(value: Any) -> bool:
+    return introspect.is_exactly(value, list, dict, set)
+
+
+def _is_literal_value(value: Any, depth: int = 0) -> bool:
+    if introspect.is_exactly(value, list, tuple, set, dict) and depth < 20:
+        items = [*value, *value.values()] if type(value) is dict else value
+        return all(_is_literal_value(item, depth + 1) for item in items)
+    return is_scalar(value)

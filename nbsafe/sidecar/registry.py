@@ -159,7 +159,7 @@ class Sidecar:
 
     @property
     def constants(self) -> list[str]:
-        return self._likeness.constants
+        return list(self._likeness.constants)
 
     def with_lenders(self) -> list[Sidecar]:
         return [*(sidecar for lender in self._borrowed.values() for sidecar in lender.with_lenders()), self]

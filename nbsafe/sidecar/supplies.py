@@ -123,7 +123,7 @@ def _functions_of(value: Any) -> list[types.FunctionType]:
     return [each for each in found if type(each) is types.FunctionType and origins.is_notebook_code(each)]
 
 
-def stands_in(function: types.FunctionType, statement: Statement) -> bool:
+def _stands_in(function: types.FunctionType, statement: Statement) -> bool:
     code, file = function.__code__, statement.cell.filename
     is_its_file = code.co_filename == file or (not file and code.co_filename not in notebook.cell_numbers)
     return is_its_file and statement.first_line <= code.co_firstlineno <= (statement.node.end_lineno or 0)
@@ -139,7 +139,7 @@ def _was_made_by(value: Any, statement: Statement) -> bool:
     own = [each for each in _functions_of(value) if each.__code__.co_filename != "<string>"]
     if is_a(value, type):
         own = [each for each in own if each.__code__.co_qualname.startswith(f"{introspect.short_name(value)}.")]
-    return not own or any(stands_in(each, statement) for each in own)
+    return not own or any(_stands_in(each, statement) for each in own)
 
 
 def _is_same(left: object, right: object) -> bool:
@@ -150,7 +150,7 @@ def _changed_default(value: Any, statement: Statement) -> Flaw | None:
     """Find a default that the text would not give now, as after `def f(size=SIZE)` and a new `SIZE`."""
     nodes = {statements.first_line(p): p for p in statement.parts if isinstance(p, (*FUNCTIONS, ast.Lambda))}
     for function in _functions_of(value):
-        if stands_in(function, statement) and (node := nodes.get(function.__code__.co_firstlineno)):
+        if _stands_in(function, statement) and (node := nodes.get(function.__code__.co_firstlineno)):
             written = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
             live = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             for expression, default in zip(written, live, strict=False):
