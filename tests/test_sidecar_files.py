@@ -138,11 +138,13 @@ def test_secrets_in_other_spellings(spawn):
         # %%
         %%worker_safe data
         # password = "in a comment"
+        dsn, saved = "host=db password=inaline user=me", '{"user": "me", "key": "injson0123456789abcdef"}'
         zip_pwd, page = b"in bytes", 2
         x = [zip_pwd, login("me", "by position"), str("in another cell 1"), f"/rows?token=inaquery0123456789&p={page}"]
     """)
     text = (spawn.folder / "data.py").read_text(encoding="utf-8") + shown
     assert not any(part in text for part in ("in another", "in a comment", "in bytes", "by position", "inaquery"))
+    assert "inaline" not in text and "injson" not in text
     assert "gives a script the same data" in spawn.run("%nbsafe compare data")
 
 

@@ -63,6 +63,7 @@ MARKED = {
     "a global that a function fills": "seen = {}\ndef keep(f): seen[f.__name__] = f(1)\n# %%\n@keep\ndef one(n): return n\nx = seen",
     "an annotation and a long string": 'x: list = list("""a\n b""")',
     "a library's setting": "torch.set_default_dtype(torch.float64)\nx = str(torch.ones(1).dtype)\n# %%\n# nothing\nx += ''",
+    "an edit inside display": "x = [1, 2]\ndisplay(x.pop())",
     "an edit that changes nothing the second time": "x = [3, 1]\n# %%\nx.pop() if len(x) > 1 else 0\n# %%\nx.pop() if len(x) > 1 else 0",
 }  # fmt: skip
 SUPPLIED = {
@@ -74,6 +75,7 @@ SUPPLIED = {
     "a dataclass and an enum": "import dataclasses, enum\nclass Pool(enum.Enum): MAX = 1\n@dataclasses.dataclass\nclass Cfg:\n    pool: Pool = Pool.MAX\n    size: int = 1\ncfg = Cfg(); cfg.size = 7\n# %%\n%%worker_safe data\nx = cfg.size, cfg.pool.name",
     "numbers that were computed": "mean = np.random.rand(3).astype('float32'); std = torch.rand(2); kind = torch.float16; top = np.float32(0.1), float('inf')\n# %%\n%%worker_safe data\nx = repr((mean, mean.tolist(), std.tolist(), kind, top))",
     "a value as each cell found it": "n = 1\n# %%\n%%worker_safe data\nfirst = [n]\n# %%\nn = 2\n# %%\n%%worker_safe data\nx = first, n",
+    "a class's attributes as each cell found them": "class CFG: fold = 0\n# %%\n%%worker_safe data\na = [CFG.fold]\n# %%\nCFG.fold, CFG.new = 2, 1\n# %%\n%%worker_safe data\nb = [CFG.fold, CFG.new]\n# %%\nclass CFG: fold = 0\n# %%\n%%worker_safe data\nx = a, b, CFG.fold, hasattr(CFG, 'new')",
     "a name that a branch leaves alone": "x = 5\n# %%\n%%worker_safe data\nif x > 9: x = 0",
     "seeds of all three generators": "import random\nSEED = 7\nrandom.seed(SEED); np.random.seed(SEED); torch.manual_seed(SEED)\n# %%\n%%worker_safe data\nx = random.random(), np.random.rand(), torch.rand(()).item()",
     "a definition after a failure": None,
@@ -101,6 +103,7 @@ REPORTED = {
     "goes through a set": "made = __import__('collections').Counter()\nfor text in ('abc', 'bcd'): made.update(set(text))",
     "set of strings": "made = list(dict.fromkeys('abc').keys() - {'a'})",
     "draws random numbers": "np.random.seed(0)\nprint(np.random.rand())\nmade = np.random.rand()",
+    "connect('a.db')` (cell 3, line 2) writes": "db = __import__('sqlite3').connect('a.db')\nmade = db.execute('select 1').fetchall()",
     "comes from an unmarked cell": "made = table.sum().item()",
     "table comes from": "made = len(table)\ntable = table[:3]",
 }  # fmt: skip
@@ -115,6 +118,79 @@ def test_what_cannot_be_written_is_said_and_its_line_mends_it(spawn, cause):
     assert in_a_script(spawn.folder, ["x", "fine"]) == {"x": f"failed: x is not in the sidecar, {said}", "fine": "1"}
     assert "not in the sidecar" not in spawn.run(re.search("`(%%worker_safe data --keep.*?)`", said)[1] + f"\n{body}")
     assert in_a_script(spawn.folder, ["x"]) == {"x": spawn.value("describe(x)")}
+
+
+def test_a_value_from_a_function_that_was_defined_again_is_told(spawn):
+    first = "%%worker_safe data\nx = norm(1)"
+    spawn.run("def norm(n): return n", first, "def norm(n): return -n")
+    assert "cell 2 has not run since norm changed" in spawn.run("%%worker_safe data\ny = norm(2)")
+    assert "has not run" not in spawn.run(first)
+    assert in_a_script(spawn.folder, ["x", "y"]) == {"x": "-1", "y": "-2"}
+
+
+def test_a_call_that_changes_nothing_of_a_new_object_is_left_out(spawn):
+    (spawn.folder / "site-packages").mkdir()
+    store = "class Store:\n    def clear(self): open('cleared', 'a').write('x')"
+    (spawn.folder / "site-packages" / "stores.py").write_text(store)
+    spawn.run("sys.path.append(os.path.abspath('site-packages')); import stores")
+    spawn.run("%%worker_safe data\nx = stores.Store()\nx.clear()\nnames = ['a']\nnames.sort()")
+    text = (spawn.folder / "data.py").read_text(encoding="utf-8")
+    assert "x = stores.Store()" in text and "clear" not in text and "names.sort()" in text
+
+
+HELPER = """
+from types import SimpleNamespace
+cfg, sizes, names, level = SimpleNamespace(n=1), {"crop": {"n": 1}}, ["a"], 1
+def set_level(n):
+    global level
+    level = n
+def show(): print(level)
+def everything(): return cfg.n, sizes, names, level
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "is_written"),
+    [
+        ("from lib import cfg; cfg.n = 5", True),
+        ("lib.sizes['crop']['n'] = 5", True),
+        ("lib.show()", True),
+        ("for key in lib.sizes: lib.sizes[key] = 5", False),
+        ("lib.names.append('b')", False),
+        ("lib.set_level(5)", False),
+    ],
+)
+def test_a_change_to_a_module_of_the_users_is_written_or_refused_until_it_is_marked(spawn, module, change, is_written):
+    name = module(spawn, HELPER, installed=False).stem
+    change, cell = change.replace("from lib", f"from {name}"), "%%worker_safe data\nx = lib.everything()"
+    shown = spawn.run(DESCRIBE, change, cell)
+    assert ("not in the sidecar" not in shown) is is_written
+    if not is_written:
+        assert "mark that cell" in shown and in_a_script(spawn.folder, ["x"])["x"].startswith("failed")
+        spawn.run("_ = lib.names.pop()" if "append" in change else "", cell.replace("x =", f"{change}\nx ="))
+    assert in_a_script(spawn.folder, ["x"]) == {"x": spawn.value("describe(x)")}
+
+
+def test_a_cell_that_ran_before_a_change_to_a_module_is_told(spawn, module):
+    module(spawn, HELPER, installed=False)
+    spawn.run("%%worker_safe data\nx = lib.level", "lib.level = 5")
+    assert "has not run since lib changed" in spawn.run("%%worker_safe data\ny = lib.level")
+
+
+@pytest.mark.parametrize("cause", ["draws random numbers", "has been edited"])
+def test_a_module_that_a_script_would_get_otherwise_is_refused_and_keep_mends_it(spawn, module, cause):
+    file = module(spawn, "import random\nvalue = " + ("random.random()" if "draws" in cause else "1"), installed=False)
+    if "edited" in cause:
+        file.write_text("value = 222")
+    said = spawn.run(body := "%%worker_safe data\nx = [lib.value]")
+    assert cause in said and in_a_script(spawn.folder, ["x"])["x"].startswith("failed")
+    spawn.run(body.replace("%%worker_safe data", re.search("`(%%worker_safe data --keep.*?)`", said)[1]), DESCRIBE)
+    assert in_a_script(spawn.folder, ["x"]) == {"x": spawn.value("describe(x)")}
+
+
+def test_a_namesake_from_another_library_is_a_change(spawn):
+    spawn.run("import posixpath, ntpath", "%%worker_safe data\nsteps = [posixpath.join]", "steps[0] = ntpath.join")
+    assert "steps was changed by an unmarked cell" in spawn.run("%%worker_safe data\nx = steps[0]('a', 'b')")
 
 
 def test_no_statement_of_an_unmarked_cell_runs_and_all_cells_to_mark_are_named(spawn):

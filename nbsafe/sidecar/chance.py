@@ -21,7 +21,7 @@ from nbsafe.syntax.scopes import Scope
 from nbsafe.syntax.statements import last_name
 
 # Each generator is treated as if it were a name, which a seed binds and a draw changes.
-_GENERATORS = {
+STREAMS = {
     "<random>": ("random", "_inst"),
     "<numpy>": ("numpy.random.mtrand", "_rand"),
     "<torch>": ("torch", "default_generator"),
@@ -45,13 +45,13 @@ _NUMBER = re.compile(r"\b\d{1,20}\b")
 
 
 def _generator(stream: str) -> Any:
-    module, name = _GENERATORS[stream]
+    module, name = STREAMS[stream]
     return instance_dict(sys.modules.get(module)).get(name)
 
 
 def states() -> dict[str, int]:
     """Return the state of each shared generator that exists. numpy makes its own when a statement first names it."""
-    return {name: kinds.generator_state(found) for name in _GENERATORS if (found := _generator(name)) is not None}
+    return {name: kinds.generator_state(found) for name in STREAMS if (found := _generator(name)) is not None}
 
 
 def moved_since(before: dict[str, int], now: dict[str, int]) -> set[str]:

@@ -25,7 +25,7 @@ _NOT_ENTERED = frozenset(
     | {"typing", "abc", "_abc", "tqdm", "matplotlib", "traitlets"}
 )
 _ROW = 4099  # Words in a row of the sums. It is odd, so that flipping every sign changes a row's sum.
-_MOST_BYTES_WITHOUT_MEMO = 200_000_000
+_MOST_BYTES_WITHOUT_MEMO, _MOST_MAPPED_BYTES = 200_000_000, 50_000_000
 
 
 @dataclass
@@ -102,7 +102,8 @@ class _Digester(pickle.Pickler):
             return tuple, (obj.__dict__,)
         # A sidecar renames the lambdas that it holds, which is no change to their owner.
         name = obj.__code__.co_qualname if type(obj) is types.FunctionType else introspect.qualified_name(obj)
-        return tuple, (name, self._parts(obj))
+        home = obj.__module__ if type(obj) is types.BuiltinFunctionType else introspect.module_name(obj)
+        return tuple, ("__main__" if str(home) in origins.notebook.sidecar_modules else home, name, self._parts(obj))
 
     def _parts(self, obj: Any) -> object:
         cls, package = type(obj), introspect.package_name(obj)
@@ -164,7 +165,7 @@ class _Digester(pickle.Pickler):
     def _parts_of_code(self, code: Any) -> object:
         """Return a definition's parts. One that has a name of its own counts only when that name is looked at."""
         if not origins.is_notebook_code(code):
-            return [value for _, value in introspect.closure(code)] if type(code) is types.FunctionType else None
+            return (hash(code.__code__), dict(introspect.closure(code))) if type(code) is types.FunctionType else None
         self._digest.code.append(code)
         if code is not self._value and origins.notebook.namespace.get(introspect.qualified_name(code)) is code:
             return None
@@ -184,7 +185,8 @@ class _Digester(pickle.Pickler):
                 return array.shape, array.tolist()
             # A mapped file is not the notebook's memory, and reading it could take hours.
             mapping, file = memory.mapping_under(obj)
-            checksum = self._of_array(np.ascontiguousarray(array)) if mapping is None else str(file)
+            is_read = mapping is None or (array.flags.writeable and array.nbytes < _MOST_MAPPED_BYTES)
+            checksum = self._of_array(np.ascontiguousarray(array)) if is_read else str(file)
             return array.shape, array.dtype.str, checksum, introspect.instance_dict(obj).get("_mask")
         if torch and is_a(obj, torch.Tensor):
             with torch._C.DisableTorchFunction():

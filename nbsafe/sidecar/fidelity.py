@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
-import copy
 import types
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import class_dict, functions_in, is_a, is_scalar
+from nbsafe.base.introspect import functions_in, is_a
+from nbsafe.sidecar import digests
 from nbsafe.sidecar.own_lines import is_one_of
 from nbsafe.sidecar.planning import Plan
 from nbsafe.sidecar.steps import Step
-from nbsafe.syntax.statements import FUNCTIONS, first_line, is_literal, same_literal
+from nbsafe.syntax.statements import FUNCTIONS, first_line, is_literal
 
 # Calling one of these only builds a part of a definition.
 _BUILDERS = {
@@ -25,8 +25,6 @@ _BUILDERS = {
     "typing": "TypeVar final override",
 }
 _FACTORIES = {"builtins": "list dict set"}
-# Caches that the interpreter and copyreg add to a class of their own accord.
-_CACHES = frozenset({"__slotnames__", "__annotations__", "__annotations_cache__", "__module__", "__firstlineno__"})
 
 
 def is_repeatable(node: ast.AST) -> bool:
@@ -83,25 +81,21 @@ class Likeness:
         is_barred = is_dynamic or has_secrets or has_settings or runs_own_module
         self.is_repeatable = is_whole and is_plain and is_current and not is_barred
         needed = [name for name in plan.on_import.names if plan.held[name][0] in plan.behind_code]
-        values = {name: namespace[name] for name in (*needed, *plan.borrowed) if name in namespace}
-        are_constants = [
-            name
-            for name in values
-            if all(step.statement.kind == "constant" for step in plan.held.get(name, ())) and name not in plan.borrowed
+        names = [name for name in (*needed, *plan.borrowed) if name in namespace]
+        self.constants = [
+            name for name in names if {step.statement.kind for step in plan.held.get(name, ())} == {"constant"}
         ]
-        self.constants = {
-            name: copy.deepcopy(values.pop(name)) for name in are_constants if _is_literal_value(values[name])
-        }
-        self._objects = {name: (value, Snapshot(value)) for name, value in values.items()} if self.is_repeatable else {}
+        self._objects = {name: namespace[name] for name in names if name not in self.constants and self.is_repeatable}
+        # What a library's object holds reaches workers as a change to that library.
+        own = [name for name, value in self._objects.items() if origins.is_notebook_code(value)]
+        self._digests = {name: digests.of(namespace[name]).content for name in (*self.constants, *own)}
 
     def changed_names(self) -> list[str]:
         """Return the names that are no longer what they were."""
         namespace = origins.notebook.namespace
-        changed = [name for name, value in self.constants.items() if not same_literal(namespace.get(name), value)]
-        changed += [
-            n for n, (made, then) in self._objects.items() if namespace.get(n) is not made or not then.matches(made)
-        ]
-        return changed + list(filter(origins.hides_builtin, self._builtins))
+        edited = [name for name, then in self._digests.items() if digests.of(namespace.get(name)).content != then]
+        replaced = [name for name, made in self._objects.items() if namespace.get(name) is not made]
+        return edited + replaced + list(filter(origins.hides_builtin, self._builtins))
 
 
 def _is_as_written(definition: Any, step: Step) -> bool:
@@ -118,21 +112,6 @@ def _is_as_written(definition: Any, step: Step) -> bool:
     return True
 
 
-class Snapshot:
-    """A definition as it was made, to tell later whether a cell has patched it."""
-
-    def __init__(self, definition: Any) -> None:
-        self._parts = _parts(definition)
-        self._contents = [copy.deepcopy(part) if _is_literal_value(part) else None for part in self._parts]
-
-    def matches(self, definition: Any) -> bool:
-        parts = _parts(definition)
-        return len(parts) == len(self._parts) and all(
-            now is then and (same_literal(now, content) if content is not None else not _is_container(now))
-            for now, then, content in zip(parts, self._parts, self._contents, strict=True)
-        )
-
-
 def _parts(definition: Any) -> list[Any]:
     if not origins.is_notebook_code(definition):
         return []
@@ -140,23 +119,10 @@ def _parts(definition: Any) -> list[Any]:
         defaults = [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
         return [definition.__code__, *defaults, *vars(definition).values()]
     parts: list[Any] = list(introspect.mro(definition)[1:])
-    for name, member in class_dict(definition).items():
-        if name in _CACHES or (name.startswith("_") and name.endswith("_") and _is_container(member)):
-            continue
+    for name, member in introspect.members(definition).items():
         parts.append(member)
         for function in functions_in(member):
             parts += _parts(function)
         if origins.is_notebook_code(member) and introspect.qualified_name(member).endswith(f".{name}"):
             parts += _parts(member) if is_a(member, type) else []
     return parts
-
-
-def _is_container(value: Any) -> bool:
-    return introspect.is_exactly(value, list, dict, set)
-
-
-def _is_literal_value(value: Any, depth: int = 0) -> bool:
-    if introspect.is_exactly(value, list, tuple, set, dict) and depth < 20:
-        items = [*value, *value.values()] if type(value) is dict else value
-        return all(_is_literal_value(item, depth + 1) for item in items)
-    return is_scalar(value)

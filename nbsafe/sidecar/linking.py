@@ -13,12 +13,10 @@ from collections.abc import Iterable
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.origins import notebook
-from nbsafe.sidecar import digests, inputs, rules, supplies, surroundings
+from nbsafe.sidecar import digests, inputs, own_imports, rules, supplies, surroundings
 from nbsafe.sidecar.members import Member
-from nbsafe.sidecar.steps import IMPORT_PATH, Flaw, Step, flaw_of
+from nbsafe.sidecar.steps import IMPORT_PATH, Flaw, Step, flaw_of, settings_of
 from nbsafe.sidecar.supplies import Supply
-from nbsafe.state import own_modules
-from nbsafe.syntax import harm
 
 _SEEDS = {"<random>": "random.seed(0)", "<numpy>": "np.random.seed(0)", "<torch>": "torch.manual_seed(0)"}
 
@@ -35,8 +33,8 @@ class Program:
         self.faulty: set[Step] = set()
         # For each cell, the names that it found to be other than the cells above it leave them.
         self.stale: dict[Member, set[str]] = {}
-        # The text of the supply that each name has from elsewhere.
-        self.supplied: dict[str, str] = {}
+        # The supply that each name has from elsewhere.
+        self.supplied: dict[str, Supply] = {}
         self._member_of: dict[Step, Member] = {}
         self._linked: list[Step] = []
         self._marked_names = set().union(*(member.writes for member in members))
@@ -62,7 +60,7 @@ class Program:
                 # A method may name a global that a later statement makes, and so cannot have been called yet.
                 if self._is_marked(name) or name not in step.indirect or name not in made_later:
                     reads |= self._read(name, member)
-            flaw = step.flaw or inputs.changed_since(step)
+            flaw = step.flaw or inputs.changed_since(step) or self._flaw_of_own_modules(step, reads, member)
             for stream in sorted(step.draws.keys() - step.binds):
                 reads[stream] = self._seed_for(step, stream)
                 if not reads[stream]:
@@ -75,6 +73,17 @@ class Program:
             self.steps_of[member].append(linked)
             self._member_of[linked] = member
 
+    def _flaw_of_own_modules(self, step: Step, reads: dict[str, list[Step]], member: Member) -> Flaw | None:
+        """Return why the user's modules that a step computes with would give a script other values."""
+        needs = (need for made in reads.values() for need in made if step.statement.computes)
+        settings = [
+            each for name in own_imports.modules_behind(needs) for each in self.made_by.get(settings_of(name), [])
+        ]
+        for line in settings:
+            if not line.is_marked and not line.flaw and line.statement.cell.number > member.cell.number:
+                self.stale.setdefault(member, set()).update(line.statement.stored)
+        return flaw_of(settings)
+
     def _is_marked(self, name: str) -> bool:
         """Whether the name's value so far comes from marked cells, or was taken from them by an unmarked one."""
         return name in self.made_by and name not in self.supplied
@@ -85,8 +94,12 @@ class Program:
             if maker is not member and (maker in self.stale or maker.left.get(name) != member.found.get(name)):
                 self.stale.setdefault(member, set()).add(name)
         elif supply := member.supplies.get(name):
+            # A file can hold only one definition of a name, or pickle would not find it. That is the newest.
             newest = supplies.take(name) if supply.is_definition and name not in self._marked_names else None
-            self._supply(name, newest if newest and newest.is_definition else supply)
+            self._supply(name, newest if newest and newest.is_definition and not newest.defines_as(supply) else supply)
+            is_another = newest and self.supplied[name].text != supply.text
+            if is_another and member.found.get(name) not in (None, digests.of(notebook.namespace[name]).content):
+                self.stale.setdefault(member, set()).add(name)
         return {name: self.made_by[name]} if name in self.made_by else {}
 
     def _seed_for(self, step: Step, stream: str) -> list[Step]:
@@ -107,25 +120,31 @@ class Program:
             self._supply(name, supply)
 
     def _supply(self, name: str, supply: Supply) -> None:
-        if name and self.supplied.get(name) == supply.text:
+        steps, earlier = supply.steps, self.supplied.get(name)
+        if earlier and earlier.text == supply.text:
             return
-        if supply.is_definition and name in self.supplied and self.made_by[name][0].is_definition:
-            return  # A class that stood in the file twice could not be pickled.
+        if earlier and earlier.is_definition and supply.is_definition:
+            if not supply.defines_as(earlier):
+                return
+            steps, self.supplied[name] = supply.edits_after(earlier, name), supply
         for inner, its_supply in supply.inner.items():
             if not self._is_marked(inner):
                 self._supply(inner, its_supply)
-        for step in supply.steps:
+        for step in steps:
             reads = {each: self.made_by[each] for each in step.uses & self.made_by.keys()}
             flaw, draws = step.flaw, step.draws
             if step.imported:
-                own = own_modules.needed_with([step.imported.module, step.imported.dotted])
-                flaw, draws = _harm_in_importing(step.imported.module, own), _seeded_by_importing(own)
+                own = own_imports.modules_behind([step])
+                flaw, draws = own_imports.harm_in(step.imported.module, own), own_imports.seeded_by(own)
+                for module in own:
+                    if difference := own_imports.difference_in(module):
+                        self._add(Step.written("...", edits=frozenset([settings_of(module)]), flaw=difference))
                 if self._path and surroundings.needs_the_import_path(step.imported.module):
                     if IMPORT_PATH not in self.made_by:
                         self._supply("", self._path)
                     reads[IMPORT_PATH] = self.made_by[IMPORT_PATH]
             self._add(dataclasses.replace(step, flaw=flaw, draws=draws), reads)
-            self.supplied.update(dict.fromkeys(step.writes, supply.text))
+            self.supplied.update(dict.fromkeys(step.writes, supply))
         for step in supply.steps:
             for each in sorted(step.later - self._marked_names - self.made_by.keys()):
                 self._supply_as_it_is(each)
@@ -160,8 +179,12 @@ class Program:
             # `--keep` stores a value as the cell leaves it, which is of no use to a step that read an earlier one.
             rewritten = set().union(*(later.writes for later in steps[place + 1 :]))
             outside = [self._root(name, made) for name, made in step.reads.items() if made and made[-1] not in steps]
-            is_lost = any(name in rewritten or name in step.writes or "<" in name for name in outside if name)
+            is_lost = any(
+                name in rewritten | step.writes or "<" in name or _holds_a_handle(name) for name in outside if name
+            )
             if step in self.faulty or is_lost or not broken.isdisjoint(step.reads):
+                # What is made from a connection has to be kept in its place.
+                rewritten.update(filter(_holds_a_handle, step.writes))
                 broken |= step.writes & rewritten | step.draws.keys()
                 own = [*step.statement.names, *sorted(step.writes)]
                 keep += [name for name in own if name not in rewritten and is_wanted(name, step)]
@@ -189,13 +212,6 @@ def is_keepable(name: str) -> bool:
     return not introspect.library_of(value) and not origins.is_notebook_code(value)
 
 
-def _seeded_by_importing(own: list[str]) -> dict[str, tuple[int | None, int]]:
-    """Return the generators that a file must put back after it has imported these modules of the user's."""
-    texts = [known.text for known in map(origins.module_text, own) if known and b"seed" in known.text]
-    return {stream: (None, 0) for stream in _SEEDS if any(stream.strip("<>").encode() in text for text in texts)}
-
-
-def _harm_in_importing(module: str, own: list[str]) -> Flaw | None:
-    why = next(filter(None, map(harm.in_module, own)), "")
-    fix = "move that line into a function, call the function from a cell, and restart the kernel"
-    return Flaw(f"importing {module} again is not safe: {why}", fix) if why else None
+def _holds_a_handle(name: str) -> bool:
+    """Whether pickle would refuse a name's value."""
+    return digests.of(notebook.namespace.get(name)).is_blind

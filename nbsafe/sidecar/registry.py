@@ -46,7 +46,7 @@ class Sidecar:
         self._diverged = program.diverged(plan.on_import.names)
         self._likeness = fidelity.Likeness(plan, self._diverged)
         # What its functions read from unmarked cells, and the id of each definition that its own cells made.
-        self._supplied = {name: program.supplied[name] for name in plan.read_later & program.supplied.keys()}
+        self._supplied = {name: program.supplied[name].text for name in plan.read_later & program.supplied.keys()}
         self._made = {name: made for member in program.steps_of for name, made in member.definitions.items()}
         self._file_status: tuple[int, int] | None = None
         self._earlier = sidecars.get(name)
@@ -159,7 +159,7 @@ class Sidecar:
 
     @property
     def constants(self) -> list[str]:
-        return list(self._likeness.constants)
+        return self._likeness.constants
 
     def with_lenders(self) -> list[Sidecar]:
         return [*(sidecar for lender in self._borrowed.values() for sidecar in lender.with_lenders()), self]

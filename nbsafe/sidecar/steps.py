@@ -16,8 +16,8 @@ from nbsafe.syntax.statements import Statement, statements_of
 IMPORT_PATH = "<sys.path>"
 
 
-def settings_of(package: str) -> str:
-    return f"<settings of {package}>"
+def settings_of(module: str) -> str:
+    return f"<settings of {module.partition('.')[0]}>"
 
 
 class Flaw(NamedTuple):

@@ -7,6 +7,7 @@ No other statement of an unmarked cell ever reaches a file.
 from __future__ import annotations
 
 import ast
+import functools
 import sys
 import types
 from dataclasses import dataclass, field
@@ -39,11 +40,30 @@ class Supply:
     def is_flawed(self) -> bool:
         return bool(flaw_of(self.steps))
 
-    @property
+    @functools.cached_property
     def text(self) -> str:
         """It is equal for two supplies that give the same."""
         own = [str(step.flaw or ast.dump(step.statement.node)) for step in self.steps]
         return repr([own, {name: inner.text for name, inner in sorted(self.inner.items())}])
+
+    def defines_as(self, other: Supply) -> bool:
+        """Whether both give the same function or class, apart from the attributes that were edited."""
+        has_its_text = ast.dump(self.steps[0].statement.node) == ast.dump(other.steps[0].statement.node)
+        return has_its_text and all(self.inner[n].text == other.inner[n].text for n in self.inner.keys() & other.inner)
+
+    def edits_after(self, earlier: Supply, name: str) -> list[Step]:
+        """Return the lines that take a class from the attributes of an earlier supply to those of this one."""
+        lines = _lines_of_class(name, self.steps[0].statement)
+        resets = [
+            f"{name}.{key} = {ast.unparse(value)}"
+            if (value := getattr(lines.get(key), "value", None))
+            else f"del {name}.{key}"
+            for key in sorted(earlier._edited() - self._edited())
+        ]
+        return [*self.steps[1:], *(Step.written(line, edits=frozenset([name])) for line in resets)]
+
+    def _edited(self) -> set[str]:
+        return {statements.last_name(step.statement.node.targets[0]) for step in self.steps[1:] if not step.flaw}  # type: ignore[attr-defined]
 
 
 def take(name: str, *waiting: str) -> Supply | None:
@@ -161,10 +181,7 @@ def _changed_default(value: Any, statement: Statement) -> Flaw | None:
 
 def _edited_attributes(name: str, cls: type, statement: Statement) -> list[Step]:
     """Return `CFG.size = 4` for each attribute that is not what the class statement would make it."""
-    body = [
-        line for part in statement.parts if isinstance(part, ast.ClassDef) and part.name == name for line in part.body
-    ]
-    written = {key: line for line in body for key in statements.bound_names(line)}
+    written = _lines_of_class(name, statement)
     edits = (each for each in bindings.made_by(name)[1:] if name in each.stored)
     stored = {ast.unparse(part) for each in edits for part in each.parts if isinstance(part, ast.Attribute)}
     steps = []
@@ -182,6 +199,12 @@ def _edited_attributes(name: str, cls: type, statement: Statement) -> list[Step]
         elif target in stored or from_text is not MISSING:
             steps.append(refused(name, "was changed by an unmarked cell"))
     return steps
+
+
+def _lines_of_class(name: str, statement: Statement) -> dict[str, ast.stmt]:
+    """Return the line of a class's body that gives each of its attributes."""
+    classes = (part for part in statement.parts if isinstance(part, ast.ClassDef) and part.name == name)
+    return {key: line for cls in classes for line in cls.body for key in statements.bound_names(line)}
 
 
 def _is_a_field(cls: type, key: str, live: object) -> bool:

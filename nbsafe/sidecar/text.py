@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import textwrap
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from nbsafe.sidecar.plain_values import quoted
 from nbsafe.sidecar.planning import Group, Plan
 from nbsafe.sidecar.quoting import Line, Quoter, plain
 from nbsafe.syntax.imports import Import, import_lines
+from nbsafe.syntax.statements import without
 
 _WIDTH = 88
 
@@ -120,7 +122,9 @@ class _Writer:
         if plan.is_named and lazy:
             offered = [quoted(name) for name in plan.wanted if name in plan.held and name.isidentifier()]
             self._add("# ruff: noqa: F822\n" + _listed("__all__ = [", offered, "]"), 1)
-        if "display" in plan.read_later - plan.held.keys() - plan.missing.keys():
+        written = (without(step.statement.node, step.omitted) for step in plan.steps if "display" in step.uses)
+        displays = "display" in plan.read_later or any("display(" in ast.unparse(node) for node in written)
+        if displays and "display" not in plan.held.keys() | plan.missing.keys():
             self._add("display = print  # Only a notebook has display().", 1)
         if self._quoter.lacking:
             self._imports.add(Import("sys", "", "sys"))

@@ -26,6 +26,7 @@ from nbsafe.sidecar.digests import Digest
 from nbsafe.sidecar.members import Member
 from nbsafe.sidecar.steps import Step, settings_of
 from nbsafe.syntax import bindings
+from nbsafe.syntax.scopes import Scope
 from nbsafe.syntax.statements import FUNCTIONS, Statement, only_displays
 
 _IPYTHONS_NAME = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|_exit_code|__\w+__")
@@ -175,8 +176,13 @@ class Watch:
         found.update(name for name in named if _is_an_iterator(notebook.namespace[name]))
         if not step.flaw and not running.has_shown and not step.draws:
             values = {name for name in named if not introspect.is_definition(notebook.namespace[name])}
-            if statement.bare_call:  # A call that gives nothing and prints nothing has no other purpose.
-                found |= values
+            if call := statement.bare_call:
+                # A call that gives nothing and prints nothing may have made its change in an earlier run. On an object
+                # that this run made it cannot have, though `names.sort()` may matter where files come in another order.
+                receiver = Scope(call, notebook.namespace).value(getattr(call.func, "value", call))
+                is_new = values <= self._bound and not any(self._digest(name).is_blind for name in values)
+                if not is_new or is_a(receiver, (list, dict, set)):
+                    found |= values
             elif not isinstance(statement.node, (ast.Assign, ast.Assert)):
                 found.update(name for name in values & self._digests.keys() if self._digests[name].is_blind)
         return found

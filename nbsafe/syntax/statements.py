@@ -12,7 +12,7 @@ import types
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from nbsafe.base.findings import shortened
 from nbsafe.base.introspect import code_names, code_objects
@@ -174,17 +174,6 @@ def is_literal(node: ast.expr) -> bool:
     operators = {type(part.op) for part in parts if isinstance(part, ast.BinOp)}
     grows = ast.Pow in operators or max(numbers, default=0) > _LONGEST_REPEAT
     return not (is_sequence and ast.Mult in operators and grows)
-
-
-def same_literal(left: Any, right: Any) -> bool:
-    """Whether two literals are equal. It tells 1 from 1.0 and True, and runs only the builtin types' code."""
-    if type(left) is not type(right):
-        return False
-    if type(left) is dict:
-        return same_literal(list(left.items()), list(right.items()))
-    if type(left) in (list, tuple):
-        return len(left) == len(right) and all(map(same_literal, left, right))
-    return bool(left == right)
 
 
 def bound_names(node: ast.AST) -> Iterator[str]:
