@@ -260,3 +260,57 @@ def test_a_generators_own_seed_decides_and_its_holder_counts_the_epochs(nb):
         first, second, again = epoch(one), epoch(one), epoch(other)
     """)  # fmt: skip
     assert nb.value("first == again, len({*first, *second})") == (True, 13)
+
+
+IN_PLACE = """
+    class Scaled(Dataset):
+        def __init__(self): self.rows, self.rng = np.full((8, 1), 8.0), np.random.default_rng(0)
+        def __len__(self): return 8
+        def __getitem__(self, i):
+            row = self.rows[i]
+            row /= 2
+            return row.item(), self.rng.random()
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_seed_batches_does_not_load_a_sample_again_that_loading_has_changed(spawn, workers):
+    shown = spawn.run(IN_PLACE, "%config NbSafe.seed_batches = True", f"rows = load(Scaled(), {workers})")
+    values, draws = zip(*spawn.value("rows"), strict=True)
+    assert values == (4.0,) * 8 and len(set(draws)) >= 7
+    assert shown.count("changes its data in place") == 1
+
+
+def test_compare_finds_no_difference_in_a_dataset_that_changes_its_samples_in_place(spawn):
+    assert spawn.run(IN_PLACE, "result = nbsafe.compare(DataLoader(Scaled(), 2, num_workers=2))") == ""
+    assert spawn.value("result.field") is None
+
+
+@pytest.mark.parametrize("tool", ["compare", "scan"])
+def test_tools_leave_a_managers_objects_alone(nb, tool):
+    nb.run(f"""
+        import multiprocessing
+        with multiprocessing.get_context("spawn").Manager() as manager:
+            seen, by_index = manager.list([9]), manager.dict(first=0)
+            def note(i):
+                seen.append(i)
+                by_index[i] = by_index["first"] = i + 2
+                return by_index[i] + seen[0]
+            result = nbsafe.{tool}(DataLoader(Each(note), num_workers=2))
+            found = list(seen), dict(by_index)
+    """)
+    assert nb.value("found") == ([9], {"first": 0})
+    assert nb.value("result.same" if tool == "compare" else "not result.problems")
+
+
+@pytest.mark.parametrize("tool", ["compare", "scan"])
+def test_tools_leave_no_row_noted_as_filled_that_is_not(nb, tool):
+    nb.run(f"""
+        import multiprocessing
+        rows, is_filled = torch.zeros(4).share_memory_(), multiprocessing.get_context("spawn").Array("b", 4)
+        def cached(i):
+            if not is_filled[i]: rows[i], is_filled[i] = i + 1, 1
+            return rows[i].item()
+        nbsafe.{tool}(DataLoader(Each(cached), num_workers=2))
+    """)
+    assert nb.value("load(cached, 0)") == [1, 2, 3, 4]

@@ -1,6 +1,7 @@
 """`@nbsafe.cache`."""
 
 import copy
+import dataclasses
 import multiprocessing
 import os
 import pathlib
@@ -138,3 +139,14 @@ def test_a_miss_leaves_no_copy_of_its_result_for_the_collector():
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+def test_an_attribute_of_a_dataclass_that_is_no_field_counts():
+    @dataclasses.dataclass
+    class Config:
+        name: str = "a"
+        size = 2
+
+    size_of, larger = nbsafe.cache(lambda config: config.size), Config()
+    larger.size = 9
+    assert (size_of(Config()), size_of(larger)) == (2, 9)

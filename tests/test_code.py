@@ -316,3 +316,18 @@ def test_a_singleton_and_weak_proxies(nb):
         proxies = weakref.proxy(config), weakref.proxy(Each(abs))
     """)
     assert nb.value("agree(lambda i: (Config() is config, proxies[0].size))") == [(True, 3)] * 4
+
+
+def test_a_class_has_its_subclasses_in_their_order(nb):
+    nb.run("""
+        class Step: pass
+        class Double(Step):
+            def __call__(self, x): return x * 2
+        class Shift(Step):
+            def __call__(self, x): return x + 1
+        class Stepping(Each):
+            def __getitem__(self, x):
+                for step in Step.__subclasses__(): x = step()(x)
+                return x
+    """)
+    assert nb.value("agree(Stepping(Shift()))") == [1, 3, 5, 7]

@@ -159,3 +159,10 @@ def test_a_table_that_was_dropped_while_its_dataset_was_packed_is_still_known(sp
         list(DataLoader(files, num_workers=1))
     """)
     assert spawn.value("any(len(table.items) == 20_000 for table in tables._sent)")
+
+
+def test_an_array_keeps_its_class_or_is_refused():
+    assert nbsafe.frozen(np.rec.array([(1, 2.0)], names="a,b")).b.tolist() == [2.0]
+    (with_a_unit := np.ones(2).view(type("Lengths", (np.ndarray,), {}))).unit = "m"
+    with pytest.raises(TypeError, match="not a Lengths"):
+        nbsafe.frozen(with_a_unit)

@@ -278,3 +278,9 @@ def test_a_hash_and_a_sets_order_in_a_module_are_told(spawn, project):
     name = project({"N.py": "WORDS = ['a', 'b', 'c']\ndef item(i): return hash('a'), list(set(WORDS)).index('a')"})
     shown = spawn.run(f"import {name} as lib", "rows = load(lib.item)")
     assert "hash()" in shown and "set(WORDS)" in shown and shown.count(f"{name}.py, line 2") == 2
+
+
+def test_a_module_that_only_workers_import_is_told(spawn):
+    (spawn.folder / "imported_late.py").write_text("VALUE = 3")
+    cell = "def sample(i):\n    import imported_late\n    return imported_late.VALUE\nassert load(sample) == [3] * 4"
+    assert "each worker runs the top level of imported_late" in spawn.run(cell)

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import collections
+import importlib.machinery
+import sys
 from collections.abc import Iterator
 
-from nbsafe.base import modules, origins
+from nbsafe.base import introspect, modules, origins
 from nbsafe.base.reporting import reporter
 from nbsafe.base.settings import settings
+from nbsafe.graph.walk import Reach
 from nbsafe.state import own_modules
 from nbsafe.transport.payload import Payload
 
 _SLOW_SECONDS = 0.5
 
 
-def about(payload: Payload) -> Iterator[str]:
+def about(payload: Payload, reach: Reach) -> Iterator[str]:
+    named = {name for function in reach.live_functions for name in introspect.code_names(function.__code__).imports}
+    for name in sorted({name.partition(".")[0] for name in named} - sys.modules.keys()):
+        spec = importlib.machinery.PathFinder.find_spec(name)
+        if spec and modules.is_own_file(name, spec, spec.origin or "") and reporter.is_first_time(("run again", name)):
+            yield f"each worker runs the top level of {name} in each epoch. To run it once, `import {name}` in a cell."
     for name, place in payload.modules_run_again.items():
         if reporter.is_first_time(("run again", name)):
             yield (

@@ -7,15 +7,23 @@ channel of its own, and runs alike in a worker and without one. `seed_batches` a
 from __future__ import annotations
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from nbsafe.checks.rules import copied_generator
 from nbsafe.graph import generators, kinds
+from nbsafe.loader import sample_names
+from nbsafe.sidecar import digests
 
 Fetch = Callable[[Any], Any]
 _GENERATORS = "_nbsafe_generators"
+_EDITS_IN_PLACE = (
+    "nbsafe: the dataset changes its data in place as it loads a sample, so seed_batches cannot seed each worker's "
+    "first batch. That batch depends on num_workers. Fix: change a copy of the sample (.copy() or .clone())."
+)
 
 
 class Errand:
@@ -57,16 +65,21 @@ class Seeded(Errand):
     left_alone: set[str] | None
     # Without workers, the training loop draws from the same generators.
     puts_back: bool = False
+    # For `compare`, which needs equal draws in every process, and no variety.
+    is_a_trial: bool = False
 
     def run(self, fetcher: Any, fetch: Fetch) -> Any:
         __tracebackhide__ = True
         if (own := vars(fetcher).get(_GENERATORS)) is None:
             own = vars(fetcher)[_GENERATORS] = _OwnGenerators(fetcher, self.left_alone)
         while True:
+            stored = _stored_for(fetcher, self.indices) if own.may_need_a_second_load else None
+            before = digests.of(stored).content if stored else None
             put_back = generators.keep(generators.shared().values() if self.puts_back else ())
             try:
                 generators.seed(generators.shared(), self.seed)
-                own.seed(self.seed)
+                if not (self.is_a_trial and own.edits_in_place):
+                    own.seed(self.seed)
                 batch = fetch(self.indices)
                 is_unseeded = own.has_drawn_from_another(fetcher)
             finally:
@@ -75,6 +88,18 @@ class Seeded(Errand):
             # A stream cannot go back.
             if not is_unseeded or hasattr(fetcher, "dataset_iter"):
                 return batch
+            if stored and digests.of(stored).content != before:  # A second load would edit the sample again.
+                worker = sys.modules["torch.utils.data"].get_worker_info()
+                if not (self.is_a_trial or own.edits_in_place or (worker and worker.id)):
+                    print(_EDITS_IN_PLACE, file=sys.stderr)
+                own.edits_in_place = True
+                return batch
+
+
+def _stored_for(fetcher: Any, indices: Any) -> list[Any]:
+    """Return the rows and records that the dataset holds for a batch's first sample."""
+    firsts = list(itertools.islice(indices, 1)) if fetcher.auto_collation else [indices]
+    return [entry for index in firsts for entry in sample_names.entries(fetcher.dataset, index)]
 
 
 class _OwnGenerators:
@@ -85,7 +110,7 @@ class _OwnGenerators:
     """
 
     def __init__(self, fetcher: Any, left_alone: set[str] | None) -> None:
-        self._left_alone, self._is_new = left_alone, True
+        self._left_alone, self._is_new, self.edits_in_place = left_alone, True, False
         # Each with the name that decides its seed, which equal generators share, and with what puts it back.
         self._unused: dict[str, tuple[Any, str, Callable[[], None], int]] = {}
         self._used: dict[str, tuple[Any, str, Callable[[], None], int]] = {}
@@ -100,6 +125,10 @@ class _OwnGenerators:
             state = kinds.generator_state(found[path])
             table[path] = found[path], names.setdefault(state, path), generators.keep([found[path]]), state
         return bool(new)
+
+    @property
+    def may_need_a_second_load(self) -> bool:
+        return self._is_new or bool(self._unused)
 
     def seed(self, number: int) -> None:
         for generator, name, _, _ in self._used.values():

@@ -32,11 +32,10 @@ from nbsafe.checks.rules import (
     uncarried_state,
 )
 from nbsafe.checks.subject import TRIAL, Subject, is_trial
-from nbsafe.graph import memory
 from nbsafe.loader import keeping
 from nbsafe.loader.board import Board
 from nbsafe.loader.queues import release_reader
-from nbsafe.loader.worker import job
+from nbsafe.loader.worker import job, private_copies
 from nbsafe.loader.worker.observing import Observer
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import loggers
@@ -127,7 +126,7 @@ def _observer_for(subject: Subject) -> Observer:
             observer.left_alone = copied_generator.paths_left_alone()
             observer.epochs_served = copied_generator.count_epoch(subject)
         if is_trial(subject.loader):
-            observer.has_private_copies = bool(memory.shared_tensors(node.obj for node in subject.reach.nodes))
+            observer.has_private_copies = private_copies.are_wanted(node.obj for node in subject.reach.nodes)
         else:
             observer.collectors = lost_writes.to_watch(subject)
             collected = {id(held) for held, _ in observer.collectors}
@@ -267,7 +266,7 @@ def _tell_what_pickling_met(subject: Subject, payload: Payload) -> None:
     findings = [*uncarried_state.after_packing(payload.uncarried), *uncarried_state.in_modules(payload.copied_modules)]
     with reporting.own_faults_skipped(f"the rule {heavy_dataset.NAME}"):
         findings += heavy_dataset.once_after_packing(subject, payload.seconds_for_data)
-    for note in module_notes.about(payload):
+    for note in module_notes.about(payload, subject.reach):
         reporter.show(Page(note))
     met = set(map(id, payload.repaired))
     if any(node.is_guarded and id(node.obj) in met for node in subject.reach.nodes):

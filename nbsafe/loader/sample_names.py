@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from nbsafe.base import introspect
+from nbsafe.base import introspect, origins
 
 _FILE_NAME = re.compile(r"[^\n]{1,300}\.[A-Za-z]\w{1,4}")
 _MOST_COLUMNS, _MOST_FILES = 50, 4
@@ -34,7 +35,7 @@ def file_of(dataset: Any, index: Any, error: BaseException | None = None) -> str
 
     A sample may have an image and a mask. If nothing tells which is meant, both are named.
     """
-    listed = _file_names(_entries(*innermost(dataset, index)))
+    listed = _file_names(entries(dataset, index))
     frames = [frame for frame, _ in traceback.walk_tb(None if error is None else error.__traceback__)]
     for frame in reversed(frames):
         # Pillow reads an image long after it was opened, and then only the image knows its file.
@@ -50,12 +51,16 @@ def _either(paths: list[str]) -> str:
     return " or ".join(list(dict.fromkeys(paths))[:_MOST_FILES])
 
 
-def _entries(dataset: Any, index: Any) -> Iterator[Any]:
+def entries(dataset: Any, index: Any) -> Iterator[Any]:
     """Yield the entries at this index of the dataset's lists and tables that are as long as it is."""
-    for held in list(introspect.instance_dict(dataset).values()):
+    dataset, index = innermost(dataset, index)
+    own = [introspect.class_dict(cls) for cls in introspect.mro(type(dataset)) if origins.is_users_code(cls)]
+    for held in list(collections.ChainMap(introspect.instance_dict(dataset), *map(dict, own)).values()):
         is_table = introspect.package_name(held) == "pandas"
         with contextlib.suppress(Exception):
-            if (is_table or introspect.package_name(held) in ("builtins", "numpy")) and len(held) == len(dataset):
+            if (is_table or introspect.package_name(held) in ("builtins", "numpy", "torch")) and len(held) == len(
+                dataset
+            ):
                 entry = (held.iloc if is_table else held)[index]
                 if isinstance(entry, dict):
                     entry = tuple(entry.values())

@@ -188,7 +188,8 @@ def _spelled(value: Any) -> object:
         content = _spelled(value.tolist()) if value.dtype.hasobject else hashlib.blake2b(value.tobytes()).digest()
         return "array", value.shape, str(value.dtype), content
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value).__qualname__, *(_spelled(getattr(value, each.name)) for each in dataclasses.fields(value))
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        return type(value).__qualname__, _spelled(fields | introspect.instance_dict(value))
     return _by_identity(value)
 
 

@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,6 +43,8 @@ class Comparison(Shown):
     detail: str = ""
     # What the user should know about how it was found.
     remarks: tuple[str, ...] = ()
+    # Those of the random fields that no seed repeats.
+    unseeded_fields: tuple[str, ...] = ()
 
     @property
     def same(self) -> bool:
@@ -53,11 +55,10 @@ class Comparison(Shown):
 
     def page(self) -> Page:
         notes = list(self.remarks)
-        if self.random_fields:
-            named = ", ".join(self.random_fields[:_MOST_NAMED])
-            if len(self.random_fields) > _MOST_NAMED:
-                named += ", ..."
-            notes.append(f"Random whatever the seed, so only its type was compared: {named}.")
+        if seeded := [path for path in self.random_fields if path not in self.unseeded_fields]:
+            notes.append(f"Random, and compared with equal seeds: {_named(seeded)}.")
+        if self.unseeded_fields:
+            notes.append(f"Random whatever the seed, so only its type was compared: {_named(self.unseeded_fields)}.")
         if self.same:
             headline = (
                 f"{self.name} gives the same data with and without workers ({plural(self.batches, 'batch')} compared)"
@@ -65,6 +66,10 @@ class Comparison(Shown):
             return Page(headline, (), notes, "good")
         where = f"In batch {self.batch}, {'the data' if self.field == 'batch' else self.field} {self.detail}."
         return Page(f"{self.name} gives other data with workers", (), [where, *notes], "error")
+
+
+def _named(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:_MOST_NAMED]) + (", ..." if len(paths) > _MOST_NAMED else "")
 
 
 @without_own_frames
@@ -83,7 +88,13 @@ def compare(loader: Any, batches: int = 4) -> Comparison:
         interleaved = sides.load(workers, _SEED) if is_stream and workers > 1 else []
         alone = sides.load(0, _SEED)
         unseeded = _differing(first, again)
-        result = Comparison(name, len(alone), tuple(unseeded | _differing(first, reseeded)), remarks=sides.remarks)
+        result = Comparison(
+            name,
+            len(alone),
+            tuple(unseeded | _differing(first, reseeded)),
+            remarks=sides.remarks,
+            unseeded_fields=tuple(unseeded),
+        )
         for number, (expected, found) in enumerate(itertools.zip_longest(alone, first, fillvalue=dict[str, Any]())):
             for path in expected | found:
                 if not (detail := _describe(path, expected, found, is_unseeded=path in unseeded)):
@@ -111,7 +122,9 @@ class _Sides:
     def load(self, workers: int, seed: int) -> list[Batch]:
         # A stream's own generators may be meant to agree from one worker to the next.
         left_alone = None if subject.is_stream(self._loader) else set[str]()
-        errands = [Seeded(indices, seed + (at << 8), left_alone) for at, indices in enumerate(self._indices)]
+        errands = [
+            Seeded(indices, seed + (at << 8), left_alone, is_a_trial=True) for at, indices in enumerate(self._indices)
+        ]
         init = functools.partial(_seed_after, self._loader.worker_init_fn, seed)
         if workers:
             return _fields(trial_runs.trial_of(self._loader, workers, errands, worker_init_fn=init))

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from nbsafe.base.findings import NbSafeError
+from nbsafe.base.introspect import instance_dict
 from nbsafe.base.reporting import reporter, without_own_frames
 from nbsafe.tools.items import ItemPickler
 from nbsafe.transport import blocks
@@ -43,7 +44,9 @@ def frozen(data: Any) -> Any:
     if isinstance(data, Frozen):
         return data
     try:
-        if isinstance(data, np.ndarray) and not data.dtype.hasobject and not hasattr(data, "mask"):
+        # A subclass's attributes, such as a mask or a unit, would be lost.
+        is_plain = isinstance(data, np.memmap) or (isinstance(data, np.ndarray) and not instance_dict(data))
+        if is_plain and not data.dtype.hasobject:
             return _frozen_array(data)
         if isinstance(data, Mapping):
             return FrozenMapping(_packed(data.keys()), _packed(data.values()), _index_of(data))
@@ -111,7 +114,10 @@ def _frozen_array(source: Any) -> Any:
     writer = _Writer()
     writer.write_array(np.atleast_1d(np.asarray(source)), source.dtype)
     content = writer.finish()
-    return np.ndarray(source.shape, source.dtype, np.asarray(content) if isinstance(content, Block) else content)
+    cls = np.ndarray if isinstance(source, np.memmap) else type(source)
+    return np.ndarray.__new__(
+        cls, source.shape, source.dtype, np.asarray(content) if isinstance(content, Block) else content
+    )
 
 
 class _Progress(contextlib.ExitStack):

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbsafe.loader import sample_names
 from nbsafe.loader.board import IN_THE_BATCH
 from nbsafe.loader.errands import Errand, Fetch
-from nbsafe.loader.worker import current_samples, sample_names
+from nbsafe.loader.worker import current_samples
 from nbsafe.tools import batch_fields
 
 # On a fetcher: a list of the one sample that the others must go with, or an empty one if there is no such rule.

@@ -13,8 +13,8 @@ from nbsafe.base.reporting import reporter, without_own_frames
 from nbsafe.base.settings import settings
 from nbsafe.checks import subject
 from nbsafe.checks.subject import GIVES_UP, in_code
+from nbsafe.loader import sample_names
 from nbsafe.loader.patches import abandon
-from nbsafe.loader.worker import sample_names
 from nbsafe.tools import trial_runs
 from nbsafe.tools.sample_checks import CheckSamples, CheckStream, Problem
 from nbsafe.tools.scan_result import Scan

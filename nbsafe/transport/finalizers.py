@@ -78,7 +78,7 @@ def _has_finalizer(cls: type) -> bool:
 def _finalizable() -> list[object]:
     """Return the objects that have a `__del__`. A warm worker has frozen all that is older than its job."""
     found = gc.get_objects()
-    class_ids = list(map(id, map(type, found)))
-    classes = dict(zip(class_ids, map(type, found), strict=True))
-    wanted = {key for key, cls in classes.items() if _has_finalizer(cls)}
-    return list(itertools.compress(found, map(wanted.__contains__, class_ids)))
+    classes = list(map(type, found))
+    # By id, since a metaclass may forbid hashing.
+    wanted = {key for key, cls in dict(zip(map(id, classes), classes, strict=True)).items() if _has_finalizer(cls)}
+    return list(itertools.compress(found, map(wanted.__contains__, map(id, classes)))) if wanted else []

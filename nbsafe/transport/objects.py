@@ -64,16 +64,16 @@ def _reduce_weak_proxy(proxy: Any) -> Reduction:
 def _make_weak(make: Any, target: object) -> object:
     if target is None:
         return weakref.proxy(_Empty()) if make is weakref.proxy else weakref.ref(_Empty())
-    return make(_kept_alive(target))
+    return make(kept_alive(target))
 
 
-def _kept_alive(value: object) -> object:
+def kept_alive(value: object) -> object:
     receiver.current.kept_alive.append(value)
     return value
 
 
 def _reduce_weak_mapping(mapping: Any) -> Reduction:
-    return type(mapping), (), Call(_kept_alive, list(mapping.items())), None, None, type(mapping).update
+    return type(mapping), (), Call(kept_alive, list(mapping.items())), None, None, type(mapping).update
 
 
 def _reduce_numba_function(function: Any) -> Reduction:
@@ -127,7 +127,7 @@ def is_single_dispatch(function: types.FunctionType) -> bool:
 def _reduce_lazy_import(lazy: Any) -> Reduction:
     """Make the import here too, since a worker may need the module, and only here can its needs be followed."""
     try:
-        return _kept_alive, (lazy.resolve(),)
+        return kept_alive, (lazy.resolve(),)
     except ImportError:
         # It stays lazy, and so fails only if the code does reach it.
         return _make_lazy_import, (repr(lazy).split("'")[1],)

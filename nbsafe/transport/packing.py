@@ -55,7 +55,8 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
     """
     reach = reach or reach_of(roots)
     _refuse_hidden_writers(reach)
-    options.use_sidecars &= bool(registry.sidecars)
+    options.with_subclasses = "__subclasses__" in reach.live_words
+    options.use_sidecars &= bool(registry.sidecars) and not options.with_subclasses
     options.absent_globals |= _idle_globals(reach)
     libraries, own = LibraryEdits(reach, options.imports), OwnCopies(options.imports, options.is_made_again)
 

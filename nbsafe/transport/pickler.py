@@ -74,6 +74,8 @@ class Options:
     is_made_again: Callable[[Node], object | None] = lambda _: None
     # Given any object, a reduction to send in its place, if there is one.
     in_place_of: Callable[[object], Reduction | None] | None = None
+    # For code that asks a class for its subclasses, which nothing else may lead to.
+    with_subclasses: bool = False
     absent_globals: set[str] = field(default_factory=set)
     imports: references.Imports = field(default_factory=references.Imports)
 
@@ -237,7 +239,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.options.imports.reduce_class(cls) or super().reducer_override(cls)
         self.definitions.append(cls)
         stamp = reach.stamp(introspect.members(cls)) if self.options.with_stamps else None
-        return definitions.reduce_class(cls, stamp, self._globals.end_of(cls))
+        subclasses: list[type] = type.__subclasses__(cls) if self.options.with_subclasses else []
+        last = Call(objects.kept_alive, list(filter(origins.is_users_code, subclasses))), self._globals.end_of(cls)
+        return definitions.reduce_class(cls, stamp, last)
 
     def _notebook_definition(self, definition: Any) -> Reduction | None:
         """Reduce a definition that need not go by value: home by its token, or by import from its sidecar."""

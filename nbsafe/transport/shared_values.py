@@ -96,6 +96,14 @@ def for_a_pools_worker() -> dict[str, object]:
     return {name: value for name, value in entries if _is_memory_or_lock(value) and not obstacles.made_for_fork(value)}
 
 
+def is_writable_memory(value: Any) -> bool:
+    """Whether it is memory that workers and the kernel can both change, other than a tensor that torch shares."""
+    is_frozen = kinds.is_from(type(value), "numpy.ndarray") and not value.flags.writeable
+    if is_frozen or kinds.is_from(type(value), "multiprocessing.synchronize."):
+        return False
+    return _is_memory_or_lock(value) or kinds.is_from(type(value), "multiprocessing.shared_memory.")
+
+
 def _is_memory_or_lock(value: Any) -> bool:
     np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if np is not None and type(value) is np.ndarray:

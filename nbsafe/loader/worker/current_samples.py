@@ -13,8 +13,8 @@ from typing import Any
 from nbsafe.base import introspect
 from nbsafe.base.findings import shortened
 from nbsafe.base.patching import Patches
+from nbsafe.loader import sample_names
 from nbsafe.loader.board import AFTER_THE_BATCH, BATCHES, IN_THE_BATCH, PLACE
-from nbsafe.loader.worker import sample_names
 
 _MOST_NAMED, _LONGEST_INDEX = 8, 80
 

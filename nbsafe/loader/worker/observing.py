@@ -11,10 +11,9 @@ import torch
 from nbsafe.base import reporting
 from nbsafe.base.findings import Finding
 from nbsafe.checks.rules import copied_generator, lost_cache
-from nbsafe.graph import generators, kinds, memory
-from nbsafe.loader.worker import current_samples
+from nbsafe.graph import generators, kinds
+from nbsafe.loader.worker import current_samples, private_copies
 from nbsafe.loader.worker.reseeding import Reseeding
-from nbsafe.transport.reach import reach_of
 
 _BATCHES_WATCHED = 4
 Send = Callable[..., None]
@@ -49,7 +48,7 @@ class Observer:
         number = worker.id + self.restarts * worker.num_workers
         self._reseeding, found = Reseeding(number, worker.seed, self.epochs_served), {}
         if self.has_private_copies:
-            _make_shared_memory_private({"dataset": worker.dataset, "collate_fn": collate_fn})
+            private_copies.make({"dataset": worker.dataset, "collate_fn": collate_fn})
         with reporting.own_faults_skipped("seeding the dataset's generators"):
             found = copied_generator.generators_of(worker.dataset, collate_fn, self.left_alone)
             if not self.is_stream and self.left_alone is not None:
@@ -84,14 +83,3 @@ class Observer:
             for (cache, finding), size in zip(self.caches, self._cache_sizes, strict=True):
                 if lost_cache.was_filled(cache, size):
                     send("finding", finding)
-
-
-def _make_shared_memory_private(roots: dict[str, object]) -> None:
-    """Give this worker its own copy of each shared tensor, so that a trial's edits do not reach the notebook."""
-    copies: dict[int, Any] = {}
-    for tensor in memory.shared_tensors(node.obj for node in reach_of(roots, exhaustive=True).nodes):
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in copies:
-            copies[storage.data_ptr()] = storage, storage.clone()
-        with torch.no_grad():
-            tensor.set_(copies[storage.data_ptr()][1], tensor.storage_offset(), tensor.shape, tensor.stride())
