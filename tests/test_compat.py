@@ -47,6 +47,7 @@ PYTHON_NAMES = (
     "multiprocessing.process:BaseProcess._Popen",
     "multiprocessing.reduction:ForkingPickler._extra_reducers",
     "multiprocessing.resource_tracker:_resource_tracker._fd",
+    "multiprocessing.managers:BaseProxy._callmethod",
     "multiprocessing.util:_run_finalizers",
     "multiprocessing.util:_args_from_interpreter_flags",
     "multiprocessing.util:_finalizer_registry",

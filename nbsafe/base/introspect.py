@@ -9,11 +9,12 @@ from __future__ import annotations
 import ctypes
 import dis
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 MISSING: Any = object()
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
@@ -35,6 +36,23 @@ def is_a(obj: object, kind: type | tuple[type, ...]) -> bool:
 def is_exactly(obj: object, *kinds: type) -> bool:
     """Whether its class is one of these. `type(obj) in kinds` would run a metaclass's `__eq__`."""
     return id(type(obj)) in map(id, kinds)
+
+
+def is_module(obj: object) -> TypeGuard[types.ModuleType]:
+    return issubclass(type(obj), types.ModuleType)
+
+
+def is_function(obj: object) -> TypeGuard[types.FunctionType]:
+    """Whether it is a function that is written in Python."""
+    return type(obj) is types.FunctionType
+
+
+def is_array(obj: object) -> TypeGuard[Any]:
+    return issubclass(type(obj), getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def is_tensor(obj: object) -> TypeGuard[Any]:
+    return issubclass(type(obj), getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_scalar(obj: object) -> bool:
@@ -153,10 +171,24 @@ def package_name(obj: object) -> str:
     return module_name(obj).partition(".")[0]
 
 
+def package_of(module: object) -> str:
+    """Return the first part of a module's name. `sys.modules` may have keys that are no strings."""
+    return str(module).partition(".")[0]
+
+
+def name_of_module(module: object) -> str:
+    return str(instance_dict(module).get("__name__"))
+
+
+def home_of(function: types.FunctionType) -> str:
+    """Return the module whose globals a function has. A wrapper's `__module__` is that of what it wraps."""
+    return str(function.__globals__.get("__name__"))
+
+
 def library_of(obj: object) -> str:
     """Return the package of a module, a function or a class. It is empty for anything else."""
-    if is_a(obj, types.ModuleType):
-        return str(instance_dict(obj).get("__name__")).partition(".")[0]
+    if is_module(obj):
+        return package_of(name_of_module(obj))
     return package_name(obj) if is_definition(obj) else ""
 
 
@@ -181,6 +213,10 @@ def closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
         except ValueError:
             continue
+
+
+def defaults_of(function: types.FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def functions_in(member: object) -> list[types.FunctionType]:

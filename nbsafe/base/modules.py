@@ -16,7 +16,7 @@ import sysconfig
 import types
 from pathlib import Path
 
-from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.introspect import instance_dict, is_module, package_of
 from nbsafe.base.settings import settings
 
 SIDECAR_PACKAGE = "__nbsafe__"
@@ -62,7 +62,7 @@ def _has_compiled_parts(folder: str) -> bool:
 
 def loaded(name: str) -> types.ModuleType | None:
     module = sys.modules.get(name)
-    return module if is_a(module, types.ModuleType) else None
+    return module if is_module(module) else None
 
 
 def file_of(module: object) -> str:
@@ -71,7 +71,7 @@ def file_of(module: object) -> str:
 
 
 def is_compiled(module: object) -> bool:
-    return is_a(module, types.ModuleType) and file_of(module).endswith(_EXTENSIONS)
+    return is_module(module) and file_of(module).endswith(_EXTENSIONS)
 
 
 def stamp_of(path: str | os.PathLike[str]) -> tuple[int, int] | None:
@@ -89,18 +89,18 @@ def is_editable(name: str) -> bool:
 
 def is_own(name: str) -> bool:
     """Whether the imported module `name` is the user's."""
-    if name.partition(".")[0] in _NEVER_OWN or (module := loaded(name)) is None:
+    if package_of(name) in _NEVER_OWN or (module := loaded(name)) is None:
         return False
     return is_own_file(name, instance_dict(module).get("__spec__"), file_of(module))
 
 
 def is_own_file(name: str, spec: object, path: str) -> bool:
-    is_listed = name.partition(".")[0] in imported_by_workers()
+    is_listed = package_of(name) in imported_by_workers()
     return not is_listed and _is_editable_file(name, spec, path) and not _is_beside_compiled_code(name, path)
 
 
 def _is_editable_file(name: str, spec: object, path: str) -> bool:
-    if name.partition(".")[0] in _NEVER_OWN:
+    if package_of(name) in _NEVER_OWN:
         return False
     if not path:  # It is a namespace package, or was made up at run time.
         folders = instance_dict(getattr(spec, "submodule_search_locations", None)).get("_path")

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe.base import introspect, modules
+from nbsafe.base.introspect import home_of
 
 # These magics run their body as Python in the notebook's namespace.
 PYTHON_CELL_MAGICS = frozenset({"time", "capture", "prun", "worker_safe"})
@@ -148,7 +149,7 @@ def editable_module_texts() -> dict[str, ModuleText]:
 def is_users_code(obj: object) -> bool:
     """Whether `obj` is a function or class from a cell or from one of the user's own modules."""
     if type(obj) is types.FunctionType:
-        return obj.__globals__ is notebook.namespace or is_own_module(str(obj.__globals__.get("__name__")))
+        return obj.__globals__ is notebook.namespace or is_own_module(home_of(obj))
     return introspect.is_a(obj, type) and (is_notebook_code(obj) or is_own_module(introspect.module_name(obj)))
 
 

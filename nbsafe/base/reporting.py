@@ -30,6 +30,11 @@ def is_ignored(finding: Finding) -> bool:
     return finding.rule in settings.ignore or f"{finding.rule}:{finding.path}" in settings.ignore
 
 
+def say(message: str) -> None:
+    sys.stdout.flush()  # What the cell has printed so far comes first.
+    print(f"nbsafe: {message}", file=sys.stderr, flush=True)
+
+
 def _print(report: Report | Page) -> None:
     print(repr(report), file=sys.stderr)
 
@@ -52,7 +57,7 @@ def _progress_line() -> Iterator[Callable[[str, float], None]]:
 
 def _notice_line(text: str) -> Callable[[], None]:
     if sys.stderr.isatty():
-        print(f"nbsafe: {text}", file=sys.stderr, flush=True)
+        say(text)
     return lambda: None
 
 
@@ -68,10 +73,9 @@ def own_faults_skipped(what: str, unless: tuple[type[Exception], ...] = ()) -> I
         where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
         if reporter.is_first_time((what, where)):
             text = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-            print(
-                f"nbsafe: skipped {what}, after a fault of its own ({text}, at {where}). Please report this line "
-                "to nbsafe's issue tracker.",
-                file=sys.stderr,
+            say(
+                f"skipped {what}, after a fault of its own ({text}, at {where}). Please report this line "
+                "to nbsafe's issue tracker."
             )
 
 

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import home_of
 from nbsafe.base.origins import notebook
 from nbsafe.checks import syntax
 from nbsafe.graph.walk import Node, Reach
@@ -24,7 +25,7 @@ def is_opened_on_first_use(node: Node, reach: Reach) -> bool:
         return False
     owner = node.parent.obj if node.step == "member" else type(node.parent.obj)
     classes = [] if node.step == "global" else list(filter(origins.is_users_code, introspect.mro(owner)))
-    homes = {*map(introspect.module_name, classes), *(str(each.__globals__.get("__name__")) for each in functions)}
+    homes = {*map(introspect.module_name, classes), *(home_of(each) for each in functions)}
     trees = [cell.tree for cell in notebook.cells if name in cell.source]
     trees += [known.tree for known in map(origins.module_text, filter(origins.is_own_module, homes)) if known]
     class_names = set(map(introspect.short_name, classes))

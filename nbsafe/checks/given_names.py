@@ -5,11 +5,10 @@ to another object.
 from __future__ import annotations
 
 import ast
-import sys
 from typing import Any
 
 from nbsafe.base import introspect
-from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.introspect import instance_dict, is_a, is_array, is_tensor
 from nbsafe.base.origins import notebook
 from nbsafe.syntax import bindings
 from nbsafe.syntax.statements import bound_names
@@ -47,10 +46,7 @@ def of(loader: object) -> dict[str, str]:
 
 
 def is_list(value: object) -> bool:
-    arrays = [
-        getattr(sys.modules.get(module), name, list) for module, name in (("numpy", "ndarray"), ("torch", "Tensor"))
-    ]
-    return is_a(value, (list, tuple, range, *arrays))
+    return is_a(value, (list, tuple, range)) or is_array(value) or is_tensor(value)
 
 
 def lists_of(loader: object) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from nbsafe.base import introspect, modules, origins
+from nbsafe.base.introspect import package_of
 from nbsafe.base.reporting import reporter
 from nbsafe.base.settings import settings
 from nbsafe.graph.walk import Reach
@@ -19,7 +20,7 @@ _SLOW_SECONDS = 0.5
 
 def about(payload: Payload, reach: Reach) -> Iterator[str]:
     named = {name for function in reach.live_functions for name in introspect.code_names(function.__code__).imports}
-    for name in sorted({name.partition(".")[0] for name in named} - sys.modules.keys()):
+    for name in sorted({package_of(name) for name in named} - sys.modules.keys()):
         spec = importlib.machinery.PathFinder.find_spec(name)
         if spec and modules.is_own_file(name, spec, spec.origin or "") and reporter.is_first_time(("run again", name)):
             yield f"each worker runs the top level of {name} in each epoch. To run it once, `import {name}` in a cell."
@@ -34,13 +35,13 @@ def about(payload: Payload, reach: Reach) -> Iterator[str]:
         for name in (*payload.modules, *modules.needed_by_libraries)
         if modules.is_editable(name) and not origins.is_own_module(name)
     }
-    for package in sorted({name.partition(".")[0] for name in imported - origins.notebook.sidecar_modules}):
+    for package in sorted({package_of(name) for name in imported - origins.notebook.sidecar_modules}):
         if reporter.is_first_time(("run again", package)):
             why = "a library needs it" if package in modules.needed_by_libraries else "it has compiled parts"
             why = "it is in NbSafe.import_modules" if package in settings.import_modules else why
             yield f"workers import {package}, and so run its top level again, since {why}."
     if payload.seconds_for_modules > _SLOW_SECONDS:
-        packages = collections.Counter(name.partition(".")[0] for name in payload.copied_modules)
+        packages = collections.Counter(package_of(name) for name in payload.copied_modules)
         for largest, _ in packages.most_common(1):
             if reporter.is_first_time(("slow copy", largest)):
                 yield (

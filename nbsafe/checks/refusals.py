@@ -47,6 +47,10 @@ def refused(node: Node, refusal: Refusal) -> Finding:
     return Finding(refusal.rule, "error", whole.path, refusal.what, refusal.reason, fix, place_of(whole))
 
 
+def warning_at(node: Node, rule: str, what: str, outcome: str, fix: str) -> Finding:
+    return Finding(rule, "warning", node.path, what, outcome, fix, place_of(node))
+
+
 def recognisable(node: Node) -> Node:
     """Return the outermost library object of which this is a private part.
 

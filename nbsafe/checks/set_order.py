@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import dis
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import shortened
+from nbsafe.base.introspect import is_array
 from nbsafe.checks import syntax
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Reach
@@ -61,7 +61,7 @@ def _is_of_strings(made: ast.expr, namespaces: list[dict[str, Any]]) -> bool:
     for value in (held[word] for held in namespaces for word in words & held.keys()):
         if introspect.package_name(value) == "pandas" and hasattr(value, "columns"):
             value = next((value[word].head(1).tolist() for word in words if word in value.columns), [])
-        elif introspect.is_a(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        elif is_array(value):
             value = value.flat[:1].tolist()
         # A dict gives its keys.
         first = list(edges.contents(value, 1)[0])[-1:]

@@ -15,7 +15,7 @@ from nbsafe.base.reductions import Refusal
 from nbsafe.base.settings import settings
 from nbsafe.checks import fixes
 from nbsafe.checks.first_use import is_opened_on_first_use
-from nbsafe.checks.refusals import place_of, recognisable, refused
+from nbsafe.checks.refusals import place_of, recognisable, refused, warning_at
 from nbsafe.graph.walk import Node, Reach
 from nbsafe.transport import obstacles
 from nbsafe.transport.reach import reach_of
@@ -105,7 +105,7 @@ class Subject:
         """Make the finding for something that stock spawn cannot send, and nbsafe can."""
         if not settings.repair:
             outcome = f"Workers {ELSEWHERE} cannot be given it, and NbSafe.repair is off."
-            return Finding(rule, "warning", node.path, what, outcome, fix, place_of(node))
+            return warning_at(node, rule, what, (outcome), (fix))
         outcome = f"Forked workers inherit it, but {ELSEWHERE} it needs nbsafe." if self.is_forked else done
         return Finding(rule, "repair", node.path, what, outcome, fix, place_of(node))
 

@@ -7,7 +7,6 @@ item counts. Beyond them a sample does, since this runs at every epoch.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import marshal
 import sys
 import types
@@ -16,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import is_a
+from nbsafe.base.introspect import is_a, is_array, is_tensor
 from nbsafe.base.origins import notebook
 from nbsafe.graph import edges, kinds, memory, walk
 from nbsafe.graph.walk import Node, Reach
@@ -26,16 +25,14 @@ class _Limits(NamedTuple):
     """How closely to look."""
 
     exact_bytes: int
-    summed_bytes: int
     words_sampled: int
     exact_items: int
     # In a list of up to so many items, any that is replaced or moved changes the mark.
     in_order: int
 
 
-_USUAL, _BRIEF = _Limits(4 << 20, 64 << 20, 16_384, 20_000, 100_000), _Limits(1 << 16, 0, 512, 1000, 0)
+_USUAL, _BRIEF = _Limits(64 << 20, 16_384, 20_000, 100_000), _Limits(1 << 16, 512, 1000, 0)
 _ITEMS_SAMPLED = 256
-_ROW = 4099  # a prime, so that rows of usual sizes which trade places change the column sums
 # This version of marshal writes no references, so equal data gives equal bytes.
 _WITHOUT_REFERENCES = 2
 
@@ -130,11 +127,10 @@ def _begins_with_plain_data(container: Any) -> bool:
 
 def _of_memory(obj: Any, limits: _Limits) -> int | None:
     """Mark an array or tensor. Memory that is shared or mapped from a file is never stale, and is not read."""
-    np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if type(obj) is bytearray:
         return zlib.crc32(obj)
-    if np is not None and is_a(obj, np.ndarray):
-        array = np.ndarray.view(obj, np.ndarray)
+    if is_array(obj):
+        array = memory.plain_view(obj)
         if array.dtype.hasobject:
             return None
         if kinds.views_a_mapping(obj):
@@ -143,9 +139,9 @@ def _of_memory(obj: Any, limits: _Limits) -> int | None:
         if memory.is_in_an_arena(low):
             return low
         return hash((array.shape, array.strides, array.dtype.str, _of_bytes(low, high - low, limits)))
-    if torch is None or not is_a(obj, torch.Tensor):
+    if not is_tensor(obj):
         return None
-    with torch._C.DisableTorchFunction():
+    with memory.without_tensor_hooks():
         if not memory.is_dense(obj):
             return id(obj)
         storage = obj.untyped_storage()
@@ -157,16 +153,9 @@ def _of_memory(obj: Any, limits: _Limits) -> int | None:
 
 
 def _of_bytes(address: int, size: int, limits: _Limits) -> int:
-    content = memoryview((ctypes.c_char * size).from_address(address))
+    content = memory.bytes_at(address, size)
     if size <= limits.exact_bytes:
-        return zlib.crc32(content)
-    import numpy as np
-
-    words = np.frombuffer(content, np.uint64, size // 8 // _ROW * _ROW)
-    if size > limits.summed_bytes:
-        # An odd step does not keep to one column.
-        digest = words[:: len(words) // limits.words_sampled | 1]
-    else:
-        # Sums run at the speed of memory, several times that of a CRC.
-        digest = words.reshape(-1, _ROW).sum(axis=0)
-    return zlib.crc32(digest.tobytes(), zlib.crc32(content[words.nbytes :]))
+        return memory.checksum(content)
+    words = content.cast("B")[: size // 8 * 8].cast("Q")
+    # An odd step does not keep to one column.
+    return zlib.crc32(words[:: len(words) // limits.words_sampled | 1].tobytes())

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbsafe.base import introspect, libraries
-from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.introspect import instance_dict, is_a, name_of_module, package_of
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Reach
 
@@ -37,13 +37,13 @@ def in_reach(reach: Reach) -> dict[str, Any]:
 def _of_libraries(reach: Reach) -> Iterator[tuple[str, Any]]:
     """Look in the modules that the objects come from, and in those of their packages that are named for chance."""
     homes = {name.rpartition(".")[0] for cls in _classes_in(reach) for name in kinds.lineage(cls)}
-    homes.update(str(instance_dict(n.obj).get("__name__")) for n in reach.nodes if is_a(n.obj, types.ModuleType))
+    homes.update(name_of_module(n.obj) for n in reach.nodes if is_a(n.obj, types.ModuleType))
     homes.update(introspect.module_name(n.obj) for n in reach.nodes if type(n.obj) is types.FunctionType)
-    packages = {home.partition(".")[0] for home in homes} - libraries.FOUNDATIONS - libraries.NOT_WATCHED
+    packages = {package_of(home) for home in homes} - libraries.FOUNDATIONS - libraries.NOT_WATCHED
     if not packages:
         return
     for home in sorted(homes | _named_for_chance(len(sys.modules))):
-        if home.partition(".")[0] not in packages:
+        if package_of(home) not in packages:
             continue
         for name, value in list(instance_dict(sys.modules.get(home)).items()):
             # It may be wrapped, or be a class's attribute.

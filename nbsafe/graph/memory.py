@@ -7,12 +7,14 @@ import mmap
 import os
 import sys
 import weakref
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.introspect import instance_dict, is_a, is_tensor
 
-_WORTH_ASKING_ABOUT = 4 << 20
+_WORTH_ASKING_ABOUT, _LONGEST_CRC = 4 << 20, 1 << 20
+_ROW = 4099  # Words in a row of the sums. It is a prime, so that rows of usual sizes which trade places change them.
 # Blocks that other processes share, each as a multiprocessing `Arena`, for as long as its key lives.
 shared_blocks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 # The blocks of `nbsafe.frozen`, which have a `buffer` and a `size` as an arena does.
@@ -37,6 +39,20 @@ def span_of(array: Any) -> tuple[int, int, int]:
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     low = first + sum(min(0, reach) for reach in reaches)
     return first, low, low + sum(map(abs, reaches)) + array.itemsize
+
+
+def bytes_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))
+
+
+def checksum(content: memoryview) -> int:
+    """Return a checksum of bytes. Sums of rows and of columns run at the speed of memory, which a CRC does not."""
+    if content.nbytes < _LONGEST_CRC:
+        return zlib.crc32(content)
+    import numpy as np
+
+    words = np.frombuffer(content, np.uint64, content.nbytes // 8 // _ROW * _ROW).reshape(-1, _ROW)
+    return hash((words.sum(axis=0).tobytes(), words.sum(axis=1).tobytes(), zlib.crc32(content[words.nbytes :])))
 
 
 def mapping_under(array: Any) -> tuple[mmap.mmap | None, Any]:
@@ -69,6 +85,17 @@ def may_be_mapped(storage: Any) -> bool:
     return sys.platform != "linux" or bool(linux_mapping(storage.data_ptr())[1])
 
 
+def plain_view(array: Any) -> Any:
+    """Return an array as a plain `ndarray`, so that no code of a subclass runs."""
+    plain = sys.modules["numpy"].ndarray
+    return plain.view(array, plain)
+
+
+def without_tensor_hooks() -> Any:
+    """Return a context in which a look at a tensor runs no code of a subclass."""
+    return sys.modules["torch"]._C.DisableTorchFunction()
+
+
 def is_dense(tensor: Any) -> bool:
     """Whether a tensor is one storage in main memory, with a shape and strides."""
     return bool(tensor.is_cpu and tensor.layout is sys.modules["torch"].strided and not tensor.is_nested)
@@ -76,8 +103,9 @@ def is_dense(tensor: Any) -> bool:
 
 def shared_tensors(objects: Iterable[object]) -> list[Any]:
     """Return the tensors among these that lie in shared memory, as a large batch from workers does."""
-    tensors: list[Any] = [obj for obj in objects if is_a(obj, sys.modules["torch"].Tensor)]
-    return [tensor for tensor in tensors if is_dense(tensor) and tensor.untyped_storage().is_shared()]
+    return [
+        tensor for tensor in filter(is_tensor, objects) if is_dense(tensor) and tensor.untyped_storage().is_shared()
+    ]
 
 
 def arenas() -> list[Any]:

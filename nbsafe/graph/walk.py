@@ -19,7 +19,7 @@ from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import shortened
-from nbsafe.base.introspect import class_attribute, class_dict, code_names, instance_dict, is_a
+from nbsafe.base.introspect import class_attribute, class_dict, code_names, defaults_of, instance_dict, is_a
 from nbsafe.graph import caches, kinds
 from nbsafe.graph.edges import Step, attributes, contents, is_flat, is_object_array
 
@@ -242,7 +242,7 @@ class _Walker:
             return
         for name, value in introspect.closure(function):
             self._add(Node(value, node, "class" if name == "__class__" else "closure", name, is_imported))
-        for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        for value in defaults_of(function):
             self._add(Node(value, node, "closure", "a default argument", is_imported))
         for step, label, value in attributes(function):
             self._add(Node(value, node, step, label, is_imported))

@@ -9,6 +9,7 @@ import mmap
 from typing import Any
 
 from nbsafe.transport.blocks import SharedFile
+from nbsafe.transport.segments import claim_space
 
 # The words of a slot: how many batches the worker has begun, and its place in the latest one.
 BATCHES, PLACE = range(2)
@@ -24,8 +25,7 @@ class Board:
     def __init__(self, count: int, file: SharedFile | None = None) -> None:
         self._count, self._file = count, file or SharedFile()
         if file is None:
-            with open(self._file.descriptor, "wb", closefd=False) as zeros:
-                zeros.write(bytes(count * _SLOT_BYTES))
+            claim_space(self._file.descriptor, 0, count * _SLOT_BYTES)
         self._bytes = memoryview(self._file.map(count * _SLOT_BYTES, mmap.ACCESS_WRITE))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from nbsafe.loader.launching import WorkerHandle
 from nbsafe.loader.queues import Results
+from nbsafe.loader.worker_handle import WorkerHandle
 from nbsafe.workers import pokes
 
 SECONDS_BETWEEN_READS = 0.002
@@ -43,7 +43,7 @@ class Ending:
             if self.is_overdue:
                 return
             if not results.discard_pending():
-                member.pause(SECONDS_BETWEEN_READS)
+                member.popen.wait(SECONDS_BETWEEN_READS)
 
     def _unwind_all(self) -> None:
         """Interrupt the user's code in the workers, which is killed only if it has not ended after a short grace."""

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafe.base.reporting import say
 from nbsafe.checks.rules import copied_generator
 from nbsafe.graph import generators, kinds
 from nbsafe.loader import sample_names
@@ -21,7 +22,7 @@ from nbsafe.sidecar import digests
 Fetch = Callable[[Any], Any]
 _GENERATORS = "_nbsafe_generators"
 _EDITS_IN_PLACE = (
-    "nbsafe: the dataset changes its data in place as it loads a sample, so seed_batches cannot seed each worker's "
+    "the dataset changes its data in place as it loads a sample, so seed_batches cannot seed each worker's "
     "first batch. That batch depends on num_workers. Fix: change a copy of the sample (.copy() or .clone())."
 )
 
@@ -91,7 +92,7 @@ class Seeded(Errand):
             if stored and digests.of(stored).content != before:  # A second load would edit the sample again.
                 worker = sys.modules["torch.utils.data"].get_worker_info()
                 if not (self.is_a_trial or own.edits_in_place or (worker and worker.id)):
-                    print(_EDITS_IN_PLACE, file=sys.stderr)
+                    say(_EDITS_IN_PLACE)
                 own.edits_in_place = True
                 return batch
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from nbsafe.base import compat, interrupts, origins, reporting
 from nbsafe.base.findings import NbSafeError
+from nbsafe.base.introspect import package_of
 from nbsafe.base.pages import Page
 from nbsafe.base.reductions import nothing
 from nbsafe.base.reporting import reporter
@@ -37,85 +38,16 @@ from nbsafe.loader.board import Board
 from nbsafe.loader.queues import release_reader
 from nbsafe.loader.worker import job, private_copies
 from nbsafe.loader.worker.observing import Observer
+from nbsafe.loader.worker_handle import ForkedHandle, WorkerHandle
 from nbsafe.state import own_modules
 from nbsafe.state.process_settings import loggers
 from nbsafe.transport import tokens
 from nbsafe.transport.packing import Blocked
 from nbsafe.transport.payload import Payload
 from nbsafe.workers import file_offsets, folders
-from nbsafe.workers.journal import Event, Journal
+from nbsafe.workers.journal import Journal
 from nbsafe.workers.lease import Lease
 from nbsafe.workers.pool import pool
-
-_SECONDS_TO_DIE = 1.0
-
-
-class WorkerHandle:
-    """One worker. It takes the place of multiprocessing's `Popen`, so that waiting for it empties the result pipe."""
-
-    def __init__(self, popen: Any, journal: Journal | None = None, folder: str = "") -> None:
-        """Wrap a process or a lease. Only a forked worker comes with its journal and folder."""
-        self._popen, self._journal, self._folder = popen, journal, folder
-        self.sentinel = popen.sentinel
-        self.waiter: Callable[[WorkerHandle], None] | None = None
-        # Makes the jobs of its epoch take their workers, for whoever asks which process this is.
-        self.begin_all: Callable[[], None] | None = None
-
-    @property
-    def pid(self) -> int | None:
-        if self.begin_all is not None:
-            self.begin_all()
-        return self._popen.pid  # type: ignore[no-any-return]
-
-    @property
-    def pid_if_begun(self) -> int | None:
-        return self._popen.pid  # type: ignore[no-any-return]
-
-    @property
-    def returncode(self) -> int | None:
-        return self._popen.returncode  # type: ignore[no-any-return]
-
-    @property
-    def retirement(self) -> str:
-        return getattr(self._popen, "retirement", "")
-
-    def poll(self) -> int | None:
-        return self._popen.poll()  # type: ignore[no-any-return]
-
-    def wait(self, timeout: float | None = None) -> int | None:
-        if self.waiter is not None:
-            self.waiter(self)
-        return self.poll()
-
-    def pause(self, seconds: float) -> None:
-        """Wait for its end, but no longer than this."""
-        self._popen.wait(seconds)
-
-    def importing(self) -> list[str]:
-        return self._popen.importing() if self._journal is None else []
-
-    def withdraw(self) -> bool:
-        return self._journal is None and bool(self._popen.withdraw())
-
-    def terminate(self) -> None:
-        for end in (self._popen.terminate, self._popen.kill):
-            if self.poll() is None:
-                end()
-                if self._journal:
-                    self._popen.wait(_SECONDS_TO_DIE)
-
-    kill = close = terminate
-
-    def events(self) -> list[Event]:
-        if self._journal is None:
-            return self._popen.events()  # type: ignore[no-any-return]
-        return self._journal.read(to_the_end=self._popen.returncode is not None)
-
-    def let_go(self) -> None:
-        self.waiter = self.begin_all = None
-        if self._journal is not None:
-            self._journal.close()
-            folders.remove_folders(self._folder)
 
 
 def _observer_for(subject: Subject) -> Observer:
@@ -138,7 +70,7 @@ def _is_being_put_aside() -> bool:
     """Whether a library's constructor called `iter()`, as a progress bar's does."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     inside = ("nbsafe", "torch", "torchdata", "multiprocessing")
-    caller = next((f for f in frames if str(f.f_globals.get("__name__")).partition(".")[0] not in inside), None)
+    caller = next((f for f in frames if package_of(f.f_globals.get("__name__")) not in inside), None)
     if caller is None or caller.f_code.co_name != "__init__" or caller.f_globals is origins.notebook.namespace:
         return False
     return not origins.is_own_module(str(caller.f_globals.get("__name__")))
@@ -304,7 +236,7 @@ class ForkedLaunch:
             stock_start(process)
             on_failure.pop_all()
         release_reader(arguments[compat.INDEX_QUEUE])
-        process._popen = member = WorkerHandle(process._popen, journal, folder)
+        process._popen = member = ForkedHandle(process._popen, journal, folder)
         return member
 
     def end_unbegun(self) -> None:

@@ -6,22 +6,23 @@ import re
 import sys
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbsafe.base import reporting
 from nbsafe.base.findings import Finding, NbSafeError
+from nbsafe.base.introspect import package_of
 from nbsafe.base.origins import notebook
-from nbsafe.base.reporting import reporter
+from nbsafe.base.reporting import reporter, say
 from nbsafe.base.settings import Settings, settings
 from nbsafe.checks import examination
 from nbsafe.checks.rules import copied_generator, lost_cache, stale_workers
 from nbsafe.checks.subject import GIVES_UP, Subject, is_trial
 from nbsafe.loader import stalls
-from nbsafe.loader.launching import WorkerHandle
 from nbsafe.loader.tasks import Tasks
 from nbsafe.loader.worker.prompts import Answer
-from nbsafe.workers import crashes, pokes
+from nbsafe.loader.worker_handle import WorkerHandle
+from nbsafe.workers import pokes
 from nbsafe.workers.journal import Event
 from nbsafe.workers.pool import pool
 from nbsafe.workers.progress import StallWatch
@@ -40,7 +41,7 @@ class News:
         self._name, self._is_trial, self._dataset_id = subject.name, is_trial(subject.loader), id(subject.dataset)
         self._relay, self._gives_up = Relay(settings.max_output_lines), GIVES_UP in vars(subject.loader)
         self._lost_caches: set[Finding] = set()
-        self._has_told_of_a_stall = self._has_asked = self._is_forked = self._are_arrays_read_only = False
+        self._has_told_of_a_stall = self._has_asked = self._is_forked = self.are_arrays_read_only = False
         # Pickled errors that came outside any batch.
         self.failures: list[bytes] = []
         # By worker: the question that it waits at, or None if it waits for its turn to ask.
@@ -92,7 +93,7 @@ class News:
         """Say what the awaited workers are importing, if the wait is long. It goes away when a batch comes."""
         self.begin_waiting()
         is_long = time.monotonic() - (self._waiting_since or 0) > _SECONDS_BEFORE_A_NOTICE
-        packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - {"nbsafe"}
+        packages = {package_of(name) for name in modules} - sys.stdlib_module_names - {"nbsafe"}
         if is_long and packages and self._remove_notice is None:
             self._remove_notice = reporter.notice(
                 f"{self._name} is waiting for new workers, which are importing {', '.join(sorted(packages))}. "
@@ -110,21 +111,8 @@ class News:
         self._relay.end_epoch()
         self._has_told_of_a_stall = False
 
-    def explain_death(self, number: int, exit_code: int, where: str, objection: str) -> str:
-        last_words = self._relay.last_words.get(number, ())
-        about = " ".join(filter(None, [f"It died{where}." if where else "", objection]))
-        text = crashes.explain_worker(number, self._members[number].pid or 0, exit_code, last_words, about)
-        return f"{text}\nA likely cause: {crashes.READ_ONLY_ADVICE}" if self._are_arrays_read_only else text
-
-    def tell_of_a_replacement(self, number: int, exit_code: int, where: str, size: int) -> None:
-        used = f", when it had {size / 1e6:,.0f} MB of memory" if size else ""
-        hint = " Most likely the machine ran out of memory." if exit_code == -9 else ""
-        print(
-            f"nbsafe: worker {number} of {self._name} {crashes.what_happened(exit_code)}{where}{used}.{hint} New "
-            "workers go on with the epoch, and no sample is skipped.",
-            file=sys.stderr,
-            flush=True,
-        )
+    def last_words(self, number: int) -> Iterable[str]:
+        return self._relay.last_words.get(number, ())
 
     @property
     def is_asking(self) -> bool:
@@ -175,10 +163,9 @@ class News:
         reporter.tell(examination.report_of(self._name, again))
         has_run = self._members and not self._is_forked and not was_aborted and self._members[0].pid
         if has_run and (reason := pool.note_epoch([member.retirement for member in self._members])):
-            print(
-                f"nbsafe: every epoch of {self._name} waits for new workers, since a worker has to be replaced "
-                f"when {reason}. End or close that before the dataset returns, or set persistent_workers=True.",
-                file=sys.stderr,
+            say(
+                f"every epoch of {self._name} waits for new workers, since a worker has to be replaced "
+                f"when {reason}. End or close that before the dataset returns, or set persistent_workers=True."
             )
 
     def _take(self, number: int, events: list[Event]) -> None:
@@ -186,7 +173,7 @@ class News:
             if kind == "failure":
                 self.failures.append(content)
             elif kind == "read-only":
-                self._are_arrays_read_only = True
+                self.are_arrays_read_only = True
             elif kind == "prompt":
                 self._prompts[number], self._has_asked = content, True
             elif kind == "drawn":

@@ -36,12 +36,12 @@ class Recovery:
         # For each worker: its class of process, its loop and its arguments.
         self._recipes: list[tuple[Any, Any, list[Any]]] = []
         self._pinning: tuple[Any, list[Any]] | None = None
-        self._restarts = self._deaths = 0
+        self._deaths = 0
         # The numbers of the batches on which a worker has died in this epoch. None stands for a worker's start.
         self._suspects: set[int | None] = set()
 
     def note_worker(self, process: Any) -> None:
-        if not self._restarts:
+        if not self.launch.restarts:
             arguments = list(process._args)
             # The queues are to be closed along with their workers.
             for position in (compat.INDEX_QUEUE, compat.DATA_QUEUE, compat.DONE_EVENT):
@@ -79,14 +79,14 @@ class Recovery:
 
     def start_again(self, iterator: Any, start: Callable[[Any], None]) -> None:
         """Start an iterator's workers and its pin thread, as its `__init__` did."""
-        self._restarts += 1
-        self.launch.restarts, results = self._restarts, iterator._worker_result_queue
+        self.launch.restarts += 1
+        results = iterator._worker_result_queue
         for cls, loop, given in self._recipes:
             arguments = given.copy()
             arguments[compat.INDEX_QUEUE] = indices = self._context.Queue()
             arguments[compat.DATA_QUEUE], arguments[compat.DONE_EVENT] = results, iterator._workers_done_event
             # With the old seed, new workers would repeat the augmentation of the epoch's first batches.
-            arguments[compat.BASE_SEED] += self._restarts * len(self._recipes)
+            arguments[compat.BASE_SEED] += self.launch.restarts * len(self._recipes)
             indices.cancel_join_thread()
             start(process := cls(target=loop, args=tuple(arguments), daemon=True))
             iterator._index_queues.append(indices)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import errno
 import functools
 import gc
@@ -23,14 +22,15 @@ from nbsafe.base.reductions import nothing
 from nbsafe.base.settings import settings
 from nbsafe.checks.subject import GIVES_UP, Subject
 from nbsafe.graph import edges
-from nbsafe.loader import board, recovery
-from nbsafe.loader.ending import GRACE_SECONDS, SECONDS_BETWEEN_READS, Ending
-from nbsafe.loader.launching import ForkedLaunch, WarmLaunch, WorkerHandle
+from nbsafe.loader import deaths, recovery
+from nbsafe.loader.ending import GRACE_SECONDS, Ending
+from nbsafe.loader.launching import ForkedLaunch, WarmLaunch
 from nbsafe.loader.news import News
 from nbsafe.loader.queues import SLICE_SECONDS, DoneFlag, Results, prepare_for_sending
 from nbsafe.loader.recovery import RECOVERY, Recovery
 from nbsafe.loader.tasks import Tasks, is_a_resume
 from nbsafe.loader.worker.failures import FRAMES, WorkerFailure
+from nbsafe.loader.worker_handle import WorkerHandle
 from nbsafe.workers import crashes
 from nbsafe.workers.pool import pool
 
@@ -224,7 +224,7 @@ class Supervisor:
     def _look_at_workers(self, iterator: Any, *, has_come: bool) -> None:
         self._news.read()
         if tasks := self._tasks:
-            tasks.weigh([member.pid_if_begun for member in self._members])
+            tasks.weigh([member.popen.pid for member in self._members])
             may_give_up = self._gives_up and settings.stall_seconds and not has_come and not self._news.is_asking
             if may_give_up and (worker := tasks.stuck_on_a_sample(settings.stall_seconds)) is not None:
                 failure = NbSafeError(f"A sample of {self._name} is still loading.")
@@ -367,48 +367,29 @@ class Supervisor:
 
         It returns False, with the epoch ended, if `error` itself is the cause.
         """
-        members = [(number, m) for number, m in enumerate(self._members) if were_working[number]]
-        if isinstance(error, (OSError, EOFError)) and members:
-            # The connection for a batch's memory broke, which comes a moment before the death shows.
-            deadline = time.monotonic() + 1
-            while time.monotonic() < deadline and all(member.poll() is None for _, member in members):
-                time.sleep(SECONDS_BETWEEN_READS)
-        ended = [(number, code) for number, member in members if (code := member.poll()) is not None]
+        dead = deaths.among(self._members, were_working, error)
         self._news.read()
+        kit, tasks, objection = self._recovery(), self._tasks, ""
         if self._news.failures:
-            cause: Callable[[], BaseException] = pickle.loads(self._news.failures[0]).exception
-        elif ended:
-            if (death := self._replace_or_explain(iterator, ended)) is None:
-                return True
-            cause = functools.partial(copy.copy, death)
+            failure = pickle.loads(self._news.failures[0]).exception()
+        elif dead and tasks:
+            if kit and not self._aborted:
+                objection = kit.objection(iterator, len(dead), tasks.suspects(iterator, [each.worker for each in dead]))
+                if not objection:
+                    dead[0].tell_of_its_replacement(self._name, tasks, iterator)
+                    self._start_again(iterator, kit, tasks)
+                    return True
+            failure = dead[0].error(tasks, iterator, self._news, objection)
         elif "Too many open files" in str(error) or "ancdata" in str(error):
-            cause = functools.partial(NbSafeError, f"A batch could not be received.\n{crashes.DESCRIPTOR_ADVICE}")
+            failure = NbSafeError(f"A batch could not be received.\n{crashes.DESCRIPTOR_ADVICE}")
         else:
             # The batch that failed to load is lost, and torch would wait for it.
             self.abort(iterator, "a batch could not be loaded in the notebook")
             return False
         self._news.failures.clear()
         self.abort(iterator, "a worker failed")
-        failure = cause()
         vars(failure).setdefault(FRAMES, None)
         raise failure from failure.__cause__ or failure.__context__
-
-    def _replace_or_explain(self, iterator: Any, ended: list[tuple[int, int]]) -> NbSafeError | None:
-        """Start the workers again, or return the error that says how these have ended."""
-        tasks, kit = self._tasks, self._recovery()
-        assert tasks is not None
-        (worker, code), objection = ended[0], ""
-        where = tasks.whereabouts(worker, iterator)
-        if kit and not self._aborted:
-            objection = kit.objection(iterator, len(ended), tasks.suspects(iterator, [each for each, _ in ended]))
-            if not objection:
-                self._news.tell_of_a_replacement(worker, code, where, tasks.sizes.get(worker, 0))
-                self._start_again(iterator, kit, tasks)
-                return None
-        error = NbSafeError(self._news.explain_death(worker, code, where, objection))
-        task, place = tasks.in_hand(worker)
-        error.death, error.sample = crashes.in_short(code), place if task and place > board.IN_THE_BATCH else None
-        return error
 
     def _start_again(self, iterator: Any, kit: Recovery, tasks: Tasks) -> None:
         undelivered, self._is_restarting = tasks.undelivered(iterator), True

@@ -8,12 +8,11 @@ import functools
 import itertools
 import re
 import sys
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import is_a, is_scalar
+from nbsafe.base.introspect import is_a, is_function, is_module, is_scalar
 from nbsafe.base.origins import notebook
 from nbsafe.base.patching import Patches
 from nbsafe.graph.walk import Node
@@ -69,7 +68,7 @@ def _tell_about(loader: object, cell: str) -> None:
 def _words_of(cell: str) -> set[str]:
     """Return the names in a cell, and those in the notebook's functions that it names."""
     words = set(_NAME.findall(cell))
-    functions = [value for value in map(notebook.namespace.get, words) if type(value) is types.FunctionType]
+    functions = [value for value in map(notebook.namespace.get, words) if is_function(value)]
     return words.union(*(introspect.code_names(f.__code__).words for f in functions if origins.is_notebook_code(f)))
 
 
@@ -115,7 +114,7 @@ def loaders_reached_from(names: Iterable[str]) -> Iterator[Any]:
 
 
 def _inside(obj: Any) -> Iterable[Any]:
-    if type(obj) is types.FunctionType:
+    if is_function(obj):
         is_notebooks = origins.is_notebook_code(obj)
         return map(notebook.namespace.get, introspect.code_names(obj.__code__).global_reads if is_notebooks else ())
     if is_a(obj, dict):
@@ -126,4 +125,4 @@ def _inside(obj: Any) -> Iterable[Any]:
         return obj.func, *obj.args, *obj.keywords.values()
     if is_a(obj, type):
         return introspect.methods(obj) if origins.is_notebook_code(obj) else ()
-    return () if is_a(obj, types.ModuleType) else introspect.instance_dict(obj).values()
+    return () if is_module(obj) else introspect.instance_dict(obj).values()

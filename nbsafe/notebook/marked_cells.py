@@ -18,6 +18,7 @@ from IPython.core.error import UsageError
 from nbsafe.base import origins, reporting
 from nbsafe.base.origins import Cell
 from nbsafe.base.patching import Patches
+from nbsafe.base.reporting import say
 from nbsafe.notebook import cells, marks
 from nbsafe.sidecar import marking, members, registry, store, telling
 from nbsafe.sidecar.members import Member
@@ -150,7 +151,7 @@ def _remove(is_gone: Callable[[str, Member], bool]) -> None:
         try:
             marking.remove_cells(is_gone)
         except store.SidecarError as error:
-            telling.say(str(error))
+            say(str(error))
 
 
 def install(patches: Patches, shell: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import traitlets
 from traitlets.config import Configurable
 
+from nbsafe.base.introspect import package_of
 from nbsafe.base.patching import Patches
 from nbsafe.base.settings import Settings, settings
 from nbsafe.state.witness import witness
@@ -71,7 +72,7 @@ class NbSafe(Configurable):
 
     @traitlets.validate("import_modules")
     def _whole_packages(self, proposal: Any) -> list[str]:
-        return [name.removesuffix(".py").partition(".")[0] for name in proposal["value"]]
+        return [package_of(name.removesuffix(".py")) for name in proposal["value"]]
 
     @traitlets.observe(*vars(Settings()))
     def _apply(self, change: Any) -> None:

@@ -14,11 +14,13 @@ from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import NbSafeError
+from nbsafe.base.introspect import is_tensor
 from nbsafe.base.origins import notebook
 from nbsafe.base.reductions import Call
 from nbsafe.base.settings import settings
 from nbsafe.checks import examination
 from nbsafe.checks.refusals import refused
+from nbsafe.graph import memory
 from nbsafe.processes.child import pool_worker
 from nbsafe.processes.child.boot import Boot
 from nbsafe.sidecar import other_picklers
@@ -75,15 +77,13 @@ def _share_tensors_as_stock_does(process: Any) -> None:
         reach = reach_of({"process": process}, exhaustive=exhaustive, follow_code=False)
         return [node.obj for node in reach.nodes if not node.is_guarded]
 
-    tensor_class: Any = getattr(sys.modules.get("torch"), "Tensor", ())
     # The first look samples long containers, which keeps a start with a million records quick.
-    if not any(introspect.is_a(obj, tensor_class) for obj in given(exhaustive=False)):
+    if not any(map(is_tensor, given(exhaustive=False))):
         return
     objects = given(exhaustive=True)
     if not any(origins.is_notebook_code(obj) or origins.is_notebook_code(type(obj)) for obj in objects):
-        for tensor in objects:
-            if introspect.is_a(tensor, tensor_class) and tensor.is_cpu and str(tensor.layout) == "torch.strided":
-                tensor.untyped_storage().share_memory_()
+        for tensor in filter(memory.is_dense, filter(is_tensor, objects)):
+            tensor.untyped_storage().share_memory_()
 
 
 def reduce_for_them(definition: object, *, or_by_name: bool) -> Any:

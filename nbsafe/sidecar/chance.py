@@ -18,7 +18,7 @@ from nbsafe.base.introspect import instance_dict
 from nbsafe.base.origins import notebook
 from nbsafe.graph import kinds
 from nbsafe.syntax.scopes import Scope
-from nbsafe.syntax.statements import last_name
+from nbsafe.syntax.statements import arguments_of, last_name
 
 # Each generator is treated as if it were a name, which a seed binds and a draw changes.
 STREAMS = {
@@ -111,7 +111,7 @@ def unrepeatable_call(scopes: list[Scope]) -> str:
     for scope in scopes:
         for call in scope.calls:
             name = scope.dotted(call)
-            has_no_seed = all(map(scope.is_none, [*call.args, *(keyword.value for keyword in call.keywords)]))
+            has_no_seed = all(map(scope.is_none, arguments_of(call)))
             if _CLOCKS.fullmatch(name) and not _is_only_printed(call, scope):
                 return name
             if _DIFFERENT_EACH_TIME.fullmatch(name) or (has_no_seed and _UNLESS_GIVEN_A_SEED.fullmatch(name)):

@@ -10,13 +10,12 @@ import pickle
 import sys
 import time
 import types
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import is_a
+from nbsafe.base.introspect import is_a, is_array, is_tensor
 from nbsafe.graph import edges, kinds, memory
 
 # Their objects belong to the process, and change as it runs whatever the notebook does.
@@ -24,7 +23,6 @@ _NOT_ENTERED = frozenset(
     {"logging", "threading", "_thread", "weakref", "multiprocessing", "asyncio", "IPython", "ipykernel", "nbsafe"}
     | {"typing", "abc", "_abc", "tqdm", "matplotlib", "traitlets"}
 )
-_ROW = 4099  # Words in a row of the sums. It is odd, so that flipping every sign changes a row's sum.
 _MOST_BYTES_WITHOUT_MEMO, _MOST_MAPPED_BYTES = 200_000_000, 50_000_000
 
 
@@ -57,16 +55,6 @@ def of(value: object) -> Digest:
     return digest
 
 
-def _sum_of(content: memoryview) -> int:
-    """Return a checksum of bytes. Sums of rows and of columns run at the speed of memory, which a CRC does not."""
-    if content.nbytes < 1 << 20:
-        return zlib.crc32(content)
-    import numpy as np
-
-    words = np.frombuffer(content, np.uint64, content.nbytes // 8 // _ROW * _ROW).reshape(-1, _ROW)
-    return hash((words.sum(axis=0).tobytes(), words.sum(axis=1).tobytes(), zlib.crc32(content[words.nbytes :])))
-
-
 class _Digester(pickle.Pickler):
     """A pickler that is its own file, and sums up what is written to it."""
 
@@ -87,7 +75,7 @@ class _Digester(pickle.Pickler):
 
     def write(self, data: Any) -> None:
         content = pickle.PickleBuffer(data).raw()
-        self._digest.content = hash((self._digest.content, _sum_of(content)))
+        self._digest.content = hash((self._digest.content, memory.checksum(content)))
         self._written += content.nbytes
         if self.fast and self._written > _MOST_BYTES_WITHOUT_MEMO:
             raise OverflowError
@@ -178,24 +166,22 @@ class _Digester(pickle.Pickler):
 
     def _numbers(self, obj: Any) -> object:
         """Return what stands for an array, a tensor or a table. It is None for anything else."""
-        np, torch, pandas = map(sys.modules.get, ("numpy", "torch", "pandas"))
-        if np and is_a(obj, np.ndarray):
-            array = np.ndarray.view(obj, np.ndarray)
+        pandas = sys.modules.get("pandas")
+        if is_array(obj):
+            array = memory.plain_view(obj)
             if array.dtype.hasobject:
                 return array.shape, array.tolist()
             # A mapped file is not the notebook's memory, and reading it could take hours.
             mapping, file = memory.mapping_under(obj)
             is_read = mapping is None or (array.flags.writeable and array.nbytes < _MOST_MAPPED_BYTES)
-            checksum = self._of_array(np.ascontiguousarray(array)) if is_read else str(file)
+            checksum = self._of_memory(array.ravel().view("uint8")) if is_read and array.nbytes else str(file)
             return array.shape, array.dtype.str, checksum, introspect.instance_dict(obj).get("_mask")
-        if torch and is_a(obj, torch.Tensor):
-            with torch._C.DisableTorchFunction():
+        if is_tensor(obj):
+            with memory.without_tensor_hooks():
                 if not memory.is_dense(obj) or memory.may_be_mapped(obj.untyped_storage()):
                     return tuple(obj.shape) if not obj.is_nested else None, obj.is_inference() or obj._version
                 flat = obj.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
-                plain = torch.empty(0, dtype=torch.uint8).set_(flat.untyped_storage())
-                start = flat.storage_offset() * flat.element_size()
-                checksum = self._of_array(plain[start : start + flat.nbytes].numpy())
+                checksum = self._of_memory(memory.bytes_at(flat.data_ptr(), flat.nbytes))
                 return tuple(obj.shape), str(obj.dtype), obj.requires_grad, checksum
         if pandas and is_a(obj, pandas.DataFrame):  # A look may rearrange its blocks, and leaves the columns alone.
             return obj.index, [(label, column.array) for label, column in obj.items()]
@@ -207,9 +193,9 @@ class _Digester(pickle.Pickler):
             return obj._fingerprint, obj.format
         return None
 
-    def _of_array(self, array: Any) -> int:
-        self._digest.size += array.nbytes
-        return _sum_of(memoryview(array.reshape(-1).view("uint8"))) if array.nbytes else 0
+    def _of_memory(self, content: Any) -> int:
+        self._digest.size += content.nbytes
+        return memory.checksum(memoryview(content))
 
 
 def _attributes(obj: object) -> Iterator[edges.Edge]:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ast
-import types
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import functions_in, is_a
-from nbsafe.sidecar import digests
+from nbsafe.base.introspect import is_function
+from nbsafe.sidecar import digests, supplies
 from nbsafe.sidecar.own_lines import is_one_of
 from nbsafe.sidecar.planning import Plan
 from nbsafe.sidecar.steps import Step
-from nbsafe.syntax.statements import FUNCTIONS, first_line, is_literal
+from nbsafe.syntax.statements import FUNCTIONS, arguments_of, defaults_in, is_literal
 
 # Calling one of these only builds a part of a definition.
 _BUILDERS = {
@@ -32,7 +31,7 @@ def is_repeatable(node: ast.AST) -> bool:
     if not all(map(_only_builds, getattr(node, "decorator_list", ()))):
         return False
     if isinstance(node, (*FUNCTIONS, ast.Lambda)):
-        return all(map(_is_fixed, [*node.args.defaults, *filter(None, node.args.kw_defaults)]))
+        return all(map(_is_fixed, defaults_in(node)))
     if isinstance(node, ast.ClassDef):
         keywords = all(_only_builds(keyword.value) for keyword in node.keywords)
         bases = not any(isinstance(part, ast.Call) for base in node.bases for part in ast.walk(base))
@@ -48,7 +47,7 @@ def _only_builds(expression: ast.expr) -> bool:
     """Whether it is one of the builders, or a call of one with literals."""
     if not isinstance(expression, ast.Call):
         return is_one_of(expression, _BUILDERS)
-    arguments = [*expression.args, *(keyword.value for keyword in expression.keywords)]
+    arguments = arguments_of(expression)
     return _only_builds(expression.func) and all(is_literal(part) or is_one_of(part, _FACTORIES) for part in arguments)
 
 
@@ -100,29 +99,12 @@ class Likeness:
 
 def _is_as_written(definition: Any, step: Step) -> bool:
     """Whether a definition's functions all stand in its statement, and its bases and defaults are the newest."""
-    node, namespace = step.statement.node, origins.notebook.namespace
-    for part in _parts(definition):
-        if type(part) is types.CodeType:
-            file = step.statement.cell.filename or part.co_filename
-            is_inside = part.co_filename == file and first_line(node) <= part.co_firstlineno <= (node.end_lineno or 0)
-            if not is_inside and part.co_filename in origins.notebook.cell_numbers:
-                return False
-        elif origins.is_notebook_code(part) and namespace.get(introspect.qualified_name(part), part) is not part:
+    for part in digests.of(definition).code:
+        name = introspect.qualified_name(part)
+        if origins.notebook.namespace.get(name, part) is not part:
+            return False
+        is_inside = part is definition or name not in origins.notebook.namespace
+        is_from_a_cell = is_function(part) and part.__code__.co_filename in origins.notebook.cell_numbers
+        if is_inside and is_from_a_cell and not supplies.stands_in(part, step.statement):
             return False
     return True
-
-
-def _parts(definition: Any) -> list[Any]:
-    if not origins.is_notebook_code(definition):
-        return []
-    if type(definition) is types.FunctionType:
-        defaults = [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
-        return [definition.__code__, *defaults, *vars(definition).values()]
-    parts: list[Any] = list(introspect.mro(definition)[1:])
-    for name, member in introspect.members(definition).items():
-        parts.append(member)
-        for function in functions_in(member):
-            parts += _parts(function)
-        if origins.is_notebook_code(member) and introspect.qualified_name(member).endswith(f".{name}"):
-            parts += _parts(member) if is_a(member, type) else []
-    return parts

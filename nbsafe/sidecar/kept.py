@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import is_function
 from nbsafe.base.origins import notebook
 from nbsafe.sidecar import lambdas, store
 from nbsafe.sidecar.members import Member
@@ -75,7 +76,7 @@ class _Pickler(pickle.Pickler):
         name = introspect.qualified_name(code)
         if name.partition(".")[0] in notebook.namespace and "<" not in name:
             return name
-        nodes = text_of(code.__code__) if type(code) is types.FunctionType and not code.__closure__ else []
+        nodes = text_of(code.__code__) if is_function(code) and not code.__closure__ else []
         for node in nodes:
             if isinstance(node, ast.Lambda) and list(lambdas.movable(node)) and lambdas.is_from(code.__code__, node):
                 name = lambdas.name_for("kept", ast.unparse(node), set())

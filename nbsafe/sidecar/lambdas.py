@@ -15,10 +15,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.base import origins
+from nbsafe.base.introspect import is_function
 from nbsafe.base.origins import notebook
 from nbsafe.graph import kinds, walk
 from nbsafe.graph.walk import Node
-from nbsafe.syntax.statements import Statement, is_literal
+from nbsafe.syntax.statements import Statement, defaults_in, is_literal
 
 _OWN_SCOPES = (
     ast.FunctionDef,
@@ -34,7 +35,7 @@ _OWN_SCOPES = (
 def movable(node: ast.AST) -> Iterator[ast.Lambda]:
     """Yield the statement's lambdas that mean the same as a `def` above it."""
     if isinstance(node, ast.Lambda):
-        defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+        defaults = defaults_in(node)
         if all(map(is_literal, defaults)):
             yield node
     elif not isinstance(node, (*_OWN_SCOPES, ast.For, ast.While, ast.JoinedStr)):
@@ -44,7 +45,7 @@ def movable(node: ast.AST) -> Iterator[ast.Lambda]:
 
 def made_by(statement: Statement, code: list[Any], older: set[int]) -> dict[ast.Lambda, types.FunctionType]:
     """Find, among this code, the functions that the statement's movable lambdas have just become."""
-    new = [f for f in code if id(f) not in older and type(f) is types.FunctionType and f.__qualname__ == "<lambda>"]
+    new = [f for f in code if id(f) not in older and is_function(f) and f.__qualname__ == "<lambda>"]
     return {node: function for node in movable(statement.node) for function in new if is_from(function.__code__, node)}
 
 
@@ -67,8 +68,8 @@ def nameless_in(name: str) -> Iterator[tuple[str, types.FunctionType]]:
     it.
     """
     for node in walk.walk({name: notebook.namespace[name]}, kinds.belongs_to_multiprocessing, follow_code=False).nodes:
-        is_function = type(node.obj) is types.FunctionType and origins.is_notebook_code(node.obj)
-        if is_function and "<" in node.obj.__code__.co_qualname and (path := _expression(node)):
+        is_a_cells = is_function(node.obj) and origins.is_notebook_code(node.obj)
+        if is_a_cells and "<" in node.obj.__code__.co_qualname and (path := _expression(node)):
             yield path, node.obj
 
 

@@ -138,7 +138,7 @@ class Program:
                 flaw, draws = own_imports.harm_in(step.imported.module, own), own_imports.seeded_by(own)
                 for module in own:
                     if difference := own_imports.difference_in(module):
-                        self._add(Step.written("...", edits=frozenset([settings_of(module)]), flaw=difference))
+                        self._add(Step.editing(settings_of(module), "...", flaw=difference))
                 if self._path and surroundings.needs_the_import_path(step.imported.module):
                     if IMPORT_PATH not in self.made_by:
                         self._supply("", self._path)

@@ -14,6 +14,7 @@ import weakref
 from typing import Any
 
 from nbsafe.base import introspect
+from nbsafe.base.introspect import is_function
 from nbsafe.base.origins import is_notebook_code, notebook
 from nbsafe.base.patching import Patches
 from nbsafe.sidecar import registry
@@ -56,12 +57,7 @@ def _tell_dill(patches: Patches, dill: Any) -> None:
 
     def locate_unless_marked(obj: object, *args: Any, **options: Any) -> Any:
         # With `recurse`, dill sends the globals itself.
-        if (
-            type(obj) is types.FunctionType
-            and is_notebook_code(obj)
-            and args
-            and not getattr(args[0], "_recurse", True)
-        ):
+        if is_function(obj) and is_notebook_code(obj) and args and not getattr(args[0], "_recurse", True):
             sent_by_dill.add(obj)
         return str(introspect.module_name(obj)) not in notebook.sidecar_modules and locate(obj, *args, **options)
 

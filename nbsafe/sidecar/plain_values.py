@@ -16,7 +16,7 @@ import types
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import instance_dict, is_a, is_exactly
+from nbsafe.base.introspect import instance_dict, is_a, is_exactly, is_module
 from nbsafe.base.origins import notebook
 from nbsafe.graph import kinds, memory
 from nbsafe.syntax import secrets
@@ -91,7 +91,7 @@ class _Speller:
             return repr(value)
         if type(value) is tuple:
             return f"({self.spell(value[0])},)" if len(value) == 1 else listed("(", self._each(value), ")")
-        if introspect.is_definition(value) or is_a(value, types.ModuleType):
+        if introspect.is_definition(value) or is_module(value):
             return self._definition(value)
         if kinds.is_a_value(value):
             return self._library_value(value)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from nbsafe.base import origins
+from nbsafe.base.closures import closure
 from nbsafe.base.origins import notebook
 from nbsafe.sidecar import lambdas, surroundings
 from nbsafe.sidecar.steps import Flaw, Step, flaw_of, settings_of
@@ -150,15 +151,6 @@ def _order_constraints(steps: list[Step], made_by: dict[str, list[Step]]) -> dic
     return waits_for
 
 
-def _closure(start: Iterable[Step], following: Callable[[Step], Iterable[Step]]) -> set[Step]:
-    found = set(waiting := list(start))
-    while waiting:
-        new = set(following(waiting.pop())) - found
-        found |= new
-        waiting += new
-    return found
-
-
 def _is_data(step: Step) -> bool:
     return step.is_data or bool(step.draws or step.statement.secrets)
 
@@ -174,13 +166,13 @@ def _cut_into_groups(result: Plan, steps: list[Step]) -> None:
     for step in steps:
         for name in (step.later | step.annotated) & result.held.keys() & writers.keys():
             # In an unnamed file, data that a function reads is left until it asks, so a checkpoint opens without it.
-            is_data = any(each.is_data for each in _closure(writers[name], waits_for.__getitem__))
+            is_data = any(each.is_data for each in closure(writers[name], waits_for.__getitem__))
             if result.is_named or is_builtin(name) or not is_data:
                 waits_for[step].update(writers[name])
                 if step.lambdas or is_builtin(name):  # Its lambdas become functions at the top of the file.
                     code += writers[name]
-    result.behind_code = _closure(code, waits_for.__getitem__)
-    costly = _closure(filter(_is_data, steps), lambda step: (other for other in steps if step in waits_for[other]))
+    result.behind_code = closure(code, waits_for.__getitem__)
+    costly = closure(filter(_is_data, steps), lambda step: (other for other in steps if step in waits_for[other]))
     on_import = result.behind_code | (set(steps) - costly)
     result.on_import.steps = [step for step in steps if step in on_import]
 
@@ -190,7 +182,7 @@ def _cut_into_groups(result: Plan, steps: list[Step]) -> None:
             linked[other].add(step)
     for step in linked:
         if not any(step in group.steps for group in result.on_first_use):
-            members = _closure([step], linked.__getitem__)
+            members = closure([step], linked.__getitem__)
             result.on_first_use.append(Group([each for each in steps if each in members]))
 
 

@@ -20,6 +20,7 @@ from nbsafe.base import introspect, origins
 from nbsafe.base.introspect import class_dict, instance_dict, is_a
 from nbsafe.base.modules import SIDECAR_PACKAGE, stamp_of
 from nbsafe.base.origins import notebook
+from nbsafe.base.reporting import say
 from nbsafe.sidecar import fidelity, store, supplies
 from nbsafe.sidecar.linking import Program
 from nbsafe.sidecar.planning import Plan
@@ -128,10 +129,9 @@ class Sidecar:
         """Say once that a class which is being saved would open with an earlier value of a global."""
         if not self.is_known_to_differ and (changed := self.plan.read_later.intersection(self.outdated_names())):
             self.is_known_to_differ = True
-            print(
-                f"nbsafe: {', '.join(sorted(changed))} changed after the cell that marks {name} ran, so a script that "
-                f"opens a saved {name} gets the earlier value. Run that cell again, then build and save the object.",
-                file=sys.stderr,
+            say(
+                f"{', '.join(sorted(changed))} changed after the cell that marks {name} ran, so a script that "
+                f"opens a saved {name} gets the earlier value. Run that cell again, then build and save the object."
             )
 
     def difference(self) -> str | None:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.base import introspect
+from nbsafe.base.introspect import is_array
 from nbsafe.base.origins import notebook
 from nbsafe.graph import edges, kinds
 from nbsafe.sidecar import chance
@@ -122,8 +123,8 @@ def _holds_text(value: object, depth: int = 3) -> bool:
         return True
     if not depth or introspect.is_scalar(value) or introspect.is_definition(value):
         return False
-    if kinds.is_from(type(value), "numpy.ndarray") and not edges.is_object_array(value):
-        return bool(value.dtype.kind in "US")  # type: ignore[attr-defined]
+    if is_array(value) and not edges.is_object_array(value):
+        return bool(value.dtype.kind in "US")
     if introspect.package_name(value) == "pandas":
         return bool(re.search("object|str|category", str(getattr(value, "dtypes", ""))))
     held = [*edges.contents(value, 6)[0], *(edges.attributes(value) if not introspect.library_of(value) else ())]

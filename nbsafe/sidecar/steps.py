@@ -78,6 +78,11 @@ class Step:
         """Make a step of a statement that no cell has."""
         return cls.of(statements_of(Cell(cell_number, "", source))[0], **facts)
 
+    @classmethod
+    def editing(cls, name: str, source: str, cell_number: int = 0, flaw: Flaw | None = None) -> Step:
+        """Make a step of a statement that no cell has, and that changes what a name stands for."""
+        return cls.written(source, cell_number, edits=frozenset([name]), flaw=flaw)
+
     @property
     def needs(self) -> list[Step]:
         return [step for steps in self.reads.values() for step in steps]

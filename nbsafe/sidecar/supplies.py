@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import MISSING, instance_dict, is_a
+from nbsafe.base.introspect import MISSING, defaults_of, instance_dict, is_a, is_function, is_module
 from nbsafe.base.origins import Cell, notebook
 from nbsafe.sidecar import digests, own_lines, plain_values, rules
 from nbsafe.sidecar.steps import Flaw, Step, flaw_of
 from nbsafe.syntax import bindings, statements
 from nbsafe.syntax.imports import Import, import_lines, imports_in
-from nbsafe.syntax.statements import FUNCTIONS, Statement
+from nbsafe.syntax.statements import FUNCTIONS, Statement, defaults_in
 
 UNMARKED = "comes from an unmarked cell"
 
@@ -60,7 +60,7 @@ class Supply:
             else f"del {name}.{key}"
             for key in sorted(earlier._edited() - self._edited())
         ]
-        return [*self.steps[1:], *(Step.written(line, edits=frozenset([name])) for line in resets)]
+        return [*self.steps[1:], *(Step.editing(name, line) for line in resets)]
 
     def _edited(self) -> set[str]:
         return {statements.last_name(step.statement.node.targets[0]) for step in self.steps[1:] if not step.flaw}  # type: ignore[attr-defined]
@@ -93,7 +93,6 @@ def _import_step(entry: Import) -> Step:
 def _imports(name: str) -> list[Step]:
     """Return the imports that give a name its value. For a package, those are the imports of all its parts."""
     value, found = notebook.namespace[name], []
-    is_module = is_a(value, types.ModuleType)
     for statement in bindings.naming("import"):
         for entry in (entry for part in statement.parts for entry in imports_in(part)):
             entry = Import(entry.module, name, name) if entry.name == "*" else entry
@@ -101,7 +100,7 @@ def _imports(name: str) -> list[Step]:
                 if entry.attribute or entry.is_renamed:
                     return [_import_step(entry)]
                 found.append(entry)
-    if not found and is_module and instance_dict(value).get("__spec__"):
+    if not found and is_module(value) and instance_dict(value).get("__spec__"):
         found = [Import(instance_dict(value)["__name__"], "", name)]
     steps = list(map(_import_step, sorted(set(found))))
     for step in steps[1:]:
@@ -140,10 +139,10 @@ def _definition(name: str) -> list[Step]:
 
 def _functions_of(value: Any) -> list[types.FunctionType]:
     found = introspect.methods(value) if is_a(value, type) else [instance_dict(value).get("__wrapped__", value)]
-    return [each for each in found if type(each) is types.FunctionType and origins.is_notebook_code(each)]
+    return [each for each in found if is_function(each) and origins.is_notebook_code(each)]
 
 
-def _stands_in(function: types.FunctionType, statement: Statement) -> bool:
+def stands_in(function: types.FunctionType, statement: Statement) -> bool:
     code, file = function.__code__, statement.cell.filename
     is_its_file = code.co_filename == file or (not file and code.co_filename not in notebook.cell_numbers)
     return is_its_file and statement.first_line <= code.co_firstlineno <= (statement.node.end_lineno or 0)
@@ -159,7 +158,7 @@ def _was_made_by(value: Any, statement: Statement) -> bool:
     own = [each for each in _functions_of(value) if each.__code__.co_filename != "<string>"]
     if is_a(value, type):
         own = [each for each in own if each.__code__.co_qualname.startswith(f"{introspect.short_name(value)}.")]
-    return not own or any(_stands_in(each, statement) for each in own)
+    return not own or any(stands_in(each, statement) for each in own)
 
 
 def _is_same(left: object, right: object) -> bool:
@@ -170,9 +169,9 @@ def _changed_default(value: Any, statement: Statement) -> Flaw | None:
     """Find a default that the text would not give now, as after `def f(size=SIZE)` and a new `SIZE`."""
     nodes = {statements.first_line(p): p for p in statement.parts if isinstance(p, (*FUNCTIONS, ast.Lambda))}
     for function in _functions_of(value):
-        if _stands_in(function, statement) and (node := nodes.get(function.__code__.co_firstlineno)):
-            written = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
-            live = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        if stands_in(function, statement) and (node := nodes.get(function.__code__.co_firstlineno)):
+            written = defaults_in(node)
+            live = defaults_of(function)
             for expression, default in zip(written, live, strict=False):
                 if (now := own_lines.value_of(expression)) is not MISSING and not _is_same(now, default):
                     return Flaw(f"{statement} has another default by now", "run that cell again, and then this one")
@@ -194,7 +193,7 @@ def _edited_attributes(name: str, cls: type, statement: Statement) -> list[Step]
         if from_text is not MISSING and _is_same(from_text, live):
             continue
         if source := plain_values.source_of(live):
-            edit = Step.written(f"{target} = {source}", statement.cell.number, edits=frozenset([name]))
+            edit = Step.editing(name, f"{target} = {source}", statement.cell.number)
             steps += [] if line and _is_a_field(cls, key, live) else [edit]
         elif target in stored or from_text is not MISSING:
             steps.append(refused(name, "was changed by an unmarked cell"))

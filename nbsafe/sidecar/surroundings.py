@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.base import introspect, libraries, modules, origins
-from nbsafe.base.introspect import MISSING, instance_dict
+from nbsafe.base.introspect import MISSING, instance_dict, package_of
 from nbsafe.base.origins import notebook
 from nbsafe.sidecar import own_imports, plain_values, store, supplies
 from nbsafe.sidecar.steps import IMPORT_PATH, Flaw, Step, settings_of
@@ -56,7 +56,7 @@ def called_for_a_setting(scopes: list[Scope]) -> set[str]:
 
 def packages_used(imported: Iterable[str]) -> set[str]:
     """Return the packages of these modules, and the libraries that those import, as torchvision does Pillow."""
-    packages = {name.partition(".")[0] for name in imported}
+    packages = {package_of(name) for name in imported}
     return packages.union(*(_imported_by(package, len(sys.modules)) for package in packages))
 
 
@@ -65,7 +65,7 @@ def _imported_by(package: str, module_count: int) -> set[str]:
     """Return the libraries that a library's modules hold. The count is there to outdate the cache."""
     if package in libraries.FOUNDATIONS:
         return set()
-    parts = (module for name, module in list(sys.modules.items()) if str(name).partition(".")[0] == package)
+    parts = (module for name, module in list(sys.modules.items()) if package_of(name) == package)
     held = (value for part in parts for value in list(instance_dict(part).values()))
     return set(map(introspect.library_of, held)) - libraries.FOUNDATIONS
 
@@ -94,14 +94,13 @@ def flags() -> list[Supply]:
             # A property keeps its value elsewhere, as torch's switches do, and only running it would tell.
             is_unknown = value is MISSING or hasattr(type(value), "__set__")
             source = None if is_unknown else plain_values.source_of(value)
-            facts: dict[str, Any] = {"edits": frozenset([settings_of(module)])}
             if source:
                 found[target] = supplies.with_inner(
-                    [Step.written(f"{target} = {source}", statement.cell.number, **facts)], target
+                    [Step.editing(settings_of(module), f"{target} = {source}", statement.cell.number)], target
                 )
             elif (root in own or not is_unknown) and ast.dump(statement.node) not in marked:
                 flaw = Flaw(f"{statement} stands in an unmarked cell", "mark that cell")
-                found[target] = Supply([Step.written("...", flaw=flaw, **facts)])
+                found[target] = Supply([Step.editing(settings_of(module), "...", flaw=flaw)])
     return list(reversed(found.values()))
 
 
@@ -145,7 +144,7 @@ def import_path() -> Supply | None:
     }
     lines = [f"sys.path.insert(0, {plain_values.quoted(each)})" for each in reversed(added) if added[each]]
     lines += [f"sys.path.append({plain_values.quoted(each)})" for each in added if not added[each]]
-    steps = [Step.written(line, edits=frozenset([IMPORT_PATH])) for line in lines]
+    steps = [Step.editing(IMPORT_PATH, line) for line in lines]
     return supplies.with_inner(steps, IMPORT_PATH) if steps else None
 
 

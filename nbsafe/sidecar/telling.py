@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection
 
 from nbsafe.base.findings import plural
 from nbsafe.base.origins import notebook
+from nbsafe.base.reporting import say
 from nbsafe.sidecar import linking, registry, supplies
 from nbsafe.sidecar.linking import Program
 from nbsafe.sidecar.members import Member
@@ -15,10 +15,6 @@ from nbsafe.sidecar.registry import Sidecar
 from nbsafe.sidecar.steps import Flaw
 
 _MOST_NAMES = 8
-
-
-def say(message: str) -> None:
-    print(f"nbsafe: {message}", file=sys.stderr)
 
 
 def _cells(numbers: list[int]) -> str:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ast
+import functools
 import textwrap
 from dataclasses import dataclass
 
 from nbsafe.sidecar import kept, store
-from nbsafe.sidecar.plain_values import quoted
+from nbsafe.sidecar.plain_values import listed, quoted
 from nbsafe.sidecar.planning import Group, Plan
 from nbsafe.sidecar.quoting import Line, Quoter, plain
 from nbsafe.syntax.imports import Import, import_lines
 from nbsafe.syntax.statements import without
 
 _WIDTH = 88
+_listed = functools.partial(listed, width=_WIDTH)
 
 _REFUSAL = """
     if name in _LEFT_OUT:
@@ -250,11 +252,4 @@ def _indented(texts: list[str] | tuple[str, ...], depth: int) -> str:
 
 def _wrapped(message: str) -> str:
     parts = textwrap.wrap(message, _WIDTH - 12, drop_whitespace=False, replace_whitespace=False, expand_tabs=False)
-    return "(\n" + "".join(f"        {quoted(part)}\n" for part in parts) + "    )"
-
-
-def _listed(start: str, entries: list[str], end: str) -> str:
-    one_line = start + ", ".join(entries) + end
-    if len(one_line) <= _WIDTH and "\n" not in one_line:
-        return one_line
-    return "\n".join([start, *(f"    {entry}," for entry in entries), end])
+    return "(\n" + "".join(f"    {quoted(part)}\n" for part in parts) + ")"

@@ -17,6 +17,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.base import introspect, origins
+from nbsafe.base.closures import closure
 from nbsafe.base.introspect import MISSING, code_names, is_a
 from nbsafe.base.origins import notebook
 from nbsafe.base.patching import Patches
@@ -204,12 +205,11 @@ class Watch:
         A marked statement made one from the other, or both from a third.
         """
         steps = [each for member in (*self._others, self.member) for each in member.steps]
-        family, count = set(filter(_is_changeable, step.uses - step.indirect)), 0
-        while len(family) > count:
-            count = len(family)
-            for each in steps:
-                if not family.isdisjoint(names := each.uses | each.writes) and not each.is_definition:
-                    family.update(filter(_is_changeable, names))
+        named_together = [each.uses | each.writes for each in steps if not each.is_definition]
+        family = closure(
+            filter(_is_changeable, step.uses - step.indirect),
+            lambda name: filter(_is_changeable, set().union(*(names for names in named_together if name in names))),
+        )
         self._relatives = family - step.uses
         for name in sorted(self._relatives):
             self.note_read(name)

@@ -11,11 +11,10 @@ import importlib.machinery
 import os
 import subprocess
 import sys
-import types
 from dataclasses import dataclass, field
 
 from nbsafe.base import introspect, modules
-from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.introspect import instance_dict, is_a, is_module, package_of
 from nbsafe.base.origins import notebook
 from nbsafe.state import choosing, editing, fresh_import, scope
 from nbsafe.state.holders import Change
@@ -42,7 +41,7 @@ def needed_by(used_modules: set[str]) -> Carried:
     carried = Carried()
     with witness.lock:
         witness.note_new_modules()
-        named = {name.partition(".")[0] for name in used_modules}
+        named = {package_of(name) for name in used_modules}
         in_use = _with_dependencies(named)
         _learn_fresh_state(in_use, carried)
         for package, snapshot in list(witness.snapshots.items()):
@@ -67,7 +66,7 @@ def _with_direct_dependencies(packages: set[str]) -> set[str]:
 def _imports_that_change(libraries: set[str]) -> list[str]:
     """Return the modules whose import was seen to change one of these libraries, as a plug-in's does."""
     effects = witness.import_effects.items()
-    return [name for name, changed in effects if any(module.partition(".")[0] in libraries for module in changed)]
+    return [name for name, changed in effects if any(package_of(module) in libraries for module in changed)]
 
 
 def _can_be_imported(package: str) -> bool:
@@ -116,9 +115,7 @@ def _plugins_of(libraries: set[str], in_use: set[str]) -> list[str]:
 
     They may have changed it in C.
     """
-    named = {
-        introspect.library_of(value) for value in list(notebook.namespace.values()) if is_a(value, types.ModuleType)
-    }
+    named = {introspect.library_of(value) for value in list(notebook.namespace.values()) if is_module(value)}
     snapshots = [witness.snapshots[package] for package in sorted(named - in_use) if package in witness.snapshots]
     return [
         snapshot.package

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import MISSING, is_a
+from nbsafe.base.introspect import MISSING, is_a, is_function, is_module
 from nbsafe.graph import edges, kinds
 from nbsafe.state import library_code, scope
 from nbsafe.state.holders import Change, Holder
@@ -120,16 +120,14 @@ def _is_from_a_library(value: object) -> bool:
 def _is_importable_leaf(value: object) -> bool:
     """Whether a value is a scalar or the like, or a function or class that a worker can find by its name."""
     if introspect.is_definition(value) or type(value) is types.BuiltinFunctionType:
-        return "<" not in (
-            value.__code__.co_qualname if type(value) is types.FunctionType else introspect.qualified_name(value)
-        )
+        return "<" not in (value.__code__.co_qualname if is_function(value) else introspect.qualified_name(value))
     return introspect.is_scalar(value) or kinds.is_a_value(value) or is_a(value, enum.Enum)
 
 
 def _is_lazy_import(change: Change) -> bool:
     """Return whether a module with a `__getattr__` has kept what it was asked for, as a worker's will too."""
     module = change.holder.obj
-    if change.old is not MISSING or not is_a(module, types.ModuleType) or not callable(change.new):
+    if change.old is not MISSING or not is_module(module) or not callable(change.new):
         return False
     is_its_own = introspect.package_name(change.new) == change.place.package
     is_lazy = introspect.attribute(module, "__getattr__") is not MISSING

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.base import introspect
-from nbsafe.base.introspect import MISSING, is_a
+from nbsafe.base.introspect import MISSING, is_a, is_module, package_of
 from nbsafe.graph import edges
 from nbsafe.state import library_code, places
 from nbsafe.state.holders import WHOLE, Change, Holder
@@ -75,9 +75,9 @@ def flags_that_go_with(lost: Change, edits: dict[Edit, Change | None]) -> list[E
 def is_missed(lost: Change, used_modules: set[str], words: frozenset[str]) -> bool:
     """Return whether the dataset's code, which has these words in it, would read a value that cannot be carried."""
     snapshot = witness.snapshots.get(lost.place.package)
-    is_used = any(name.partition(".")[0] == lost.place.package for name in used_modules)
+    is_used = any(package_of(name) == lost.place.package for name in used_modules)
     # A library that wraps a module for itself, as `datasets` does for streaming, does so again in a worker.
-    is_its_own_wrapper = is_a(lost.old, types.ModuleType) and introspect.package_name(lost.new) == lost.place.package
+    is_its_own_wrapper = is_module(lost.old) and introspect.package_name(lost.new) == lost.place.package
     # An object that looks its attributes up by itself keeps the functions that it was asked for, as cffi's do.
     owner = lost.holder.obj
     lookups = {"__getattr__", "__getattribute__"} & introspect.class_dict(type(owner)).keys()

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from nbsafe.base import compat, introspect, origins
-from nbsafe.base.introspect import MISSING
+from nbsafe.base.introspect import MISSING, is_function
 from nbsafe.graph import edges, kinds
 from nbsafe.state import own_modules, places
 from nbsafe.state.holders import Holder
@@ -119,7 +119,7 @@ def _token(value: Any) -> str:
         return repr(value)
     if introspect.is_exactly(value, tuple, frozenset) and len(value) < _LONGEST_SPELLED:
         return str(sorted(map(_token, value)) if type(value) is frozenset else list(map(_token, value)))
-    if type(value) is types.FunctionType:
+    if is_function(value):
         return f"{value.__module__}.{value.__code__.co_qualname}:{value.__code__.co_firstlineno}"
     if type(value) is types.BuiltinFunctionType:
         return value.__qualname__

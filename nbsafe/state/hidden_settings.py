@@ -14,9 +14,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbsafe.base import introspect, modules, origins
+from nbsafe.base.introspect import is_module, package_of
 from nbsafe.state import scope, switches
 from nbsafe.syntax.scopes import Scope, tree_of_file
-from nbsafe.syntax.statements import last_name, leaves, root_name
+from nbsafe.syntax.statements import arguments_of, last_name, leaves, root_name
 
 
 class Hidden(NamedTuple):
@@ -47,7 +48,7 @@ def in_cells() -> dict[str, tuple[Hidden, str]]:
         for hidden in bare_calls(_bare_calls_of(cell), namespace):
             call = hidden.call
             # A call that is given an array or a file works on that.
-            given = [Scope(call, namespace).value(each) for each in (*call.args, *(k.value for k in call.keywords))]
+            given = [Scope(call, namespace).value(each) for each in arguments_of(call)]
             is_plain = all(introspect.is_scalar(value) or value is introspect.MISSING for value in given)
             works_on_data = any(isinstance(each, (ast.Call, ast.Subscript)) for each in call.args)
             if is_plain and not works_on_data and (given or last_name(call).lower().startswith("set")):
@@ -63,8 +64,8 @@ def _bare_calls_of(cell: origins.Cell) -> list[ast.stmt]:
 def _library_of(call: ast.Call, callee: object, namespace: dict[str, Any]) -> str:
     """Return the library that is called, or nothing for torch, numpy, the standard library and the user's code."""
     root = namespace.get(root_name(call))
-    home = introspect.library_of(root) if introspect.is_a(root, types.ModuleType) else getattr(callee, "__module__", "")
-    package = str(home or "").partition(".")[0]
+    home = introspect.library_of(root) if is_module(root) else getattr(callee, "__module__", "")
+    package = package_of(home or "")
     return "" if scope.is_foundation(package) or not scope.is_watched(package) or modules.is_own(package) else package
 
 
@@ -97,7 +98,7 @@ def _blocks_for_their_effect(tree: ast.Module) -> list[tuple[ast.With, ast.Call]
 
 
 def _may_hide_settings(package: str) -> bool:
-    if any(switch.module.partition(".")[0] == package for switch in switches.SWITCHES.values()):
+    if any(package_of(switch.module) == package for switch in switches.SWITCHES.values()):
         return False
-    parts = [module for name, module in list(sys.modules.items()) if str(name).partition(".")[0] == package]
+    parts = [module for name, module in list(sys.modules.items()) if package_of(name) == package]
     return any(map(modules.is_compiled, parts))

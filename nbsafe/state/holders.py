@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-import types
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe.base import introspect
-from nbsafe.base.introspect import MISSING, is_a
+from nbsafe.base.introspect import MISSING, is_a, is_module
 from nbsafe.state import places
 from nbsafe.state.places import Item, Place
 
@@ -87,7 +86,7 @@ class Change:
             return False
         if self.key.startswith("__") and self.key.endswith("__"):
             return not (callable(self.new) or type(self.new) in (property, classmethod))
-        is_import = is_a(self.new, types.ModuleType) and self.old is MISSING and is_a(self.holder.obj, types.ModuleType)
+        is_import = is_module(self.new) and self.old is MISSING and is_module(self.holder.obj)
         return is_import or introspect.short_name(self.old) == "lazy_import"
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.base import introspect, modules
-from nbsafe.base.introspect import code_names, instance_dict, is_a
+from nbsafe.base.introspect import code_names, instance_dict, is_a, is_module
 from nbsafe.state.holders import Change, Holder
 from nbsafe.state.snapshot import Snapshot
 
@@ -30,7 +30,7 @@ def _functions_in(value: Any) -> list[types.FunctionType]:
 @functools.lru_cache(maxsize=1024)
 def _functions_beside(holder: Holder) -> list[types.FunctionType]:
     """Return the functions of the module that an object belongs to."""
-    home = holder.obj if is_a(holder.obj, types.ModuleType) else modules.loaded(introspect.module_name(holder.obj))
+    home = holder.obj if is_module(holder.obj) else modules.loaded(introspect.module_name(holder.obj))
     scope = instance_dict(home)
     return [each for value in list(scope.values()) for each in _functions_in(value) if each.__globals__ is scope]
 

@@ -19,6 +19,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from nbsafe.base import modules, origins
+from nbsafe.base.closures import closure
 from nbsafe.base.findings import NbSafeError
 from nbsafe.base.introspect import code_names, instance_dict
 from nbsafe.base.settings import settings
@@ -68,12 +69,10 @@ def imported_by(functions: Iterable[types.FunctionType]) -> set[str]:
 
 def needed_with(names: Iterable[str]) -> list[str]:
     """Return the user's modules among these and those that they import, in the order in which their imports ended."""
-    found, waiting = set(), list(names)
-    while waiting:
-        # A package that workers import may itself import a module that they do not.
-        if (name := waiting.pop()) not in found and modules.is_editable(name):
-            found.add(name)
-            waiting += [name.rpartition(".")[0], *_imports_of(name).anywhere]
+    # A package that workers import may itself import a module that they do not.
+    found = closure(
+        names, lambda name: [name.rpartition(".")[0], *_imports_of(name).anywhere] if modules.is_editable(name) else ()
+    )
     return [name for name in list(sys.modules) if name in found and origins.is_own_module(name)]
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbsafe.base import introspect
-from nbsafe.base.introspect import MISSING, attribute, instance_dict, is_a
+from nbsafe.base.introspect import MISSING, attribute, instance_dict, is_a, package_of
 from nbsafe.base.patching import Patches
 
 SEQUENCES = (list, set, collections.deque)
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
     @property
     def package(self) -> str:
-        return self.module.partition(".")[0]
+        return package_of(self.module)
 
     def value(self) -> Any:
         """Return what stands here now, or MISSING, without running any code."""

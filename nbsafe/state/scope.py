@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
-import types
 import weakref
 
 from nbsafe.base import introspect, libraries
+from nbsafe.base.introspect import home_of, is_function, package_of
 from nbsafe.graph import edges, kinds
 
 _ITEMS_LOOKED_AT = 16
@@ -40,9 +40,9 @@ def is_resource(value: object, depth: int = 2) -> bool:
 def is_the_kernels(value: object) -> bool:
     """Return whether a value is a part of the kernel, of its debugger or of its logging."""
     home = introspect.module_name(value)
-    if type(value) is types.FunctionType:  # A wrapper claims the module of what it wraps.
-        home = str(value.__globals__.get("__name__"))
-    return home.partition(".")[0] in {*libraries.OF_THE_KERNEL, "logging"} and not kinds.is_stand_in(type(value))
+    if is_function(value):  # A wrapper claims the module of what it wraps.
+        home = home_of(value)
+    return package_of(home) in {*libraries.OF_THE_KERNEL, "logging"} and not kinds.is_stand_in(type(value))
 
 
 def is_running(value: object) -> bool:

@@ -25,7 +25,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafe.base import introspect, modules
-from nbsafe.base.introspect import MISSING, is_a
+from nbsafe.base.introspect import MISSING, is_a, package_of
 from nbsafe.graph import edges, kinds
 from nbsafe.state import places, scope
 from nbsafe.state.holders import WHOLE, Change, Holder, are_the_same
@@ -188,7 +188,7 @@ class Snapshot:
         """Whether a function without a closure holds no state that is watched, and shows no other package."""
         if self._is_foundation:
             return True
-        is_own = str(function.__module__).partition(".")[0] == self.package
+        is_own = package_of(function.__module__) == self.package
         return is_own and not function.__dict__ and edges.is_flat(function.__defaults__)
 
     def _add(self, place: Place, value: Any) -> None:

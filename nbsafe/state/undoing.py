@@ -11,9 +11,8 @@ wants the validation table. These changes stay:
 
 from __future__ import annotations
 
-import types
-
 from nbsafe.base import origins
+from nbsafe.base.introspect import is_function
 from nbsafe.graph import edges
 from nbsafe.state import library_code, places, scope
 from nbsafe.state.holders import WHOLE, Change
@@ -60,7 +59,7 @@ def _is_a_resource(change: Change) -> bool:
 def _stays(change: Change) -> bool:
     """Whether a change is of the last kind that stays. It never does if it holds the user's code."""
     # A patch that nbsafe made for one job, as that job imported the module, is in the snapshot and must not return.
-    if type(change.old) is types.FunctionType and scope.is_the_kernels(change.old):
+    if is_function(change.old) and scope.is_the_kernels(change.old):
         return True
     is_private = any(type(step) is str and step.startswith("_") for step in change.place.steps)
     is_private_cache = is_private and scope.is_foundation(change.place.package)

@@ -18,7 +18,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 
 from nbsafe.base import introspect, libraries, modules, origins, reporting
-from nbsafe.base.introspect import instance_dict
+from nbsafe.base.introspect import instance_dict, package_of
 from nbsafe.base.patching import Patches
 from nbsafe.state import importlib_bootstrap, scope
 from nbsafe.state.holders import Change, Holder
@@ -65,7 +65,7 @@ class Witness:
             return
         for name in list(sys.modules):
             if type(name) is str and scope.is_watched(name):
-                by_package.get(name.partition(".")[0], []).append(name)
+                by_package.get(package_of(name), []).append(name)
         for package, names in by_package.items():
             self.snapshots[package] = Snapshot(package, self.holders)
             self.snapshots[package].add_modules(names)
@@ -83,7 +83,7 @@ class Witness:
     def start_over(self, packages: set[str]) -> None:
         """Forget these packages, which have become libraries or ceased to be."""
         with self.lock:
-            self.forget([name for name in self._known if str(name).partition(".")[0] in packages])
+            self.forget([name for name in self._known if package_of(name) in packages])
             self.unseen -= packages
             for snapshot in filter(None, [self.snapshots.pop(package, None) for package in packages]):
                 for holder in snapshot.holders:
@@ -94,7 +94,7 @@ class Witness:
         """Run around the import of a library, and add what it does to other modules to their fresh state."""
         before: dict[Snapshot, dict[Holder, object]] = {}
         with self.lock, reporting.own_faults_skipped("watching an import"):
-            for snapshot in self._changeable_by(name.partition(".")[0]):
+            for snapshot in self._changeable_by(package_of(name)):
                 before[snapshot] = {holder: holder.contents() for holder in snapshot.suspects()}
         # A module that a lazy package loads for a name is wanted for that name, and a worker will do the same.
         frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_OF_AN_IMPORT)
@@ -144,7 +144,7 @@ class Witness:
             if introspect.is_definition(item)
         }
         # matplotlib imports a plug-in of Pillow's, and it is the plug-in that a worker needs.
-        is_its_own_part = homes and all(home.partition(".")[0] == package and home not in self._known for home in homes)
+        is_its_own_part = homes and all(package_of(home) == package and home not in self._known for home in homes)
         causes = homes if is_its_own_part else {name}
         for cause in causes:
             self.import_effects.setdefault(cause, set()).update(change.place.module for change in effects)
@@ -161,7 +161,7 @@ class Witness:
                     and not origins.is_own_module(name)
                     and name not in origins.notebook.sidecar_modules
                 ):
-                    new.setdefault(name.partition(".")[0], []).append(name)
+                    new.setdefault(package_of(name), []).append(name)
         for package, names in new.items():
             if package not in self.snapshots and (not were_seen or package in self.unseen):
                 self.unseen.add(package)

@@ -17,7 +17,7 @@ from typing import Any
 from nbsafe.base import origins
 from nbsafe.base.introspect import MISSING
 from nbsafe.syntax.scopes import Reach, Scope
-from nbsafe.syntax.statements import last_name, root_name
+from nbsafe.syntax.statements import arguments_of, last_name, root_name
 
 WRITES, CHANGES_A_DATABASE, RUNS_A_PROGRAM = "writes files", "changes a database", "runs another program"
 
@@ -73,7 +73,7 @@ def _calls_in(scope: Scope) -> Iterator[ast.Call]:
     """Yield a scope's calls, and one for each function that it hands on, as in `map(os.remove, files)`."""
     for call in scope.calls:
         yield call
-        for given in (*call.args, *(keyword.value for keyword in call.keywords)):
+        for given in arguments_of(call):
             is_named = isinstance(given, (ast.Name, ast.Attribute))
             if is_named and (callable(scope.value(given)) or root_name(given) in scope.imported):
                 yield ast.Call(given, [], [])

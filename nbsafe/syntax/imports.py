@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafe.base.introspect import MISSING, instance_dict
+from nbsafe.base.introspect import MISSING, instance_dict, package_of
 from nbsafe.syntax.statements import bound_names
 
 
@@ -36,7 +36,7 @@ class Import:
 
     @property
     def is_renamed(self) -> bool:
-        return self.name != (self.attribute or self.module.partition(".")[0])
+        return self.name != (self.attribute or package_of(self.module))
 
 
 def imports_in(node: ast.AST) -> Iterator[Import]:
@@ -51,7 +51,7 @@ def import_lines(imports: set[Import]) -> list[str]:
     """Write imports as isort would group them: the future, the standard library, libraries, sidecars."""
     groups: dict[int, dict[tuple[bool, str], list[str]]] = {}
     for entry in sorted(imports):
-        package = entry.module.partition(".")[0]
+        package = package_of(entry.module)
         group = {"__future__": 0, "__nbsafe__": 3}.get(package, 1 if package in sys.stdlib_module_names else 2)
         text = (entry.attribute or entry.module) + (f" as {entry.name}" if entry.is_renamed else "")
         groups.setdefault(group, {}).setdefault((bool(entry.attribute), entry.module), []).append(text)

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import MISSING, instance_dict, is_a
+from nbsafe.base.introspect import MISSING, instance_dict, is_a, is_function, is_module, name_of_module
 from nbsafe.syntax.imports import imports_in
-from nbsafe.syntax.statements import FUNCTIONS, first_line, is_main_guard, last_name, root_name
+from nbsafe.syntax.statements import FUNCTIONS, arguments_of, first_line, is_main_guard, last_name, root_name
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__enter__", "__exit__", "__del__")
@@ -83,9 +83,7 @@ class Scope:
     def is_users(self, node: ast.expr) -> bool:
         """Whether a name stands for one of the user's own functions or classes."""
         found = self.value(node)
-        return origins.is_users_code(found) or (
-            type(found) is types.FunctionType and found.__globals__ is self.namespace
-        )
+        return origins.is_users_code(found) or (is_function(found) and found.__globals__ is self.namespace)
 
     def is_bare(self, call: ast.Call) -> bool:
         """Whether a call is a statement of its own."""
@@ -129,8 +127,8 @@ def _assigned_in(node: ast.AST) -> set[str]:
 def _full_name(value: Any) -> str:
     if value is MISSING or origins.is_ipythons_open(value):
         return ""
-    if is_a(value, types.ModuleType):
-        return str(instance_dict(value).get("__name__"))
+    if is_module(value):
+        return name_of_module(value)
     if type(value) is types.BuiltinFunctionType or "cython_function" in introspect.short_name(value):
         return f"{value.__module__}.{value.__name__}"
     if type(value) is types.MethodType:
@@ -168,7 +166,7 @@ class Reach:
             scope.imported = self._imported | scope.imported
         for call in scope.calls:
             self._enter_named(call.func, scope, call)
-            for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+            for argument in arguments_of(call):
                 # A function that is handed on may be called, as by `map`. A constructor only keeps it.
                 is_code = isinstance(argument, (ast.Name, ast.Attribute)) and not is_a(scope.value(call.func), type)
                 if is_code and (introspect.functions_in(scope.value(argument)) or last_name(argument) in self._written):
@@ -186,7 +184,7 @@ class Reach:
         if isinstance(node, ast.Attribute):
             owner = scope.value(node.value)
             self._add_class(owner if is_a(owner, type) else type(owner))
-            if callee is MISSING and not is_a(scope.value(ast.Name(root_name(node))), types.ModuleType):
+            if callee is MISSING and not is_module(scope.value(ast.Name(root_name(node)))):
                 self._enter_methods(name, call, scope)
         if type(callee) is functools.partial:
             callee, call = callee.func, None

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbsafe.base.findings import shortened
-from nbsafe.base.introspect import code_names, code_objects
+from nbsafe.base.introspect import code_names, code_objects, package_of
 from nbsafe.base.origins import Cell, notebook
 from nbsafe.syntax import secrets
 
@@ -160,6 +160,14 @@ def last_name(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
+def arguments_of(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+def defaults_in(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[ast.expr]:
+    return [*function.args.defaults, *filter(None, function.args.kw_defaults)]
+
+
 def _makes_code(value: ast.expr) -> bool:
     return isinstance(value, ast.Lambda) or (isinstance(value, ast.Call) and last_name(value) in _TYPE_FACTORIES)
 
@@ -180,7 +188,7 @@ def bound_names(node: ast.AST) -> Iterator[str]:
     if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
         yield node.name
     elif isinstance(node, ast.alias):
-        yield node.asname or node.name.partition(".")[0]
+        yield node.asname or package_of(node.name)
     elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
         yield node.id
     elif not isinstance(node, (ast.Lambda, ast.comprehension)):
@@ -239,10 +247,10 @@ def _functions(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
             # A class body is not optimized, and a comprehension runs at once.
-            is_function = constant.co_flags & inspect.CO_OPTIMIZED and not constant.co_name.endswith(
+            runs_later = constant.co_flags & inspect.CO_OPTIMIZED and not constant.co_name.endswith(
                 ("comp>", "__annotate__")
             )
-            if is_function:
+            if runs_later:
                 yield constant
             else:
                 yield from _functions(constant)

@@ -19,7 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbsafe.base import introspect, origins
+from nbsafe.base.introspect import is_function, is_tensor
 from nbsafe.base.origins import notebook
+from nbsafe.base.reporting import say
 from nbsafe.graph import kinds
 from nbsafe.tools.cache_store import Store
 from nbsafe.tools.items import ItemPickler
@@ -84,10 +86,9 @@ class CachedFunction:
             pickled = self._pickled(self.__wrapped__(*args, **options))
             if store.put(key, pickled):
                 _, _, entries, size = store.figures()
-                print(
-                    f"nbsafe: the cache of {self._name} is full, with {entries:,} results in {size / 1e9:.2g} GB. "
-                    "It keeps those, and computes the others each time. For more room: @nbsafe.cache(max_gb=...)",
-                    file=sys.stderr,
+                say(
+                    f"the cache of {self._name} is full, with {entries:,} results in {size / 1e9:.2g} GB. "
+                    "It keeps those, and computes the others each time. For more room: @nbsafe.cache(max_gb=...)"
                 )
         return pickle.loads(pickled)
 
@@ -140,7 +141,7 @@ def _with_a_new_store(capacity: int) -> CachedFunction:
 
 def _name_in_a_script(function: Any) -> str:
     """Return the name by which a script's workers know a function again. In a notebook, nbsafe sends the store."""
-    if notebook.namespace or type(function) is not types.FunctionType or "<" in function.__qualname__:
+    if notebook.namespace or not is_function(function) or "<" in function.__qualname__:
         return ""
     module = "__main__" if function.__module__ == "__mp_main__" else function.__module__
     return f"{module}.{function.__qualname__}:{function.__code__.co_firstlineno}"
@@ -182,7 +183,7 @@ def _spelled(value: Any) -> object:
         return "path", os.fspath(value)
     if kinds.is_a_value(value) or type(value) is range:
         return "value", repr(value)
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+    if is_tensor(value):
         return "tensor", str(value.dtype), _spelled(value.tolist())
     if isinstance(value, np.ndarray):
         content = _spelled(value.tolist()) if value.dtype.hasobject else hashlib.blake2b(value.tobytes()).digest()

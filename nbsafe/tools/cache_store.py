@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafe.transport.blocks import SharedFile
+from nbsafe.transport.segments import claim_space
 
 # The counters, by their places among the file's first words.
 _END, _SIZE, _ENTRIES, _HITS, _MISSES, _HAS_TOLD = range(6)
@@ -84,7 +85,7 @@ class Store:
         self.capacity, self._file, self._system_lock = capacity, file or SharedFile(), lock or _Lock()
         self._threads_lock, self._pid = threading.Lock(), os.getpid()
         if file is None:
-            self._claim(0, _FIRST_ENTRY)
+            claim_space(self._file.descriptor, 0, _FIRST_ENTRY)
         self._map(_FIRST_ENTRY)
         if file is None:
             self._words[_END] = self._words[_SIZE] = _FIRST_ENTRY
@@ -161,20 +162,12 @@ class Store:
         if end > (size := self._words[_SIZE]):
             wanted = min(end + max(_GROWTH, size // 16), _FIRST_ENTRY + self.capacity)
             try:
-                self._claim(size, wanted)
+                claim_space(self._file.descriptor, size, wanted)
                 self._map(wanted)
             except OSError:
                 return False
             self._words[_SIZE] = wanted
         return True
-
-    def _claim(self, start: int, end: int) -> None:
-        """Take the space now, since running out of it in a mapping is a crash. On Windows, mapping it does that."""
-        if sys.platform == "linux":
-            os.posix_fallocate(self._file.descriptor, start, end - start)
-        elif sys.platform != "win32":
-            for offset in range(start, end, _GROWTH):
-                os.pwrite(self._file.descriptor, bytes(min(_GROWTH, end - offset)), offset)
 
     def _map(self, size: int) -> None:
         self._bytes = self._file.map(size, mmap.ACCESS_WRITE)

@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbsafe.base import introspect, origins
+from nbsafe.base import origins
+from nbsafe.base.introspect import is_module
 from nbsafe.base.pages import Page, Shown
 from nbsafe.base.reporting import reporter
 from nbsafe.graph import kinds
@@ -80,7 +81,7 @@ def compare_module(name: str) -> ModuleComparison:
         remarks.append(f"A script can import {absent}, but the notebook has no such value now to compare with.")
     if sidecar and (variables := ", ".join(sidecar.text.variables)):
         remarks.append(f"The script had the notebook's {variables} in its environment, as yours must.")
-    if not (own := ", ".join(each for each in compared if not introspect.is_a(namespace[each], types.ModuleType))):
+    if not (own := ", ".join(each for each in compared if not is_module(namespace[each]))):
         return ModuleComparison(False, f"nothing in {name}.py could be compared. Run its marked cells first", remarks)
     return ModuleComparison(True, f"{name}.py gives a script the same data as the notebook has: {own}", remarks)
 

@@ -12,7 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.graph import edges, kinds
+from nbsafe.base.introspect import is_array, is_tensor
+from nbsafe.graph import edges, kinds, memory
 
 # A difference is named down to this many steps from the name, and among this many parts of a container.
 _DEEPEST_PATH, _MOST_PARTS = 3, 1000
@@ -122,14 +123,14 @@ def _entry(key: object, item: object) -> list[tuple[str, Any]]:
 
 def _numbers_of(value: Any) -> list[Any] | None:
     """Return the shape, type and bytes of an array or a tensor; None for anything else."""
-    np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and not value.is_meta and not value.is_nested:
+    if is_tensor(value) and not value.is_meta and not value.is_nested:
+        torch = sys.modules["torch"]
         plain = value.detach().as_subclass(torch.Tensor).to_dense().cpu()
         plain = plain.dequantize() if plain.is_quantized else plain.resolve_conj()
         flat = plain.reshape(-1).contiguous().view(torch.uint8).numpy()
         return [tuple(value.shape), str(value.dtype), memoryview(flat)]
-    if np and isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        flat = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    if is_array(value) and not value.dtype.hasobject:
+        flat = memory.plain_view(value).ravel().view("uint8")
         return [value.shape, str(value.dtype), memoryview(flat), introspect.instance_dict(value).get("_mask")]
     return None
 

@@ -20,6 +20,7 @@ import torch
 
 from nbsafe.base import introspect, modules, origins
 from nbsafe.base.findings import BadArgument, plural
+from nbsafe.base.introspect import is_function
 from nbsafe.base.pages import Bar, Page, Shown, Table
 from nbsafe.base.reporting import reporter, without_own_frames
 from nbsafe.graph import edges
@@ -194,13 +195,13 @@ class _Steps:
                 continue
             # The methods of a transform are no steps of their own.
             if _is_a_method_of_a_step(node.obj) or (
-                type(step) is types.FunctionType and node.parent and _is_a_method_of_a_step(node.parent.obj)
+                is_function(step) and node.parent and _is_a_method_of_a_step(node.parent.obj)
             ):
                 continue
             if isinstance(step, (type, torch.utils.data.Dataset, functools.partial)):
                 continue
             name = introspect.short_name(step)
-            if type(step) is not types.FunctionType:
+            if not is_function(step):
                 self._classes.add(name)
             elif (
                 (node.step != "item" and _SOUNDS_LIKE_READING.search(name))

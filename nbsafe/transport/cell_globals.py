@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from nbsafe.base import introspect, origins, receiver
-from nbsafe.base.introspect import code_names, is_a
+from nbsafe.base.introspect import code_names, is_a, is_module, package_of
 from nbsafe.base.origins import notebook
 from nbsafe.base.reductions import Call, Dispensable, Later
 from nbsafe.graph import edges, kinds
@@ -69,7 +69,7 @@ class CellGlobals:
             # Files name such a class as `__main__.Record`.
             used += self._new(scope, [name for name, value in list(scope.items()) if _is_a_light_class(value)])
         # These cannot lead back to a class, and the `__setstate__` of a class attribute may need them.
-        early = [name for name in used if introspect.is_scalar(scope[name]) or is_a(scope[name], types.ModuleType)]
+        early = [name for name in used if introspect.is_scalar(scope[name]) or is_module(scope[name])]
         self._waiting += [(scope, name) for name in used if name not in early]
         return [self._send(scope, name) for name in early]
 
@@ -150,7 +150,7 @@ def _names_in_reach(scope: Scope) -> list[str]:
         for name, value in list(scope.items())
         if name in written or origins.is_notebook_code(value) or scope is not notebook.namespace
         if not _IPYTHONS_OWN.fullmatch(name)
-        if not is_a(value, types.ModuleType) or value.__name__.partition(".")[0] not in _SLOW_TO_IMPORT
+        if not is_module(value) or package_of(value.__name__) not in _SLOW_TO_IMPORT
     ]
 
 

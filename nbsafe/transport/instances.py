@@ -11,11 +11,10 @@ from __future__ import annotations
 import collections
 import copyreg
 import sys
-import types
 from typing import Any
 
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import class_attribute, class_dict, instance_dict
+from nbsafe.base.introspect import class_attribute, class_dict, home_of, instance_dict, is_function, package_of
 from nbsafe.base.reductions import Reduction
 from nbsafe.transport.objects import has_hidden_state, overrides
 
@@ -77,12 +76,12 @@ def reduce_global(obj: object) -> Reduction | None:
 
 
 def _is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names
+    return package_of(module) in sys.stdlib_module_names
 
 
 def _home_of(method: object) -> str:
-    if type(method) is types.FunctionType:
-        return str(method.__globals__.get("__name__"))
+    if is_function(method):
+        return home_of(method)
     return introspect.module_name(getattr(method, "__objclass__", method))
 
 

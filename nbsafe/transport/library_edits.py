@@ -14,7 +14,7 @@ import sys
 from typing import Any
 
 from nbsafe.base import introspect, origins, receiver, reporting
-from nbsafe.base.introspect import MISSING
+from nbsafe.base.introspect import MISSING, package_of
 from nbsafe.base.reductions import Call, Dispensable, Reduction, Refusal
 from nbsafe.graph.walk import Reach
 from nbsafe.state import carrying, editing, scope
@@ -47,8 +47,8 @@ class LibraryEdits:
 
     def lacks(self, modules: set[str]) -> bool:
         """Whether one of these modules belongs to a library that has not been looked at."""
-        packages = {name.partition(".")[0] for name in modules if not origins.is_own_module(name)}
-        packages -= {name.partition(".")[0] for name in self._used}
+        packages = {package_of(name) for name in modules if not origins.is_own_module(name)}
+        packages -= {package_of(name) for name in self._used}
         return any(scope.is_watched(package) and not scope.is_foundation(package) for package in packages)
 
     def cover(self, used: set[str]) -> set[str]:
@@ -158,8 +158,7 @@ def _apply_when_imported(waiting: dict[str, bytes]) -> None:
                     if has_loaded:
                         receiver.finish_loading()
             except Exception as error:
-                message = f"nbsafe: what the notebook changed in {module} could not be given to a worker ({error!r})."
-                print(message, file=sys.stderr)
+                reporting.say(f"what the notebook changed in {module} could not be given to a worker ({error!r}).")
 
     receiver.current.patches.add_to(witness.after_import, apply_for_what_is_imported)
     apply_for_what_is_imported()

@@ -11,12 +11,11 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from nbsafe.base import introspect, origins, receiver
-from nbsafe.base.introspect import MISSING, class_attribute, code_names, instance_dict, is_a
+from nbsafe.base.introspect import MISSING, class_attribute, code_names, instance_dict, is_a, is_function
 from nbsafe.base.reductions import Call, Refusal
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Reach
@@ -116,7 +115,7 @@ def properties_left_without(obj: Any, words: Collection[str]) -> Iterator[tuple[
                     named -= code_names(function.__code__).attribute_writes
     for name in sorted(words):
         getter = getattr(member, "fget", None) if type(member := class_attribute(cls, name)) is property else None
-        if type(getter) is types.FunctionType:
+        if is_function(getter):
             yield from ((name, part) for part in named.intersection(getter.__code__.co_names) if _drops(obj, part))
 
 

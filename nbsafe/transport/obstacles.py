@@ -10,9 +10,9 @@ import types
 
 from nbsafe import handles
 from nbsafe.base import introspect, origins
-from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.introspect import instance_dict, is_a, is_function, is_tensor
 from nbsafe.base.reductions import PER_WORKER, Refusal
-from nbsafe.graph import kinds
+from nbsafe.graph import kinds, memory
 from nbsafe.graph.walk import Node
 from nbsafe.handles import files
 from nbsafe.handles.reopening import writable
@@ -103,7 +103,7 @@ def made_for_fork(obj: object) -> Refusal | None:
 def reopens_for_writing(obj: object) -> Refusal | None:
     """Refuse a library's object whose `__setstate__` would open its file with a mode that empties it."""
     setter = introspect.class_attribute(type(obj), "__setstate__")
-    if type(setter) is not types.FunctionType or origins.is_users_code(setter):
+    if not is_function(setter) or origins.is_users_code(setter):
         return None
     modes = [value for name, value in instance_dict(obj).items() if str(name).endswith("mode") and type(value) is str]
     # One that knows of this goes over to appending.
@@ -126,11 +126,10 @@ def may_be_opened_again(handle: object, refusal: Refusal) -> bool:
 
 def on_a_device(obj: object) -> str:
     """Return the device of a tensor that is not in main memory, else the empty string."""
-    torch = sys.modules.get("torch")
-    if torch is None or not is_a(obj, torch.Tensor):
+    if not is_tensor(obj):
         return ""
-    with torch._C.DisableTorchFunction():
-        device = torch._C.TensorBase.device.__get__(obj)
+    with memory.without_tensor_hooks():
+        device = sys.modules["torch"]._C.TensorBase.device.__get__(obj)
     return "" if device.type in ("cpu", "meta") else str(device)
 
 

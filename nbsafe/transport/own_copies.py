@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafe.base import introspect, origins, receiver
-from nbsafe.base.introspect import MISSING, code_names, instance_dict, is_a
+from nbsafe.base.introspect import MISSING, code_names, instance_dict, is_a, is_function, is_module, name_of_module
 from nbsafe.base.origins import notebook
 from nbsafe.base.reductions import PER_WORKER, Call, Dispensable, Reduction, Refusal, nothing
 from nbsafe.graph import edges, walk
@@ -82,7 +82,7 @@ class OwnCopies:
     def _globals_of(self, name: str) -> Iterator[tuple[Place, Any]]:
         for key, value in list(instance_dict(sys.modules[name]).items()):
             # A package holds all of its parts that the kernel has imported, and a worker may need only some.
-            part = str(instance_dict(value).get("__name__")) if is_a(value, types.ModuleType) else ""
+            part = name_of_module(value) if is_module(value) else ""
             is_unwanted = part == f"{name}.{key}" and origins.is_own_module(part) and part not in self._imports.copied
             if not (is_unwanted or key in _OF_THE_IMPORT or key.startswith(("__annotat", "__warningregistry"))):
                 yield Place(name, (key,)), value
@@ -130,10 +130,10 @@ class OwnCopies:
 
 
 def _needs_nothing(value: Any) -> bool:
-    if type(value) is types.FunctionType:
+    if is_function(value):
         has_data = value.__closure__ or value.__dict__ or value.__kwdefaults__ or not edges.is_flat(value.__defaults__)
         return not has_data and not value.__annotations__ and not origins.is_notebook_code(value)
-    return edges.is_flat(value) or (is_a(value, types.ModuleType) and not references.is_made_up(value))
+    return edges.is_flat(value) or (is_module(value) and not references.is_made_up(value))
 
 
 def _taken_from_libraries(name: str) -> Iterator[tuple[int, Reduction]]:
@@ -147,7 +147,7 @@ def _taken_from_libraries(name: str) -> Iterator[tuple[int, Reduction]]:
         ):
             for alias in node.names:
                 value = held.get(alias.asname or alias.name)
-                is_data = not (edges.is_flat(value) or introspect.is_definition(value) or is_a(value, types.ModuleType))
+                is_data = not (edges.is_flat(value) or introspect.is_definition(value) or is_module(value))
                 if is_data and instance_dict(sys.modules.get(library)).get(alias.name) is value:
                     yield id(value), (getattr, (sys.modules[library], alias.name))
 
@@ -155,7 +155,7 @@ def _taken_from_libraries(name: str) -> Iterator[tuple[int, Reduction]]:
 def _parts(place: Place, value: Any) -> Iterator[tuple[Place, object]]:
     """Yield the smallest parts of a global that have a place of their own, and so can be taken from another run."""
     inner: Any
-    if edges.is_flat(value) or is_a(value, types.ModuleType):
+    if edges.is_flat(value) or is_module(value):
         return
     if is_a(value, type):
         inner = introspect.members(value).items() if introspect.module_name(value) == place.module else ()

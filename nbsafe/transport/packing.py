@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nbsafe.base import introspect, modules, origins
-from nbsafe.base.introspect import is_a
+from nbsafe.base.introspect import is_module, name_of_module
 from nbsafe.base.reductions import Call, Later, Refusal, nothing
 from nbsafe.graph import walk
 from nbsafe.graph.walk import Node, Reach
@@ -128,8 +128,8 @@ def modules_in(reach: Reach) -> set[str]:
     """Return the imported modules that the objects in reach come from, or that their code may import."""
     found = own_modules.imported_by(reach.live_functions)
     for node in reach.nodes:
-        if is_a(node.obj, types.ModuleType):
-            name = str(introspect.instance_dict(node.obj).get("__name__"))
+        if is_module(node.obj):
+            name = name_of_module(node.obj)
             found.update([name, *modules.submodules_named(name, frozenset(reach.live_words))])
             if origins.is_own_module(name):
                 found.update(other for other in origins.editable_module_texts() if other.startswith(name + "."))

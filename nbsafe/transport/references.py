@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafe.base import introspect, modules, origins, receiver
-from nbsafe.base.introspect import attribute, instance_dict
+from nbsafe.base.introspect import attribute, instance_dict, is_module, name_of_module, package_of
 from nbsafe.base.origins import notebook
 from nbsafe.base.reductions import PER_WORKER, Reduction, Refusal, blank
 from nbsafe.graph import edges, kinds
@@ -117,10 +117,10 @@ def _name(obj: Any) -> tuple[str, str]:
 
 def is_made_up(module: types.ModuleType) -> bool:
     """Whether importing the module's name in a worker would fail, or give something else."""
-    name = str(instance_dict(module).get("__name__"))
+    name = name_of_module(module)
     if name in notebook.sidecar_modules or name not in sys.modules:
         return True
-    package = instance_dict(sys.modules.get(name.partition(".")[0]))
+    package = instance_dict(sys.modules.get(package_of(name)))
     return "__name__" in package and not package.get("__spec__") and not package.get("__file__")
 
 
@@ -128,7 +128,7 @@ def submodules_used_by(function: types.FunctionType) -> list[types.ModuleType]:
     """Return those that it reaches by attribute, as in `PIL.Image.open`. Importing their package would not do."""
     names = introspect.code_names(function.__code__)
     held = [*map(function.__globals__.get, names.global_reads), *dict(introspect.closure(function)).values()]
-    packages = [instance_dict(value).get("__name__", "") for value in held if introspect.is_a(value, types.ModuleType)]
+    packages = [instance_dict(value).get("__name__", "") for value in held if is_module(value)]
     return [sys.modules[name] for package in packages for name in modules.submodules_named(package, names.words)]
 
 

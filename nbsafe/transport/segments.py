@@ -71,12 +71,7 @@ class Segment:
             self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
             self._close_descriptor.atexit = False
             try:
-                # Space is claimed now, since running out of it in a mapping is SIGBUS and not an error.
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(self._descriptor, 0, self.size)
-                else:
-                    for offset in range(0, self.size, _SMALLEST):
-                        os.pwrite(self._descriptor, bytes(_SMALLEST), offset)
+                claim_space(self._descriptor, 0, self.size)
                 if sys.platform == "darwin":
                     return map_without_flush(self._descriptor, self.size, mmap.ACCESS_WRITE)
                 return mmap.mmap(self._descriptor, self.size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
@@ -245,6 +240,17 @@ def forget_after_fork() -> None:
     _lock = threading.RLock()
     _filled.clear()
     drop_spares()
+
+
+def claim_space(descriptor: int, start: int, end: int) -> None:
+    """Take a file's space now, since running out of it in a mapping is a crash. On Windows, mapping it does that."""
+    if sys.platform == "win32":
+        return
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, start, end - start)
+        return
+    for offset in range(start, end, _SMALLEST):
+        os.pwrite(descriptor, bytes(min(_SMALLEST, end - offset)), offset)
 
 
 def anonymous_file() -> int:

@@ -16,6 +16,7 @@ import sys
 from typing import Any
 
 from nbsafe.base import introspect, receiver
+from nbsafe.base.introspect import is_array
 from nbsafe.base.origins import notebook
 from nbsafe.base.patching import Patches
 from nbsafe.base.reductions import Call, Reduction
@@ -98,7 +99,7 @@ def for_a_pools_worker() -> dict[str, object]:
 
 def is_writable_memory(value: Any) -> bool:
     """Whether it is memory that workers and the kernel can both change, other than a tensor that torch shares."""
-    is_frozen = kinds.is_from(type(value), "numpy.ndarray") and not value.flags.writeable
+    is_frozen = is_array(value) and not value.flags.writeable
     if is_frozen or kinds.is_from(type(value), "multiprocessing.synchronize."):
         return False
     return _is_memory_or_lock(value) or kinds.is_from(type(value), "multiprocessing.shared_memory.")

@@ -12,7 +12,7 @@ from typing import Any
 import lazy_object_proxy
 
 from nbsafe.base import displaying, introspect, origins
-from nbsafe.base.introspect import instance_dict
+from nbsafe.base.introspect import is_function, is_module, name_of_module, package_of
 from nbsafe.base.reductions import Reduction
 from nbsafe.state import scope
 from nbsafe.transport import references
@@ -57,15 +57,14 @@ def for_code(obj: Any) -> Reduction | None:
     """
     if origins.is_ipythons_open(obj):
         return references.original, ("builtins", "open")
-    is_module = introspect.is_a(obj, types.ModuleType)
-    home = str(instance_dict(obj).get("__name__")) if is_module else introspect.module_name(obj)
-    if home.partition(".")[0] not in ("IPython", "ipykernel"):
-        return _for_a_builtin(obj) if type(obj) is types.FunctionType and scope.is_the_kernels(obj) else None
-    if type(obj) is types.FunctionType and obj.__name__ in IN_PLACE_OF_IPYTHON:
+    home = name_of_module(obj) if is_module(obj) else introspect.module_name(obj)
+    if package_of(home) not in ("IPython", "ipykernel"):
+        return _for_a_builtin(obj) if is_function(obj) and scope.is_the_kernels(obj) else None
+    if is_function(obj) and obj.__name__ in IN_PLACE_OF_IPYTHON:
         return operator.getitem, (IN_PLACE_OF_IPYTHON, obj.__name__)
-    if type(obj) is types.FunctionType and obj.__name__ == "set_trace":
+    if is_function(obj) and obj.__name__ == "set_trace":
         return pkgutil.resolve_name, ("pdb:set_trace",)
-    name = home if is_module else f"{home}:{introspect.qualified_name(obj)}"
+    name = home if is_module(obj) else f"{home}:{introspect.qualified_name(obj)}"
     return lazy_object_proxy.Proxy, (functools.partial(pkgutil.resolve_name, name),)
 
 

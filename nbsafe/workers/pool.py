@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from nbsafe.base import compat, interrupts, origins
 from nbsafe.base.findings import NbSafeError
+from nbsafe.base.introspect import package_of
 from nbsafe.base.reporting import reporter
 from nbsafe.base.settings import settings
 from nbsafe.transport import segments, tables
@@ -65,7 +66,7 @@ class Pool:
         for name in modules:
             is_library = (
                 name in sys.modules
-                and name.partition(".")[0] not in ("IPython", "ipykernel")
+                and package_of(name) not in ("IPython", "ipykernel")
                 and not origins.is_own_module(name)
                 and name != "__main__"
             )

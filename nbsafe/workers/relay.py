@@ -12,6 +12,7 @@ from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import plural
+from nbsafe.base.reporting import say
 from nbsafe.transport import tokens
 from nbsafe.workers.journal import Event
 
@@ -53,10 +54,9 @@ class Relay:
 
     def end_epoch(self) -> None:
         if self._dropped:
-            print(
-                f"nbsafe: workers printed {plural(self._dropped, 'more line')}, not shown. "
-                "%config NbSafe.max_output_lines raises the limit.",
-                file=sys.stderr,
+            say(
+                f"workers printed {plural(self._dropped, 'more line')}, not shown. "
+                "%config NbSafe.max_output_lines raises the limit."
             )
         self._shown = self._dropped = 0
         self._warned.clear()

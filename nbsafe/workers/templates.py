@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterable
 
+from nbsafe.base.introspect import package_of
 from nbsafe.base.settings import settings
 from nbsafe.workers.process import Template, Worker
 
@@ -60,4 +61,4 @@ class Templates:
 
 
 def _packages(modules: Iterable[str]) -> set[str]:
-    return {name.partition(".")[0] for name in modules}
+    return {package_of(name) for name in modules}

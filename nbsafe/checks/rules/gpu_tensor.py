@@ -26,6 +26,7 @@ from collections.abc import Iterator
 
 from nbsafe.base import introspect
 from nbsafe.base.findings import Finding
+from nbsafe.base.introspect import is_tensor
 from nbsafe.checks import fixes
 from nbsafe.checks.refusals import place_of
 from nbsafe.checks.subject import Subject
@@ -58,13 +59,13 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 def _code_to_move(node: Node) -> str:
     """Return a line that moves a tensor or model to the CPU, or nothing if no such line would be safe."""
-    torch, parent = sys.modules["torch"], node.parent
+    parent = node.parent
     if parent and introspect.is_a(parent.obj, tuple):
-        are_tensors = type(parent.obj) is tuple and all(introspect.is_a(each, torch.Tensor) for each in parent.obj)
+        are_tensors = type(parent.obj) is tuple and all(map(is_tensor, parent.obj))
         it = fixes.expression_of(parent) if are_tensors and parent.step in ("attribute", "global") else ""
         return it and f"{it} = tuple(each.cpu() for each in {it})"
     it = fixes.expression_of(node)
-    if introspect.is_a(node.obj, torch.Tensor):
+    if is_tensor(node.obj):
         return it and f"{it} = {it}.cpu()"
     # A model moves in place, and the notebook may be training this very one. So it is copied, and a global is left.
     return f"{fixes.imports_for('copy')}{it} = copy.deepcopy({it}).cpu()" if it and node.step != "global" else ""

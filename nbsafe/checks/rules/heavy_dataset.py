@@ -47,10 +47,10 @@ from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import Finding
-from nbsafe.base.introspect import is_a
+from nbsafe.base.introspect import is_array, is_tensor
 from nbsafe.base.reporting import is_ignored, reporter
 from nbsafe.checks import fixes
-from nbsafe.checks.refusals import place_of
+from nbsafe.checks.refusals import warning_at
 from nbsafe.checks.subject import Subject
 from nbsafe.graph import edges, kinds, memory
 from nbsafe.graph.walk import Node
@@ -84,7 +84,7 @@ def _largest_part(subject: Subject, seconds: float) -> Iterator[Finding]:
     else:
         cost = f"each worker holds its own copy of about {weight / 1e6:,.0f} MB"
     outcome = f"Sending the dataset to workers took {seconds:.1f} s, and {cost}."
-    yield Finding(NAME, "warning", node.path, "", outcome, _fix(subject, node), place_of(node))
+    yield warning_at(node, NAME, "", (outcome), (_fix(subject, node)))
 
 
 def _fix(subject: Subject, node: Node) -> str:
@@ -96,7 +96,7 @@ def _fix(subject: Subject, node: Node) -> str:
         return f"Give the dataset rows that all workers share, in place of the frame: `{line}`."
     if not target or node.step == "root":
         return "Wrap it in nbsafe.frozen(...) where you make it, so that all workers share one copy."
-    if kinds.is_from(type(node.obj), "torch.Tensor"):
+    if is_tensor(node.obj):
         return f"Share it: `{target}.share_memory_()`."
     given = f"{target}.tolist()" if edges.is_object_array(node.obj) else target
     name = origins.name_of(node.obj, "") if node.step != "global" else ""
@@ -132,8 +132,6 @@ def _size_of(value: Any, depth: int = _DEEPEST) -> float:
 
 def _bytes_to_copy(value: Any) -> int:
     """Return the size of an array or a tensor that is neither shared nor in a file."""
-    np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if np and type(value) is np.ndarray and not value.dtype.hasobject and not kinds.views_a_mapping(value):
+    if is_array(value) and not value.dtype.hasobject and not kinds.views_a_mapping(value):
         return 0 if memory.is_in_an_arena(memory.address_of(value)) else int(value.nbytes)
-    is_tensor = torch and is_a(value, torch.Tensor) and memory.is_dense(value)
-    return int(value.nbytes) if is_tensor and not value.is_shared() else 0
+    return int(value.nbytes) if is_tensor(value) and memory.is_dense(value) and not value.is_shared() else 0

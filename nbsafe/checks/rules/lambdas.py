@@ -24,11 +24,11 @@ list(loader)
 
 from __future__ import annotations
 
-import types
 from collections.abc import Iterator
 
 from nbsafe.base import origins
 from nbsafe.base.findings import Finding
+from nbsafe.base.introspect import is_function
 from nbsafe.checks.subject import Subject
 from nbsafe.sidecar import registry
 
@@ -39,7 +39,7 @@ FIX = "To run without nbsafe, write it as a def in a .py file, and import it. `%
 def check(subject: Subject) -> Iterator[Finding]:
     for node in subject.crossing_nodes():
         function = node.obj
-        if type(function) is not types.FunctionType or function.__name__ != "<lambda>":
+        if not is_function(function) or function.__name__ != "<lambda>":
             continue
         # One that code names, or that a class body holds, crosses as a part of that code.
         if any(link.step in ("global", "member") for link in node.lineage()) or registry.locate(function):

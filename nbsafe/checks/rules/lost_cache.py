@@ -52,9 +52,9 @@ from typing import Any
 from nbsafe import handles
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import Finding
-from nbsafe.base.introspect import instance_dict, is_a
+from nbsafe.base.introspect import instance_dict, is_a, is_array
 from nbsafe.base.settings import settings
-from nbsafe.checks.refusals import place_of
+from nbsafe.checks.refusals import warning_at
 from nbsafe.checks.subject import Subject
 from nbsafe.graph import edges, kinds
 from nbsafe.graph.walk import Node
@@ -76,7 +76,7 @@ def to_watch(subject: Subject) -> list[tuple[object, Finding]]:
         f"{subject.update_command('persistent_workers=True')}."
     )
     found = [
-        (node.obj, Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node)))
+        (node.obj, warning_at(node, NAME, "", (outcome), (fix)))
         for node in subject.live_nodes()
         if _may_be_a_cache(node, subject.reach.live_words)
     ]
@@ -130,6 +130,6 @@ def _is_data(value: Any) -> bool:
 def _is_a_handle(value: Any) -> bool:
     if is_a(value, type) or introspect.package_name(value) in ("torch", "PIL", "builtins"):
         return False
-    if "numpy.ndarray" in kinds.lineage(type(value)):
+    if is_array(value):
         return kinds.views_a_mapping(value)
     return handles.reopener_for(type(value)) is not None or obstacles.has_hidden_state(type(value))

@@ -45,7 +45,7 @@ from nbsafe.base import origins
 from nbsafe.base.findings import Finding
 from nbsafe.base.introspect import code_names, is_a
 from nbsafe.checks import fixes, syntax
-from nbsafe.checks.refusals import place_of
+from nbsafe.checks.refusals import warning_at
 from nbsafe.checks.subject import Subject
 from nbsafe.graph.walk import Node
 
@@ -107,4 +107,4 @@ def _finding(node: Node) -> Finding:
         "." if kind == "dict" or is_a(node.obj, list) else ", and append each entry."
     )
     outcome = "Workers add to their own copies of it, so the notebook's stays as it was."
-    return Finding(NAME, "warning", node.path, "", outcome, fix, place_of(node))
+    return warning_at(node, NAME, "", (outcome), (fix))

@@ -39,7 +39,7 @@ from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import Finding
-from nbsafe.base.introspect import class_attribute, code_names, is_a
+from nbsafe.base.introspect import class_attribute, code_names, is_a, is_function
 from nbsafe.checks import syntax
 from nbsafe.checks.subject import Subject
 from nbsafe.graph import kinds
@@ -102,7 +102,7 @@ def _may_split(subject: Subject) -> bool:
     init = subject.roots.get(".worker_init_fn")
     if subject.reach.live_words & _KNOWS_ITS_WORKER:
         return True
-    if type(init) is types.FunctionType:
+    if is_function(init):
         # It is told the worker's number, and can leave it where `__iter__` looks.
         names = code_names(init.__code__)
         if (
@@ -114,7 +114,7 @@ def _may_split(subject: Subject) -> bool:
     return any(
         kinds.belongs_to_multiprocessing(type(node.obj))
         or class_attribute(type(node.obj), "apply_sharding") is not introspect.MISSING
-        or (type(node.obj) is types.FunctionType and node.obj.__name__ in _KNOWS_ITS_WORKER)
+        or (is_function(node.obj) and node.obj.__name__ in _KNOWS_ITS_WORKER)
         for node in subject.live_nodes()
     )
 

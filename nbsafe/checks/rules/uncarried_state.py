@@ -39,9 +39,10 @@ from collections.abc import Iterable, Iterator
 from nbsafe import handles
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import Finding
+from nbsafe.base.introspect import package_of
 from nbsafe.base.reductions import Refusal
 from nbsafe.checks import set_order
-from nbsafe.checks.refusals import place_of
+from nbsafe.checks.refusals import warning_at
 from nbsafe.checks.subject import Subject
 from nbsafe.graph import edges
 from nbsafe.state import hidden_settings, own_modules
@@ -63,7 +64,7 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
     calls = hidden_settings.in_cells()
-    used = {name.partition(".")[0] for name in packing.modules_in(subject.reach)} if calls else ()
+    used = {package_of(name) for name in packing.modules_in(subject.reach)} if calls else ()
     for callee, ((call, package), place) in calls.items():
         if package in used and callee.rpartition(".")[2] not in subject.reach.live_words:
             yield Finding(
@@ -79,7 +80,7 @@ def _settings_kept_in_c(subject: Subject) -> Iterator[Finding]:
 
 def _blocks_around_the_loop(subject: Subject) -> Iterator[Finding]:
     for (call, package), place in hidden_settings.open_blocks():
-        if package in {name.partition(".")[0] for name in packing.modules_in(subject.reach)}:
+        if package in {package_of(name) for name in packing.modules_in(subject.reach)}:
             outcome = (
                 f"The loop stands in this block, but workers do not. What it sets inside {package} is not set there."
             )
@@ -121,7 +122,7 @@ def _lost_in_reopening(subject: Subject) -> Iterator[Finding]:
             with contextlib.suppress(Refusal):
                 if (reopening := reopener(node.obj)) and reopening.loss:
                     fix = "Write a function that makes it and sets it up, and assign nbsafe.per_worker(that_function)."
-                    yield Finding(NAME, "warning", node.path, reopening.what, reopening.loss, fix, place_of(node))
+                    yield warning_at(node, NAME, reopening.what, (reopening.loss), (fix))
 
 
 def _sets_in_another_order(subject: Subject) -> Iterator[Finding]:
@@ -141,14 +142,15 @@ def _keyed_by_address(subject: Subject) -> Iterator[Finding]:
         # The first item of a set, or the first value and key of a dict.
         first = edges.contents(node.obj, 1)[0] if introspect.is_a(node.obj, (dict, set, frozenset)) else ()
         if any(type(item) is int and item in addresses for _, _, item in first):
-            yield Finding(
+            yield warning_at(
+                node,
                 NAME,
-                "warning",
-                node.path,
                 f"{introspect.short_name(node.obj)} of addresses",
-                "It holds id(...) of the notebook's objects. A worker's copies have other ids, so they are not found.",
-                "Key it by the sample's index or name, or keep the value on the object itself.",
-                place_of(node),
+                (
+                    "It holds id(...) of the notebook's objects. A worker's copies have other ids, so they are not "
+                    "found."
+                ),
+                ("Key it by the sample's index or name, or keep the value on the object itself."),
             )
 
 

@@ -18,6 +18,7 @@ from torch.multiprocessing import reductions
 
 from nbsafe.base import introspect, origins, receiver
 from nbsafe.base.findings import NbSafeError
+from nbsafe.graph import memory
 from nbsafe.transport import messages, obstacles, tokens
 from nbsafe.transport.reach import reach_of
 from nbsafe.workers import crashes
@@ -78,7 +79,7 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     if storage.is_shared() or (storage.nbytes() > LARGEST_COPIED and can_share(storage.nbytes())):
         with contextlib.suppress(RuntimeError, OSError):
             return _received, reductions.reduce_storage(storage)
-    return _storage_with, (bytes((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())),)
+    return _storage_with, (bytes(memory.bytes_at(storage.data_ptr(), storage.nbytes())),)
 
 
 def can_share(size: int) -> bool:

@@ -15,6 +15,7 @@ import types
 from typing import Any, NamedTuple
 
 from nbsafe.base import introspect
+from nbsafe.base.introspect import is_module
 from nbsafe.base.origins import notebook
 from nbsafe.loader.worker.variables import Copier, Variable
 
@@ -101,4 +102,4 @@ def _globals_for(file: str, module: str) -> dict[str, Any]:
     text = next((cell.source for cell in notebook.cells if cell.filename == file), "")
     words = set(re.findall(r"\w+", text)) | {"__name__"}
     held = notebook.namespace.copy().items()
-    return {n: v for n, v in held if n in words or introspect.is_definition(v) or introspect.is_a(v, types.ModuleType)}
+    return {n: v for n, v in held if n in words or introspect.is_definition(v) or is_module(v)}
