@@ -295,7 +295,8 @@ def test_tools_leave_a_managers_objects_alone(nb, tool):
             def note(i):
                 seen.append(i)
                 by_index[i] = by_index["first"] = i + 2
-                return by_index[i] + seen[0]
+                by_index["record"] = dict(y=1)
+                return by_index[i] + seen[0] + by_index["record"].pop("y") + by_index["record"].pop("y")
             result = nbsafe.{tool}(DataLoader(Each(note), num_workers=2))
             found = list(seen), dict(by_index)
     """)
@@ -304,7 +305,7 @@ def test_tools_leave_a_managers_objects_alone(nb, tool):
 
 
 @pytest.mark.parametrize("tool", ["compare", "scan"])
-def test_tools_leave_no_row_noted_as_filled_that_is_not(nb, tool):
+def test_tools_leave_a_shared_cache_and_its_flags_as_they_were(nb, tool):
     nb.run(f"""
         import multiprocessing
         rows, is_filled = torch.zeros(4).share_memory_(), multiprocessing.get_context("spawn").Array("b", 4)
@@ -313,4 +314,22 @@ def test_tools_leave_no_row_noted_as_filled_that_is_not(nb, tool):
             return rows[i].item()
         nbsafe.{tool}(DataLoader(Each(cached), num_workers=2))
     """)
-    assert nb.value("load(cached, 0)") == [1, 2, 3, 4]
+    assert nb.value("rows.tolist(), is_filled[:]") == ([0] * 4, [0] * 4)
+    nb.run("is_filled = multiprocessing.RawArray('b', 4)")
+    assert "beside other shared memory" in nb.fails(f"nbsafe.{tool}(DataLoader(Each(cached), num_workers=2))")
+
+
+def test_seed_batches_takes_no_index_from_an_iterator_and_no_lazy_record_for_an_edit(spawn):
+    shown = spawn.run("""
+        %config NbSafe.seed_batches = True
+        import functools
+        class Record:
+            size = functools.cached_property(lambda self: 1)
+        class Lazy(Dataset):
+            def __init__(self): self.records, self.rng = [Record() for _ in range(4)], np.random.default_rng(0)
+            def __len__(self): return 4
+            def __getitem__(self, i): return i * self.records[i].size, self.rng.random()
+        def run(workers): return torch.manual_seed(0) and load(Lazy(), workers)
+        first = next(iter(DataLoader(Lazy(), batch_sampler=[iter([0, 1, 2])])))[0].tolist()
+    """)
+    assert spawn.value("run(0) == run(2), first") == (True, [0, 1, 2]) and not shown

@@ -163,6 +163,7 @@ def test_a_table_that_was_dropped_while_its_dataset_was_packed_is_still_known(sp
 
 def test_an_array_keeps_its_class_or_is_refused():
     assert nbsafe.frozen(np.rec.array([(1, 2.0)], names="a,b")).b.tolist() == [2.0]
+    assert nbsafe.frozen(np.ones((2, 3)).view(np.matrix))[0].shape == (1, 3)
     (with_a_unit := np.ones(2).view(type("Lengths", (np.ndarray,), {}))).unit = "m"
     with pytest.raises(TypeError, match="not a Lengths"):
         nbsafe.frozen(with_a_unit)

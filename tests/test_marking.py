@@ -267,3 +267,14 @@ def test_a_lambdas_new_name_is_no_change_to_what_holds_it(spawn):
     spawn.run("%%worker_safe steps_data\nsteps = [abs, lambda x: x * 2]")
     shown = spawn.run("%%worker_safe steps_data\nboth = {'train': steps}")
     assert "not in the sidecar" not in shown and "both" in shown
+
+
+def test_workers_see_a_module_that_was_given_to_a_marked_class_later(spawn):
+    spawn.run("import cmath, math", """
+        %%worker_safe
+        class Roots(torch.utils.data.Dataset):
+            backend = math
+            def __len__(self): return 1
+            def __getitem__(self, i): return self.backend.sqrt(4)
+    """, "Roots.backend = cmath")  # fmt: skip
+    assert spawn.value("repr(agree(Roots()))") == "[(2+0j)]"

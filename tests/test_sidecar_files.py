@@ -138,7 +138,7 @@ def test_secrets_in_other_spellings(spawn):
         # %%
         %%worker_safe data
         # password = "in a comment"
-        dsn, saved = "host=db password=inaline user=me", '{"user": "me", "key": "injson0123456789abcdef"}'
+        dsn, saved = "host=db password=inaline7 user=me", '{"user": "me", "key": "injson0123456789abcdef"}'
         zip_pwd, page = b"in bytes", 2
         x = [zip_pwd, login("me", "by position"), str("in another cell 1"), f"/rows?token=inaquery0123456789&p={page}"]
     """)
@@ -176,6 +176,9 @@ def test_no_secret_is_written(spawn):
         ("get(url, auth=('me', 'x'))", True),
         ("connect('DRIVER=a;UID=me;PWD=x;')", True),
         ("query, url = 'select 1 where a;password=?', f'/rows?api_key={key}'", False),
+        ("def f():\n    'Try /rows?api_key=Zq81kfLw02mmXa77'", True),
+        ("""query, ask = "where qc_pass = 'yes'", 'Say password: "click here"'""", False),
+        ("""dsn = f"user='{user}' password='{pw}'" """, False),
         ("eos_token, label_key = '<|endoftext|>', 'category_id'", False),
         ("md5 = '0123456789abcdef0123456789abcdef'", False),
         ("url = f'postgres://{user}:{password}@host'", False),

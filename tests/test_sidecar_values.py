@@ -63,6 +63,7 @@ MARKED = {
     "a global that a function fills": "seen = {}\ndef keep(f): seen[f.__name__] = f(1)\n# %%\n@keep\ndef one(n): return n\nx = seen",
     "an annotation and a long string": 'x: list = list("""a\n b""")',
     "a library's setting": "torch.set_default_dtype(torch.float64)\nx = str(torch.ones(1).dtype)\n# %%\n# nothing\nx += ''",
+    "a tensor that has no memory of its own": "masked = torch.masked.masked_tensor(torch.ones(600, 600), torch.ones(600, 600) > 0)\nx = list(masked.shape)",
     "an edit inside display": "x = [1, 2]\ndisplay(x.pop())",
     "an edit that changes nothing the second time": "x = [3, 1]\n# %%\nx.pop() if len(x) > 1 else 0\n# %%\nx.pop() if len(x) > 1 else 0",
 }  # fmt: skip
@@ -76,6 +77,7 @@ SUPPLIED = {
     "numbers that were computed": "mean = np.random.rand(3).astype('float32'); std = torch.rand(2); kind = torch.float16; top = np.float32(0.1), float('inf')\n# %%\n%%worker_safe data\nx = repr((mean, mean.tolist(), std.tolist(), kind, top))",
     "a value as each cell found it": "n = 1\n# %%\n%%worker_safe data\nfirst = [n]\n# %%\nn = 2\n# %%\n%%worker_safe data\nx = first, n",
     "a class's attributes as each cell found them": "class CFG: fold = 0\n# %%\n%%worker_safe data\na = [CFG.fold]\n# %%\nCFG.fold, CFG.new = 2, 1\n# %%\n%%worker_safe data\nb = [CFG.fold, CFG.new]\n# %%\nclass CFG: fold = 0\n# %%\n%%worker_safe data\nx = a, b, CFG.fold, hasattr(CFG, 'new')",
+    "a class's attribute that is replaced later": "import collections\nclass CFG:\n    size = 2\n    window = collections.deque(maxlen=size)\n# %%\n%%worker_safe data\ndef size(): return CFG.size\na = size()\n# %%\nCFG.window = None\n# %%\n%%worker_safe data\nx = a, CFG.window",
     "a name that a branch leaves alone": "x = 5\n# %%\n%%worker_safe data\nif x > 9: x = 0",
     "seeds of all three generators": "import random\nSEED = 7\nrandom.seed(SEED); np.random.seed(SEED); torch.manual_seed(SEED)\n# %%\n%%worker_safe data\nx = random.random(), np.random.rand(), torch.rand(()).item()",
     "a definition after a failure": None,
@@ -144,7 +146,11 @@ cfg, sizes, names, level = SimpleNamespace(n=1), {"crop": {"n": 1}}, ["a"], 1
 def set_level(n):
     global level
     level = n
+history, jitter = [], lambda x: x + __import__("random").random()
 def show(): print(level)
+def train(): history.append(level)
+class Config:
+    def apply(self): set_level(7)
 def everything(): return cfg.n, sizes, names, level
 """
 
@@ -154,7 +160,8 @@ def everything(): return cfg.n, sizes, names, level
     [
         ("from lib import cfg; cfg.n = 5", True),
         ("lib.sizes['crop']['n'] = 5", True),
-        ("lib.show()", True),
+        ("lib.show(); lib.train()", True),
+        ("for fold in range(1): lib.history[:] = [fold]", True),
         ("for key in lib.sizes: lib.sizes[key] = 5", False),
         ("lib.names.append('b')", False),
         ("lib.set_level(5)", False),
@@ -171,6 +178,12 @@ def test_a_change_to_a_module_of_the_users_is_written_or_refused_until_it_is_mar
     assert in_a_script(spawn.folder, ["x"]) == {"x": spawn.value("describe(x)")}
 
 
+def test_a_marked_call_that_only_changes_a_module_of_the_users_is_written(spawn, module):
+    module(spawn, HELPER, installed=False)
+    spawn.run("%%worker_safe data\nconfig = lib.Config()\nconfig.apply()\nx = lib.everything()[-1]")
+    assert in_a_script(spawn.folder, ["x"]) == {"x": "7"}
+
+
 def test_a_cell_that_ran_before_a_change_to_a_module_is_told(spawn, module):
     module(spawn, HELPER, installed=False)
     spawn.run("%%worker_safe data\nx = lib.level", "lib.level = 5")
@@ -179,11 +192,15 @@ def test_a_cell_that_ran_before_a_change_to_a_module_is_told(spawn, module):
 
 @pytest.mark.parametrize("cause", ["draws random numbers", "has been edited"])
 def test_a_module_that_a_script_would_get_otherwise_is_refused_and_keep_mends_it(spawn, module, cause):
-    file = module(spawn, "import random\nvalue = " + ("random.random()" if "draws" in cause else "1"), installed=False)
+    file = module(
+        spawn,
+        "import random\njitter = lambda: random.random()\nvalue = " + ("random.random()" if "draws" in cause else "1"),
+        installed=False,
+    )
     if "edited" in cause:
         file.write_text("value = 222")
     said = spawn.run(body := "%%worker_safe data\nx = [lib.value]")
-    assert cause in said and in_a_script(spawn.folder, ["x"])["x"].startswith("failed")
+    assert cause in said and "line 2, draws" not in said and in_a_script(spawn.folder, ["x"])["x"].startswith("failed")
     spawn.run(body.replace("%%worker_safe data", re.search("`(%%worker_safe data --keep.*?)`", said)[1]), DESCRIBE)
     assert in_a_script(spawn.folder, ["x"]) == {"x": spawn.value("describe(x)")}
 

@@ -142,7 +142,7 @@ def _of_memory(obj: Any, limits: _Limits) -> int | None:
     if not is_tensor(obj):
         return None
     with memory.without_tensor_hooks():
-        if not memory.is_dense(obj):
+        if not memory.has_own_storage(obj):
             return id(obj)
         storage = obj.untyped_storage()
         is_shared = storage.is_shared() or memory.is_in_an_arena(storage.data_ptr())

@@ -101,6 +101,11 @@ def is_dense(tensor: Any) -> bool:
     return bool(tensor.is_cpu and tensor.layout is sys.modules["torch"].strided and not tensor.is_nested)
 
 
+def has_own_storage(tensor: Any) -> bool:
+    """Whether a dense tensor's memory can be read. A subclass that only wraps other tensors has none."""
+    return is_dense(tensor) and bool(tensor.data_ptr())
+
+
 def shared_tensors(objects: Iterable[object]) -> list[Any]:
     """Return the tensors among these that lie in shared memory, as a large batch from workers does."""
     return [

@@ -9,18 +9,20 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafe.base.introspect import is_array, is_tensor
 from nbsafe.base.reporting import say
 from nbsafe.checks.rules import copied_generator
-from nbsafe.graph import generators, kinds
+from nbsafe.graph import edges, generators, kinds
 from nbsafe.loader import sample_names
 from nbsafe.sidecar import digests
 
 Fetch = Callable[[Any], Any]
 _GENERATORS = "_nbsafe_generators"
+_LARGEST_SAMPLE = 100 << 20
 _EDITS_IN_PLACE = (
     "the dataset changes its data in place as it loads a sample, so seed_batches cannot seed each worker's "
     "first batch. That batch depends on num_workers. Fix: change a copy of the sample (.copy() or .clone())."
@@ -73,9 +75,9 @@ class Seeded(Errand):
         __tracebackhide__ = True
         if (own := vars(fetcher).get(_GENERATORS)) is None:
             own = vars(fetcher)[_GENERATORS] = _OwnGenerators(fetcher, self.left_alone)
+        stored = _stored_for(fetcher, self.indices) if own.is_new else []
+        before = _digest_of(stored)
         while True:
-            stored = _stored_for(fetcher, self.indices) if own.may_need_a_second_load else None
-            before = digests.of(stored).content if stored else None
             put_back = generators.keep(generators.shared().values() if self.puts_back else ())
             try:
                 generators.seed(generators.shared(), self.seed)
@@ -86,21 +88,35 @@ class Seeded(Errand):
             finally:
                 put_back()
                 own.put_back()
-            # A stream cannot go back.
-            if not is_unseeded or hasattr(fetcher, "dataset_iter"):
+            own.edits_in_place |= _digest_of(stored) != before
+            # Neither a stream nor an iterator of indices can go back.
+            if not is_unseeded or hasattr(fetcher, "dataset_iter") or isinstance(self.indices, Iterator):
                 return batch
-            if stored and digests.of(stored).content != before:  # A second load would edit the sample again.
+            if own.edits_in_place:  # A second load would edit the samples again.
                 worker = sys.modules["torch.utils.data"].get_worker_info()
-                if not (self.is_a_trial or own.edits_in_place or (worker and worker.id)):
+                if not self.is_a_trial and not (worker and worker.id):
                     say(_EDITS_IN_PLACE)
-                own.edits_in_place = True
                 return batch
 
 
 def _stored_for(fetcher: Any, indices: Any) -> list[Any]:
-    """Return the rows and records that the dataset holds for a batch's first sample."""
-    firsts = list(itertools.islice(indices, 1)) if fetcher.auto_collation else [indices]
-    return [entry for index in firsts for entry in sample_names.entries(fetcher.dataset, index)]
+    """Return the arrays and short lists that the dataset holds for a batch's first sample."""
+    if isinstance(indices, Iterator):
+        return []
+    firsts = itertools.islice(indices, 1) if fetcher.auto_collation else [indices]
+    entries = (entry for index in firsts for entry in sample_names.entries(fetcher.dataset, index))
+    return [entry for entry in entries if _may_be_edited(entry)]
+
+
+def _may_be_edited(entry: Any) -> bool:
+    if is_array(entry):
+        return bool(entry.flags.writeable and entry.nbytes < _LARGEST_SAMPLE)
+    return is_tensor(entry) or edges.is_plain(entry)
+
+
+def _digest_of(entries: list[Any]) -> int:
+    # A worker's arrays view a mapping, which a digest would not read.
+    return digests.of([each.copy() if is_array(each) else each for each in entries]).content if entries else 0
 
 
 class _OwnGenerators:
@@ -111,7 +127,7 @@ class _OwnGenerators:
     """
 
     def __init__(self, fetcher: Any, left_alone: set[str] | None) -> None:
-        self._left_alone, self._is_new, self.edits_in_place = left_alone, True, False
+        self._left_alone, self.is_new, self.edits_in_place = left_alone, True, False
         # Each with the name that decides its seed, which equal generators share, and with what puts it back.
         self._unused: dict[str, tuple[Any, str, Callable[[], None], int]] = {}
         self._used: dict[str, tuple[Any, str, Callable[[], None], int]] = {}
@@ -127,10 +143,6 @@ class _OwnGenerators:
             table[path] = found[path], names.setdefault(state, path), generators.keep([found[path]]), state
         return bool(new)
 
-    @property
-    def may_need_a_second_load(self) -> bool:
-        return self._is_new or bool(self._unused)
-
     def seed(self, number: int) -> None:
         for generator, name, _, _ in self._used.values():
             generators.seed_one(generator, generators.mixed(number, name))
@@ -139,7 +151,7 @@ class _OwnGenerators:
         moved = [path for path, (each, _, _, state) in self._unused.items() if kinds.generator_state(each) != state]
         self._used.update({path: self._unused.pop(path) for path in moved})
         # A dataset may make its generators on first use.
-        is_first, self._is_new = self._is_new, False
+        is_first, self.is_new = self.is_new, False
         return (is_first and self._find(fetcher, self._used)) or bool(moved)
 
     def put_back(self) -> None:

@@ -21,7 +21,6 @@ from nbsafe.base.introspect import MISSING, is_a
 from nbsafe.graph import edges, kinds, memory
 from nbsafe.graph.walk import Reach
 from nbsafe.loader.worker import private_copies
-from nbsafe.transport import shared_values
 from nbsafe.transport.reach import reach_of
 
 _MOST_ITEMS, _MOST_BYTES = 1_000_000, 1 << 30
@@ -38,7 +37,7 @@ def obstacle_in(roots: dict[str, Any]) -> str:
         return "holds an iterator"
     if any("PIL.Image.Image" in kinds.lineage(type(obj)) for obj in objects):
         return "holds Pillow images, whose pixels cannot be put back"
-    if any(private_copies.is_managed(obj) or shared_values.is_writable_memory(obj) for obj in objects):
+    if any(map(private_copies.is_shared, objects)):
         return "shares objects with other processes"
     size = sum(obj.nbytes for obj in objects if _is_own_memory(obj))
     is_large = size > _MOST_BYTES or sum(edges.contents(obj, 1)[1] for obj in objects) > _MOST_ITEMS

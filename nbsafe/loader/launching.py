@@ -58,7 +58,7 @@ def _observer_for(subject: Subject) -> Observer:
             observer.left_alone = copied_generator.paths_left_alone()
             observer.epochs_served = copied_generator.count_epoch(subject)
         if is_trial(subject.loader):
-            observer.has_private_copies = private_copies.are_wanted(node.obj for node in subject.reach.nodes)
+            observer.has_private_copies = private_copies.are_wanted([node.obj for node in subject.reach.nodes])
         else:
             observer.collectors = lost_writes.to_watch(subject)
             collected = {id(held) for held, _ in observer.collectors}

@@ -23,7 +23,7 @@ _NOT_ENTERED = frozenset(
     {"logging", "threading", "_thread", "weakref", "multiprocessing", "asyncio", "IPython", "ipykernel", "nbsafe"}
     | {"typing", "abc", "_abc", "tqdm", "matplotlib", "traitlets"}
 )
-_MOST_BYTES_WITHOUT_MEMO, _MOST_MAPPED_BYTES = 200_000_000, 50_000_000
+_MOST_BYTES_WITHOUT_MEMO = 200_000_000
 
 
 @dataclass
@@ -103,7 +103,7 @@ class _Digester(pickle.Pickler):
         if kinds.is_from(cls, "nbsafe.tools.cache."):
             return obj.__wrapped__
         if is_a(obj, types.ModuleType) or package in _NOT_ENTERED or id(obj) in kinds.of_the_process(cls):
-            return None
+            return id(obj)
         if kinds.is_a_value(obj) or introspect.is_scalar(obj) or cls is types.BuiltinFunctionType:
             return repr(obj)
         if (numbers := self._numbers(obj)) is not None:
@@ -173,15 +173,15 @@ class _Digester(pickle.Pickler):
                 return array.shape, array.tolist()
             # A mapped file is not the notebook's memory, and reading it could take hours.
             mapping, file = memory.mapping_under(obj)
-            is_read = mapping is None or (array.flags.writeable and array.nbytes < _MOST_MAPPED_BYTES)
-            checksum = self._of_memory(array.ravel().view("uint8")) if is_read and array.nbytes else str(file)
+            checksum = self._of_memory(array.ravel().view("uint8")) if mapping is None and array.nbytes else str(file)
             return array.shape, array.dtype.str, checksum, introspect.instance_dict(obj).get("_mask")
         if is_tensor(obj):
             with memory.without_tensor_hooks():
-                if not memory.is_dense(obj) or memory.may_be_mapped(obj.untyped_storage()):
+                if not memory.has_own_storage(obj) or memory.may_be_mapped(obj.untyped_storage()):
                     return tuple(obj.shape) if not obj.is_nested else None, obj.is_inference() or obj._version
                 flat = obj.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
-                checksum = self._of_memory(memory.bytes_at(flat.data_ptr(), flat.nbytes))
+                storage, start = flat.untyped_storage(), flat.storage_offset() * flat.element_size()
+                checksum = self._of_memory(memory.bytes_at(storage.data_ptr(), storage.nbytes())[start:][: flat.nbytes])
                 return tuple(obj.shape), str(obj.dtype), obj.requires_grad, checksum
         if pandas and is_a(obj, pandas.DataFrame):  # A look may rearrange its blocks, and leaves the columns alone.
             return obj.index, [(label, column.array) for label, column in obj.items()]

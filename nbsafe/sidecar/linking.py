@@ -15,7 +15,7 @@ from nbsafe.base import introspect, origins
 from nbsafe.base.origins import notebook
 from nbsafe.sidecar import digests, inputs, own_imports, rules, supplies, surroundings
 from nbsafe.sidecar.members import Member
-from nbsafe.sidecar.steps import IMPORT_PATH, Flaw, Step, flaw_of, settings_of
+from nbsafe.sidecar.steps import IMPORT_PATH, Step, flaw_of
 from nbsafe.sidecar.supplies import Supply
 
 _SEEDS = {"<random>": "random.seed(0)", "<numpy>": "np.random.seed(0)", "<torch>": "torch.manual_seed(0)"}
@@ -39,7 +39,8 @@ class Program:
         self._linked: list[Step] = []
         self._marked_names = set().union(*(member.writes for member in members))
         self._path = surroundings.import_path()
-        for flag in surroundings.flags():
+        self._flags = surroundings.flags()
+        for flag in self._flags:
             self._supply("", flag)
         for place, member in enumerate(members):
             self._add_member(member, members[place:])
@@ -60,29 +61,28 @@ class Program:
                 # A method may name a global that a later statement makes, and so cannot have been called yet.
                 if self._is_marked(name) or name not in step.indirect or name not in made_later:
                     reads |= self._read(name, member)
-            flaw = step.flaw or inputs.changed_since(step) or self._flaw_of_own_modules(step, reads, member)
+            flaw = step.flaw or inputs.changed_since(step)
+            self._note_later_flags(step, member)
             for stream in sorted(step.draws.keys() - step.binds):
                 reads[stream] = self._seed_for(step, stream)
                 if not reads[stream]:
                     fix = f"call {_SEEDS[stream]} just before it, in its cell"
                     flaw = flaw or rules.because(step.statement, "draws random numbers that no seed repeats", fix)
             for name in sorted(step.later - self._marked_names - self.made_by.keys()):
-                self._supply_as_it_is(name)
+                if name in member.supplies and member.supplies[name].is_definition:
+                    self._read(name, member)
+                else:
+                    self._supply_as_it_is(name)
             edits = step.edits | (step.draws.keys() - step.binds)
             linked = self._add(dataclasses.replace(step, edits=edits, flaw=flaw), reads)
             self.steps_of[member].append(linked)
             self._member_of[linked] = member
 
-    def _flaw_of_own_modules(self, step: Step, reads: dict[str, list[Step]], member: Member) -> Flaw | None:
-        """Return why the user's modules that a step computes with would give a script other values."""
-        needs = (need for made in reads.values() for need in made if step.statement.computes)
-        settings = [
-            each for name in own_imports.modules_behind(needs) for each in self.made_by.get(settings_of(name), [])
-        ]
-        for line in settings:
-            if not line.is_marked and not line.flaw and line.statement.cell.number > member.cell.number:
+    def _note_later_flags(self, step: Step, member: Member) -> None:
+        """Note that a step read something of a module's that a later cell has changed. The file has the new value."""
+        for line in (flag.steps[0] for flag in self._flags):
+            if line.statement.cell.number > member.cell.number and line.words & step.words:
                 self.stale.setdefault(member, set()).update(line.statement.stored)
-        return flaw_of(settings)
 
     def _is_marked(self, name: str) -> bool:
         """Whether the name's value so far comes from marked cells, or was taken from them by an unmarked one."""
@@ -136,9 +136,6 @@ class Program:
             if step.imported:
                 own = own_imports.modules_behind([step])
                 flaw, draws = own_imports.harm_in(step.imported.module, own), own_imports.seeded_by(own)
-                for module in own:
-                    if difference := own_imports.difference_in(module):
-                        self._add(Step.editing(settings_of(module), "...", flaw=difference))
                 if self._path and surroundings.needs_the_import_path(step.imported.module):
                     if IMPORT_PATH not in self.made_by:
                         self._supply("", self._path)

@@ -7,17 +7,21 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from nbsafe.base import introspect, modules, origins
+from nbsafe.base.closures import closure
+from nbsafe.base.introspect import MISSING, is_a
 from nbsafe.base.origins import notebook
-from nbsafe.sidecar import chance
+from nbsafe.sidecar import chance, plain_values
 from nbsafe.sidecar.steps import Flaw, Step
-from nbsafe.state import own_modules
-from nbsafe.syntax import harm
-from nbsafe.syntax.scopes import Reach, Scope
-from nbsafe.syntax.statements import root_name
+from nbsafe.state import own_modules, places
+from nbsafe.syntax import bindings, harm
+from nbsafe.syntax.imports import imports_in
+from nbsafe.syntax.scopes import Reach
+from nbsafe.syntax.statements import bound_names, last_name, root_name
 
 _SHARED_DRAW = re.compile(r"(numpy\.)?random\.(?!default_rng|seed)[a-z]\w*|torch\.rand\w*")
 
@@ -42,50 +46,120 @@ def harm_in(module: str, own: list[str]) -> Flaw | None:
     return Flaw(f"importing {module} again is not safe: {why}", fix) if why else None
 
 
-def difference_in(module: str) -> Flaw | None:
-    """Return why a script's import of a module would not give what the notebook's import gave."""
-    if (known := origins.module_text(module)) is None:
-        return None
-    file, now = os.path.basename(known.path), modules.stamp_of(known.path)
-    # %autoreload takes an edit up without a new import.
-    may_be_edited = now not in (None, known.stamp) and "IPython.extensions.autoreload" not in sys.modules
-    if may_be_edited and Path(known.path).read_bytes() != known.text:
-        return Flaw(f"{file} has been edited since it was imported", "restart the kernel, and run the cells again")
-    if line := _line_that_draws(module, known):
-        return Flaw(f"{file}, line {line}, draws random numbers that no seed repeats", "set a seed above that line")
-    return None
+def words_reached(words: frozenset[str], own: list[str]) -> frozenset[str]:
+    """Add to some code's words those in the functions and classes of these modules that it names, and so on."""
+
+    def following(word: str) -> Iterator[str]:
+        for value in (vars(sys.modules[module]).get(word) for module in own):
+            functions = introspect.methods(value) if is_a(value, type) else introspect.functions_in(value)  # type: ignore[arg-type]
+            for function in filter(origins.is_users_code, functions):
+                yield from introspect.code_names(function.__code__).words
+
+    return frozenset(closure(words, following))
+
+
+def flaw_for(words: frozenset[str], own: list[str]) -> Flaw | None:
+    """Return why code with these words would get other values from these modules in a script."""
+    for module in own:
+        if (known := origins.module_text(module)) is None:
+            continue
+        file, now = os.path.basename(known.path), modules.stamp_of(known.path)
+        # %autoreload takes an edit up without a new import.
+        may_be_edited = now not in (None, known.stamp) and "IPython.extensions.autoreload" not in sys.modules
+        if may_be_edited and Path(known.path).read_bytes() != known.text:
+            return Flaw(f"{file} has been edited since it was imported", "restart the kernel, and run the cells again")
+        for node in _unseeded_draws(module, known):
+            # One that binds nothing, as `random.shuffle(FILES)`, changes what it names.
+            if not words.isdisjoint(set(bound_names(node)) or _names_in(node)):
+                return Flaw(
+                    f"{file}, line {node.lineno}, draws random numbers that no seed repeats",
+                    "set a seed above that line",
+                )
+    return _unmarked_change(words) if own else None
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
 @functools.lru_cache(maxsize=256)
-def _line_that_draws(module: str, known: origins.ModuleText) -> int:
-    """Return the first line that draws from a shared generator before any seed, or else 0."""
+def _unseeded_draws(module: str, known: origins.ModuleText) -> list[ast.stmt]:
+    """Return a module's statements that draw from a shared generator before any seed."""
+    found = []
     for node in known.tree.body:
         scopes = Reach(node, vars(sys.modules[module]), known.tree).follow()
-        called = [scope.dotted(call) for scope in scopes for call in scope.calls]
+        for_later = {inner for part in ast.walk(node) if isinstance(part, ast.Lambda) for inner in ast.walk(part)}
+        called = [scope.dotted(call) for scope in scopes for call in scope.calls if call not in for_later]
         if any("seed" in name for name in called):
             break
         if any(map(_SHARED_DRAW.fullmatch, called)):
-            return node.lineno
-    return 0
+            found.append(node)
+    return found
+
+
+def names_in_the_notebook() -> dict[str, str]:
+    """Return the names that cells have imported from the user's modules, each with its module."""
+    imports = (entry for statement in bindings.naming("import") for entry in imports_in(statement.node))
+    own = (entry for entry in imports if origins.is_own_module(entry.module))
+    return {entry.name: entry.module for entry in own if entry.value() is notebook.namespace.get(entry.name)}
+
+
+def _unmarked_change(words: frozenset[str]) -> Flaw | None:
+    """Find an unmarked statement that changes something with one of these names, and that no line can repeat."""
+    own, marked = names_in_the_notebook(), set[str]()
+    for statement in bindings.naming(""):
+        if "worker_safe" in statement.cell.source:
+            marked.add(ast.dump(statement.node))
+            continue
+        for part in statement.parts:
+            if is_a_target(part) and root_name(part) in own and not plain_values.source_of(stored_at(part)):
+                changed = names_on_the_way(part)
+            elif isinstance(part, ast.Expr) and isinstance(call := part.value, ast.Call) and root_name(call) in own:
+                # A function that the marked code calls too, as for a log, sets itself up in a script as well.
+                is_called_there = introspect.is_function(stored_at(call.func)) and last_name(call) in words
+                changed = set() if is_called_there else _globals_changed_by(part)
+            else:
+                continue
+            if changed & words and ast.dump(statement.node) not in marked:
+                return Flaw(f"{statement} changes {min(changed & words)} in an unmarked cell", "mark that cell")
+    return None
+
+
+def is_a_target(part: ast.AST) -> bool:
+    """Whether it is an attribute or an item that is assigned or deleted."""
+    return isinstance(part, (ast.Attribute, ast.Subscript)) and not isinstance(part.ctx, ast.Load)
+
+
+def names_on_the_way(target: ast.AST) -> set[str]:
+    """Return `cfg` and `size` for `helper.cfg.size`: the names by which code could read what stands there."""
+    named = (part for part in ast.walk(target) if isinstance(part, ast.Attribute))
+    root = root_name(target)
+    return {part.attr for part in named} | (set() if introspect.is_module(notebook.namespace.get(root)) else {root})
+
+
+def stored_at(target: ast.AST) -> Any:
+    """Return what stands at a target such as `helper.SIZES["crop"]` now, or MISSING if that cannot be seen."""
+    match target:
+        case ast.Name(name):
+            return notebook.namespace.get(name, MISSING)
+        case ast.Attribute(owner, name):
+            return introspect.attribute(stored_at(owner), name)
+        case ast.Subscript(owner, ast.Constant(key)):
+            return places.follow(stored_at(owner), places.Item(key))
+    return MISSING
 
 
 @functools.lru_cache(maxsize=1024)
-def changes_its_module(call: ast.Expr) -> bool:
-    """Whether a cell's call into a module of the user's seems to change one of that module's globals."""
-    return any(map(_changes_a_global, Reach(call, notebook.namespace).follow()))
-
-
-def _changes_a_global(scope: Scope) -> bool:
-    for part in scope.parts:
-        match part:
-            case ast.Global():
-                return True
-            case ast.Expr(ast.Call(ast.Attribute(receiver))) if introspect.is_a(
-                scope.value(receiver), (list, dict, set)
-            ):
-                return True
-            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) if not scope.is_local(root_name(part)):
-                owner = scope.namespace.get(root_name(part))
-                if origins.is_users_code(owner) or not introspect.library_of(owner):
-                    return True
-    return False
+def _globals_changed_by(call: ast.Expr) -> set[str]:
+    found: set[str] = set()
+    for scope in Reach(call, notebook.namespace).follow():
+        for part in scope.parts:
+            match part:
+                case ast.Global(names):
+                    found.update(names)
+                case ast.Expr(ast.Call(ast.Attribute(receiver))) if is_a(scope.value(receiver), (list, dict, set)):
+                    found.add(last_name(receiver))
+                case _ if is_a_target(part) and not scope.is_local(root := root_name(part)) and root in scope.namespace:
+                    if origins.is_users_code(scope.namespace[root]) or not introspect.library_of(scope.namespace[root]):
+                        found.add(root)
+    return found

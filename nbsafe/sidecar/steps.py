@@ -44,6 +44,8 @@ class Step:
     # The globals that its functions read when they are called, and those that only its annotations name.
     later: frozenset[str] = frozenset()
     annotated: frozenset[str] = frozenset()
+    # Every name and string in it, and in the user's code that it may run.
+    words: frozenset[str] = frozenset()
     flaw: Flaw | None = None
     is_marked: bool = False
     # Whether it reads files, or builds a dataset, an array or the like. An import should not wait for that.

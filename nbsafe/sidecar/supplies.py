@@ -54,13 +54,15 @@ class Supply:
     def edits_after(self, earlier: Supply, name: str) -> list[Step]:
         """Return the lines that take a class from the attributes of an earlier supply to those of this one."""
         lines = _lines_of_class(name, self.steps[0].statement)
-        resets = [
-            f"{name}.{key} = {ast.unparse(value)}"
-            if (value := getattr(lines.get(key), "value", None))
-            else f"del {name}.{key}"
-            for key in sorted(earlier._edited() - self._edited())
-        ]
-        return [*self.steps[1:], *(Step.editing(name, line) for line in resets)]
+        steps = self.steps[1:]
+        for key in sorted(earlier._edited() - self._edited()):
+            if key not in lines:
+                steps.append(Step.editing(name, f"del {name}.{key}"))
+            elif (value := getattr(lines[key], "value", None)) and statements.is_literal(value):
+                steps.append(Step.editing(name, f"{name}.{key} = {ast.unparse(value)}"))
+            else:
+                steps.append(refused(name, "was changed by an unmarked cell"))
+        return steps
 
     def _edited(self) -> set[str]:
         return {statements.last_name(step.statement.node.targets[0]) for step in self.steps[1:] if not step.flaw}  # type: ignore[attr-defined]

@@ -8,7 +8,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 from nbsafe.base import introspect, libraries, modules, origins
 from nbsafe.base.introspect import MISSING, instance_dict, package_of
@@ -16,9 +15,7 @@ from nbsafe.base.origins import notebook
 from nbsafe.sidecar import own_imports, plain_values, store, supplies
 from nbsafe.sidecar.steps import IMPORT_PATH, Flaw, Step, settings_of
 from nbsafe.sidecar.supplies import Supply
-from nbsafe.state import places
 from nbsafe.syntax import bindings
-from nbsafe.syntax.imports import Import, imports_in
 from nbsafe.syntax.scopes import Scope
 from nbsafe.syntax.statements import last_name, root_name
 
@@ -71,63 +68,26 @@ def _imported_by(package: str, module_count: int) -> set[str]:
 
 
 def flags() -> list[Supply]:
-    """Return a line for each `module.FLAG = ...` of an unmarked cell, with the value that the flag has now.
-
-    A change to one of the user's modules that no such line can repeat gets a flaw.
-    """
-    imports = (entry for statement in bindings.naming("import") for entry in imports_in(statement.node))
-    own = {each.name: each.module for each in imports if origins.is_own_module(each.module) and _still_holds(each)}
-    found: dict[str, Supply] = {}
-    marked: set[str] = set()
+    """Return a line for each `module.FLAG = ...` of an unmarked cell, with the value that the flag has now."""
+    own, found = own_imports.names_in_the_notebook(), dict[str, Supply]()
     for statement in bindings.naming(""):
-        if "worker_safe" in statement.cell.source:
-            marked.add(ast.dump(statement.node))
+        if not statement.stored or "worker_safe" in statement.cell.source:
             continue
-        for part in statement.parts:
-            if not (module := own.get(root := _root_of_a_change(part)) or library_of(root)):
-                continue
-            if isinstance(part, ast.Expr) and not (root in own and own_imports.changes_its_module(part)):
-                continue
-            if (target := ast.unparse(part)) in found:
-                continue
-            value = _stored_at(part)
+        for part in filter(own_imports.is_a_target, statement.parts):
+            root, target, value = root_name(part), ast.unparse(part), own_imports.stored_at(part)
+            module = own.get(root) or library_of(root)
             # A property keeps its value elsewhere, as torch's switches do, and only running it would tell.
-            is_unknown = value is MISSING or hasattr(type(value), "__set__")
-            source = None if is_unknown else plain_values.source_of(value)
-            if source:
-                found[target] = supplies.with_inner(
-                    [Step.editing(settings_of(module), f"{target} = {source}", statement.cell.number)], target
-                )
-            elif (root in own or not is_unknown) and ast.dump(statement.node) not in marked:
-                flaw = Flaw(f"{statement} stands in an unmarked cell", "mark that cell")
-                found[target] = Supply([Step.editing(settings_of(module), "...", flaw=flaw)])
+            if not module or target in found or value is MISSING or hasattr(type(value), "__set__"):
+                continue
+            source = plain_values.source_of(value)
+            step = Step.editing(settings_of(module), f"{target} = {source}", statement.cell.number)
+            if source is None:
+                step.flaw = Flaw(f"{statement} stands in an unmarked cell", "mark that cell")
+            elif root in own:
+                step.words = frozenset(own_imports.names_on_the_way(part))
+            if source or root not in own:  # In the user's own modules, only what reads such a value is refused.
+                found[target] = supplies.with_inner([step], target)
     return list(reversed(found.values()))
-
-
-def _still_holds(entry: Import) -> bool:
-    return entry.value() is notebook.namespace.get(entry.name)
-
-
-def _root_of_a_change(part: ast.AST) -> str:
-    """Return the name that a part assigns into, or calls for an effect. It is empty for any other part."""
-    match part:
-        case ast.Expr(ast.Call() as call):
-            return root_name(call)
-        case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
-            return root_name(part)
-    return ""
-
-
-def _stored_at(target: ast.AST) -> Any:
-    """Return what stands at a target such as `helper.SIZES["crop"]` now, or MISSING if that cannot be seen."""
-    match target:
-        case ast.Name(name):
-            return notebook.namespace.get(name, MISSING)
-        case ast.Attribute(owner, name):
-            return introspect.attribute(_stored_at(owner), name)
-        case ast.Subscript(owner, ast.Constant(key)):
-            return places.follow(_stored_at(owner), places.Item(key))
-    return MISSING
 
 
 def import_path() -> Supply | None:

@@ -16,13 +16,13 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafe.base import introspect, origins
+from nbsafe.base import introspect, libraries, origins
 from nbsafe.base.closures import closure
 from nbsafe.base.introspect import MISSING, code_names, is_a
 from nbsafe.base.origins import notebook
 from nbsafe.base.patching import Patches
 from nbsafe.graph import kinds
-from nbsafe.sidecar import chance, digests, inputs, lambdas, members, rules, supplies, surroundings
+from nbsafe.sidecar import chance, digests, inputs, lambdas, members, own_imports, rules, supplies, surroundings
 from nbsafe.sidecar.digests import Digest
 from nbsafe.sidecar.members import Member
 from nbsafe.sidecar.steps import Step, settings_of
@@ -65,6 +65,11 @@ class Watch:
         for name in set(statement.names) - self._bound - step.uses:
             if _may_stay_unbound(name, statement):
                 self.note_read(name)
+        if statement.kind == "other" and statement.computes:
+            supplied = (self.member.supplies[name] for name in step.uses & self.member.supplies.keys())
+            own = own_imports.modules_behind(each for supply in supplied for each in supply.steps)
+            step.words = own_imports.words_reached(step.words, own)
+            step.flaw = own_imports.flaw_for(step.words, own)
         self._running = _Running(step, reading, code)
 
     def note_result(self, value: object) -> None:
@@ -164,7 +169,8 @@ class Watch:
             seen.update(waiting)
         step.indirect = frozenset(seen & notebook.namespace.keys()) - step.uses
         step.uses |= step.indirect
-        step.variables = rules.variables_named(frozenset(words))
+        step.words = frozenset(words)
+        step.variables = rules.variables_named(step.words)
         step.is_data = not words.isdisjoint(("environ", "getenv"))
         return list(code.values())
 
@@ -178,15 +184,21 @@ class Watch:
         if not step.flaw and not running.has_shown and not step.draws:
             values = {name for name in named if not introspect.is_definition(notebook.namespace[name])}
             if call := statement.bare_call:
-                # A call that gives nothing and prints nothing may have made its change in an earlier run. On an object
-                # that this run made it cannot have, though `names.sort()` may matter where files come in another order.
-                receiver = Scope(call, notebook.namespace).value(getattr(call.func, "value", call))
-                is_new = values <= self._bound and not any(self._digest(name).is_blind for name in values)
-                if not is_new or is_a(receiver, (list, dict, set)):
+                # A call that gives nothing and prints nothing is taken for an edit, which an earlier run may have made.
+                if not (values <= self._bound and self._only_a_digest_counts(call, values)):
                     found |= values
             elif not isinstance(statement.node, (ast.Assign, ast.Assert)):
                 found.update(name for name in values & self._digests.keys() if self._digests[name].is_blind)
         return found
+
+    def _only_a_digest_counts(self, call: ast.Call, names: set[str]) -> bool:
+        """Whether it calls a library's object, as `cache.clear()` does, whose work may be to delete files.
+
+        `names.sort()` and `dropna(inplace=True)` may change nothing today and still matter, and so may the user's code.
+        """
+        owner = type(Scope(call, notebook.namespace).value(getattr(call.func, "value", call)))
+        is_data = introspect.package_name(owner) in {*libraries.FOUNDATIONS, "pandas"}
+        return not (is_data or origins.is_users_code(owner) or any(self._digest(name).is_blind for name in names))
 
     def _settle(self, names: Iterable[str]) -> None:
         """Take these digests again, and lay each change to the steps that could have made it."""
@@ -246,7 +258,7 @@ class _Running:
         step.binds |= self.rebound
         results = [namespace.get(name) for name in step.binds]
         stopped = rules.because(statement, "stopped half way") if has_failed else None
-        step.flaw = stopped or self._reading.flaw(results) or self._files.note_on(step)
+        step.flaw = stopped or self._reading.flaw(results) or self._files.note_on(step) or step.flaw
         scopes = self._reading.scopes
         has_loop = any(isinstance(part, (ast.For, ast.While)) for scope in scopes[1:] for part in scope.parts)
         step.is_data |= has_loop or bool(step.inputs)

@@ -23,9 +23,11 @@ _KNOWN_FORM = re.compile(
     r"\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA|AIza|eyJ)(?=[\w-]*[A-Z0-9])[\w.-]{16,}"
     r"|(?<=://)[^\s/:@{]+:[^\s/@{]+(?=@)|-----BEGIN [A-Z ]*PRIVATE KEY"
 )
-# A name and its value in a URL's query or a connection string, and in code or JSON inside a comment or a string.
-_PAIR_IN_A_STRING = re.compile(r"(?:^|[?&;\s])(\w+)=(\w[^;&\s]*)")
+# A name and its value in a URL's query or a connection string, and in code that was turned into a comment.
+_PAIR_IN_A_STRING = re.compile(r"(?:^|[?&;])\s*(\w+)=(\w[^;&\s]*)")
 _QUOTED_PAIR = re.compile(r"""\b(\w+)["'\]]*\s*[=:]\s*["']([^"']+)""")
+# The same in JSON or after a space. SQL and prompts have such pairs too, so the value must have a digit.
+_PAIR_IN_A_TEXT = re.compile(r"""\b(\w+)(?:=|":\s*")((?=[^\s"]*\d)\w[^\s"]{5,})""")
 # A shorter one may well stand elsewhere for something else.
 _SHORTEST_SOUGHT = 6
 
@@ -50,11 +52,10 @@ def _typed_in(node: ast.AST) -> dict[ast.expr, str]:
     covered: set[ast.AST] = set()
     parts = list(ast.walk(node))
     names = {value: name for part in parts for name, value in _named_values(part)}
-    docstrings = {part.value for part in parts if isinstance(part, ast.Expr)}
     for part in parts:
         if part in covered or not isinstance(part, ast.expr) or not (text := text_of(part)):
             continue
-        pairs = [] if part in docstrings else _PAIR_IN_A_STRING.findall(text) + _QUOTED_PAIR.findall(text)
+        pairs = _PAIR_IN_A_STRING.findall(text) + _PAIR_IN_A_TEXT.findall(text)
         if part in names and not isinstance(part, ast.JoinedStr):
             pairs.append((names[part], text))
         is_known = text in _known or any(secret in text for secret in _known if not secret.isalpha())

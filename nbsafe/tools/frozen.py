@@ -45,8 +45,12 @@ def frozen(data: Any) -> Any:
         return data
     try:
         # A subclass's attributes, such as a mask or a unit, would be lost.
-        is_plain = isinstance(data, np.memmap) or (isinstance(data, np.ndarray) and not instance_dict(data))
-        if is_plain and not data.dtype.hasobject:
+        has_attributes = any(type(value) is not bool for value in instance_dict(data).values())
+        if (
+            isinstance(data, np.ndarray)
+            and (isinstance(data, np.memmap) or not has_attributes)
+            and not data.dtype.hasobject
+        ):
             return _frozen_array(data)
         if isinstance(data, Mapping):
             return FrozenMapping(_packed(data.keys()), _packed(data.values()), _index_of(data))

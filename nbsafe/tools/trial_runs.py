@@ -23,6 +23,7 @@ from nbsafe.checks import examination
 from nbsafe.checks.subject import TRIAL, Subject, in_code, is_loader, loader_in
 from nbsafe.graph import generators, kinds, memory
 from nbsafe.loader.errands import Errand
+from nbsafe.loader.worker import private_copies
 from nbsafe.transport.reach import reach_of
 from nbsafe.workers.memory import available
 
@@ -69,6 +70,11 @@ def _refuse_what_would_be_changed(subject: Subject, tool: str) -> None:
                 "Fix: try it on a dataset that reads a list"
             )
     shared = memory.shared_tensors(node.obj for node in subject.live_nodes())
+    if shared and not private_copies.are_possible([node.obj for node in subject.reach.nodes]):
+        raise BadArgument(
+            f"the dataset holds shared tensors beside other shared memory, so nbsafe.{tool} cannot keep them as they "
+            "are. Fix: keep both in tensors, with .share_memory_(), or try it on a dataset with .clone() of each tensor"
+        )
     size = sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in shared}.values())
     if size * subject.num_workers > available() // 2:
         raise BadArgument(

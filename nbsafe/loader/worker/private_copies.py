@@ -5,8 +5,9 @@ It is all or nothing. A dataset may keep its data in one shared object, and note
 
 from __future__ import annotations
 
+import ctypes
 import sys
-from collections.abc import Iterable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -16,25 +17,44 @@ from nbsafe.graph import kinds, memory
 from nbsafe.transport import shared_values
 from nbsafe.transport.reach import reach_of
 
+_LARGEST_VALUE = 1 << 20
 _READING = frozenset({"__getitem__", "__len__", "__contains__", "__getattribute__", "get", "keys", "values", "items"})
 
 
-def is_managed(obj: object) -> bool:
+def _is_managed(obj: object) -> bool:
     """Whether it is a `Manager`'s list, dict, value or namespace."""
     names = ("ListProxy", "DictProxy", "ValueProxy", "NamespaceProxy")
     return kinds.is_from(type(obj), *(f"multiprocessing.managers.{name}" for name in names))
 
 
-def are_wanted(objects: Iterable[Any]) -> bool:
-    """Whether some of these are shared, and all of those can be copied. The memory of an `Array` cannot."""
-    objects = list(objects)
-    is_any_shared = any(map(is_managed, objects)) or memory.shared_tensors(objects)
-    return bool(is_any_shared) and not any(map(shared_values.is_writable_memory, objects))
+def _is_a_small_value(obj: Any) -> bool:
+    """Whether it is a `Value` or a short `Array`, whose lock wraps memory that can be exchanged."""
+    return (
+        kinds.is_from(type(obj), "multiprocessing.sharedctypes.SynchronizedBase")
+        and ctypes.sizeof(obj.get_obj()) < _LARGEST_VALUE
+    )
+
+
+def is_shared(obj: object) -> bool:
+    """Whether other processes see a change to it. Tensors that torch shares do not count."""
+    return _is_managed(obj) or shared_values.is_writable_memory(obj)
+
+
+def are_possible(objects: list[Any]) -> bool:
+    """Whether all of these can be copied. Bare shared memory cannot, since views hold its address."""
+    return all(map(_is_a_small_value, filter(shared_values.is_writable_memory, objects)))
+
+
+def are_wanted(objects: list[Any]) -> bool:
+    return are_possible(objects) and (any(map(is_shared, objects)) or bool(memory.shared_tensors(objects)))
 
 
 def make(roots: dict[str, object]) -> None:
+    objects = [node.obj for node in reach_of(roots, exhaustive=True).nodes]
+    for value in filter(_is_a_small_value, objects):
+        value._obj = type(value._obj).from_buffer_copy(value._obj)
     copies: dict[int, Any] = {}
-    for tensor in memory.shared_tensors(node.obj for node in reach_of(roots, exhaustive=True).nodes):
+    for tensor in memory.shared_tensors(objects):
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in copies:
             copies[storage.data_ptr()] = storage, storage.clone()
@@ -51,9 +71,11 @@ def _copy_on_write(cls: Any) -> None:
     def call(proxy: Any, method: str, args: tuple[Any, ...] = (), kwds: dict[str, Any] | None = None) -> Any:
         key = proxy._token.address, proxy._token.id
         if key not in copies:
-            if method in _READING or not is_managed(proxy):
+            if method in _READING or not _is_managed(proxy):
                 return stock(proxy, method, args, kwds or {})
             copies[key] = stock(proxy, "#GETVALUE")
-        return copies[key] if method == "#GETVALUE" else getattr(copies[key], method)(*args, **kwds or {})
+        # A manager takes and gives copies, and lists in place of a dict's views.
+        result = copies[key] if method == "#GETVALUE" else getattr(copies[key], method)(*deepcopy(args), **kwds or {})
+        return deepcopy(list(result) if method in ("keys", "values", "items") else result)
 
     receiver.current.patches.set(cls, "_callmethod", call)
