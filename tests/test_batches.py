@@ -333,3 +333,30 @@ def test_seed_batches_takes_no_index_from_an_iterator_and_no_lazy_record_for_an_
         first = next(iter(DataLoader(Lazy(), batch_sampler=[iter([0, 1, 2])])))[0].tolist()
     """)
     assert spawn.value("run(0) == run(2), first") == (True, [0, 1, 2]) and not shown
+
+
+@pytest.mark.parametrize(
+    ("made", "looked_up"),
+    [
+        ("{}", "vocab.setdefault(i, len(vocab))"),
+        ("collections.defaultdict(lambda: len(vocab))", "vocab[i]"),
+        ("collections.defaultdict(); vocab.default_factory = vocab.__len__", "vocab[i]"),
+    ],
+)
+def test_a_vocabulary_that_grows_in_workers_is_told_until_it_is_filled(nb, made, looked_up):
+    nb.run(f"import collections\nvocab = {made}\ndef sample(i): return {looked_up}")
+    assert "one word gets several numbers" in nb.run("load(sample)")
+    assert "several numbers" not in nb.run("load(sample, 0)", "agree(sample)", "print(nbsafe.check(Each(sample)))")
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_told"),
+    [
+        ("self.n += 1; yield self.n", True),
+        ("self.n += 1; yield 0", False),
+        ("self.n = 0; self.n += 1; yield self.n", False),
+    ],
+)
+def test_a_stream_that_counts_its_epochs_is_told(nb, lines, is_told):
+    nb.run(f"class Stream(torch.utils.data.IterableDataset):\n    n = 0\n    def __iter__(self): {lines}")
+    assert ("every epoch begins with the same number" in nb.run("load(Stream(), 1)")) is is_told

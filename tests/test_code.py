@@ -331,3 +331,19 @@ def test_a_class_has_its_subclasses_in_their_order(nb):
                 return x
     """)
     assert nb.value("agree(Stepping(Shift()))") == [1, 3, 5, 7]
+
+
+def test_a_vocabulary_that_counts_itself_and_a_vectorized_function_that_has_run(nb):
+    nb.run("""
+        import collections
+        vocab = collections.defaultdict()
+        vocab.default_factory = vocab.__len__
+        double = np.vectorize(lambda n: 2 * n, otypes=[int])
+        double([vocab[word] for word in "abcd"])
+    """)
+    assert nb.value("agree(lambda i: (int(double(vocab['abcd'[i]])), vocab['new']))") == [
+        (0, 4),
+        (2, 4),
+        (4, 4),
+        (6, 4),
+    ]

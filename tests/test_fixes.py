@@ -117,3 +117,15 @@ def test_following_a_refusals_words_cures_it(spawn, case):
     spawn.run(HOLDER.format("type(it).__name__"), making)
     assert words in spawn.fails("load(rows)")
     assert spawn.run(following, "agree(rows);") == ""
+
+
+@pytest.mark.parametrize(
+    ("cell", "advice"),
+    [
+        ("open('a', 'w').close(); held = [*os.scandir()]", "Keep only the plain values"),
+        ("held = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1))", "loads its weights"),
+    ],
+)
+def test_no_fix_names_a_call_that_nobody_made_or_loses_a_models_weights(spawn, cell, advice):
+    spawn.run(cell)
+    assert advice in spawn.fails("load(lambda i: repr(held))")

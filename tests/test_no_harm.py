@@ -227,3 +227,39 @@ def test_a_killed_worker_is_replaced(spawn):
         assert list(DataLoader(Each(load_or_die, 8), None, num_workers=1)) == list(range(8))
     """)
     assert "on sample 5" in shown and "New workers go on" in shown
+
+
+def test_a_sample_that_comes_back_does_not_delete_the_originals_file(nb):
+    nb.run("""
+        import gc
+        class Clip:
+            def __init__(self, name): self.path = os.path.abspath(name); open(name, "w").close()
+            def __del__(self): os.remove(self.path)
+        clips = [Clip(f"{i}.wav") for i in range(4)]
+        count = len(load(clips)); gc.collect()
+    """)
+    assert len(list(nb.folder.glob("*.wav"))) == nb.value("count") == 4
+    nb.run("del clips; gc.collect()")
+    assert not list(nb.folder.glob("*.wav"))
+
+
+def test_a_finalizer_that_a_dataset_registers_on_first_use_does_not_run_in_a_worker(nb):
+    nb.run("""
+        import shutil, weakref
+        os.mkdir("scratch")
+        class Tidy(Each):
+            cleaner = None
+            def __getitem__(self, i):
+                self.cleaner = self.cleaner or weakref.finalize(self, shutil.rmtree, os.path.abspath("scratch"), True)
+                return i
+        for epoch in range(2): load(Tidy(None))
+    """)
+    assert (nb.folder / "scratch").exists()
+
+
+@pytest.mark.parametrize("kind", ["NamedTemporaryFile", "TemporaryFile"])
+def test_the_fix_for_a_temporary_file_is_not_to_close_it(spawn, kind):
+    spawn.run(f"import tempfile; file = tempfile.{kind}()")
+    message = spawn.fails("load(lambda i: file.name)")
+    assert "Closing it would delete it" in message and "Close it" not in message
+    spawn.run("file.close()")

@@ -284,3 +284,18 @@ def test_a_module_that_only_workers_import_is_told(spawn):
     (spawn.folder / "imported_late.py").write_text("VALUE = 3")
     cell = "def sample(i):\n    import imported_late\n    return imported_late.VALUE\nassert load(sample) == [3] * 4"
     assert "each worker runs the top level of imported_late" in spawn.run(cell)
+
+
+def test_two_modules_of_one_name(spawn, project):
+    name = project({"a/N.py": "K = 1\ndef f(i): return i + K", "b/N.py": "K = 50\ndef f(i): return i * K"})
+    for folder in "ab":
+        spawn.run(
+            f"sys.modules.pop({name!r}, 0); sys.path.insert(0, os.path.abspath({folder!r})); import {name} as {folder}"
+        )
+    assert spawn.value("agree(lambda i: (a.f(i), b.f(i)))")[2] == (3, 100)
+
+
+def test_the_files_of_a_copied_package(spawn, project):
+    name = project({"N/__init__.py": "", "N/words.txt": "cat"})
+    spawn.run(f"import importlib.resources, {name} as package")
+    assert spawn.value("agree(lambda i: (importlib.resources.files(package) / 'words.txt').read_text())") == ["cat"] * 4

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.origins import Cell, notebook
+from nbsafe.base.reductions import PER_WORKER
 from nbsafe.checks import syntax
+from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node
 from nbsafe.syntax import bindings
 from nbsafe.syntax.statements import bound_names
@@ -64,6 +66,11 @@ def per_worker(node: Node) -> str:
                 f"what workers need of {later[0]} and the like, and returns it. Then assign {named.label} = "
                 "nbsafe.per_worker(that_function)."
             )
+    if kinds.is_from(type(node.obj), "torch.nn.modules.module.Module"):  # Its line alone would give random weights.
+        return (
+            f"{needs_import}Write a function that makes the model and loads its weights, and assign "
+            "nbsafe.per_worker(that_function)."
+        )
     for made in filter(None, map(_assignment_of, _names_for(node))):
         line = copy.deepcopy(made.node)
         if _wrap_maker(line, node):
@@ -71,6 +78,11 @@ def per_worker(node: Node) -> str:
     holder = node.parent
     if holder and node.step == "attribute" and holder.step != "root" and not origins.is_users_code(type(holder.obj)):
         return per_worker(holder)  # A library made it, inside what the user made.
+    texts = [cell.source for cell in notebook.cells] + [
+        str(each.text) for each in origins.editable_module_texts().values()
+    ]
+    if not any(f"{name}(" in text for text in texts):
+        return f"Keep only the plain values that you need of it, such as a path or a tuple. Or: {PER_WORKER}"
     return (
         f"{needs_import}Make it once in each process: where you call {name}(...), call "
         f"nbsafe.per_worker({name}, ...) instead."

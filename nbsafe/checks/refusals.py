@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import types
 
@@ -11,6 +12,7 @@ from nbsafe.base.reductions import PER_WORKER, Refusal
 from nbsafe.checks import fixes
 from nbsafe.graph import edges
 from nbsafe.graph.walk import Node
+from nbsafe.handles import files
 from nbsafe.transport import obstacles
 
 _PARTS_OF_OTHERS = frozenset({*sys.stdlib_module_names, "_cffi_backend", "cffi"})
@@ -42,9 +44,16 @@ def refused(node: Node, refusal: Refusal) -> Finding:
             fix = f"Call .close() on the old one, since some can be open only once. {fix}"
     elif refusal.command and (it := fixes.expression_of(node)):
         fix = f"{fix} Here that is `{it}.{refusal.command}`."
+    elif refusal.is_open_for_writing and _is_temporary(node):
+        fix = "Closing it would delete it. Keep its data in a file with a name, and give the dataset only that name."
     elif refusal.is_open_for_writing and (change := fixes.read_only(node)):
         fix = f"If nothing writes to it, close it and change {change}. Write from the training loop."
     return Finding(refusal.rule, "error", whole.path, refusal.what, refusal.reason, fix, place_of(whole))
+
+
+def _is_temporary(node: Node) -> bool:
+    has_no_name = (raw := files.raw_file(node.obj)) is not None and not os.fstat(raw.fileno()).st_nlink
+    return has_no_name or any(introspect.package_name(link.obj) == "tempfile" for link in node.lineage())
 
 
 def warning_at(node: Node, rule: str, what: str, outcome: str, fix: str) -> Finding:

@@ -69,8 +69,10 @@ class Program:
                     fix = f"call {_SEEDS[stream]} just before it, in its cell"
                     flaw = flaw or rules.because(step.statement, "draws random numbers that no seed repeats", fix)
             for name in sorted(step.later - self._marked_names - self.made_by.keys()):
-                if name in member.supplies and member.supplies[name].is_definition:
-                    self._read(name, member)
+                # A class begins as the first cell that reads it found it, so that its edits come in their order.
+                reader = next((each for each in from_here_on if name in each.supplies), None)
+                if reader and reader.supplies[name].is_definition:
+                    self._read(name, reader)
                 else:
                     self._supply_as_it_is(name)
             edits = step.edits | (step.draws.keys() - step.binds)

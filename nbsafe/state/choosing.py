@@ -12,6 +12,7 @@ process. So:
 from __future__ import annotations
 
 import enum
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -43,7 +44,7 @@ def _is_of_use(change: Change, *, is_used: bool, gives_all: bool) -> bool:
     if change.is_bookkeeping:
         return False
     if scope.holds_data(change.holder.place.module):
-        return gives_all or _is_users_code(change) or _is_plain_setting(change)
+        return gives_all or _is_users_code(change) or _wraps_a_function(change) or _is_plain_setting(change)
     is_a_patch = callable(change.old) and _is_users_code(change)
     return is_used and is_a_patch
 
@@ -85,6 +86,17 @@ def _is_users_code(change: Change) -> bool:
         return False
     wrappers = filter(_may_wrap_code, change.added[:_ITEMS_LOOKED_AT])
     return any(edges.holds(item, origins.is_users_code, 2) for item in wrappers)
+
+
+def _wraps_a_function(change: Change) -> bool:
+    """Whether it puts a `partial`, a mock or the like in the place of a function."""
+    was_a_function = introspect.is_exactly(change.old, types.FunctionType, types.BuiltinFunctionType)
+    is_an_object = callable(change.new) and not introspect.is_definition(change.new)
+    return (
+        was_a_function
+        and is_an_object
+        and introspect.package_name(change.new) in sys.stdlib_module_names - {"builtins"}
+    )
 
 
 def _may_wrap_code(item: object) -> bool:

@@ -16,7 +16,7 @@ import pathlib
 import sys
 import types
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbsafe.base import modules, origins
 from nbsafe.base.closures import closure
@@ -162,6 +162,9 @@ class _GivenText(importlib.abc.SourceLoader):
 
     def get_filename(self, name: str | None = None) -> str:
         return self._file
+
+    def get_resource_reader(self, name: str) -> Any:
+        return importlib.machinery.SourceFileLoader(name, self._file).get_resource_reader(name)
 
     def get_data(self, path: str) -> bytes:
         return self._text if path == self._file else pathlib.Path(path).read_bytes()

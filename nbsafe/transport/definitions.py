@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import abc
 import builtins
+import collections.abc
 import contextlib
 import ctypes
 import enum
@@ -36,6 +37,7 @@ _NOT_COPIED = frozenset({*_MADE_WITH_THE_CLASS, "_abc_impl", "__annotate_func__"
 _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__type_params__")
 # A class may have these for its instances, as a proxy does. Assigning one would change the class itself.
 _OF_THE_TYPE = frozenset({"__name__", "__class__", "__bases__", "__base__", "__mro__", "__text_signature__"})
+_STANDARD_ABCS = [each for each in vars(collections.abc).values() if type(each) is abc.ABCMeta]
 _STRUCTURES = ctypes.Structure, ctypes.Union
 
 
@@ -66,8 +68,13 @@ def reduce_class(cls: type, stamp: int | None, last: object) -> Reduction:
         Call(_fill_class, cls, (token, "code"), stamp, code),
         Call(_fill_class, cls, (token, "data"), stamp, data),
         Call(_finish_class, cls, token, list(members), registered),
+        [Call(abc.ABCMeta.register, base, cls) for base in _STANDARD_ABCS if _is_registered_with(base, cls)],
     )
     return _make_class, made, (filling, last), None, None, nothing
+
+
+def _is_registered_with(base: type, cls: type) -> bool:
+    return any(reference() is cls for reference in abc._get_dump(base)[0])  # type: ignore[attr-defined]
 
 
 def reduce_derived_ctype(cls: Any) -> Reduction | None:

@@ -11,12 +11,14 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import pickle
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import util
 from typing import Any
 
-from nbsafe.base import introspect
+from nbsafe.base import introspect, origins
 from nbsafe.base.introspect import MISSING
 from nbsafe.base.reductions import nothing
 from nbsafe.state import places
@@ -25,6 +27,8 @@ from nbsafe.state import places
 _paused: dict[int, tuple[type, object]] | None = None
 # The handles that reopeners have opened meanwhile. Those are the worker's own, and must be closed.
 _opened: list[object] = []
+# In the kernel, each loader that pins memory loads its batches in a thread of its own.
+_swapping = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -69,6 +73,40 @@ def opened_here(function: Callable[..., Any], *arguments: Any) -> Any:
     if _paused is not None:
         _opened.append(handle)
     return handle
+
+
+def for_the_kernel(obj: object, reduced: Any) -> Any:
+    """Change the reduction of an object in a batch, so that its copy in the kernel is never finalized.
+
+    The object that it copies is finalized, in the worker or in the notebook, and once is enough to delete a file.
+    """
+    if not _has_finalizer(type(obj)):
+        return reduced
+    reduced = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL) if reduced is NotImplemented else reduced
+    return (_made_disarmed, reduced[:2], *reduced[2:]) if type(reduced) is tuple else reduced
+
+
+def _made_disarmed(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    cls = type(made := make(*arguments))
+    with _swapping:
+        own = introspect.class_dict(cls).get("__del__", MISSING)
+        try:
+            places.write(cls, "__del__", nothing)
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(made))
+        finally:
+            places.write(cls, "__del__", own)
+    return made
+
+
+def drop_those_of_the_users() -> None:
+    """At a job's end: forget each `weakref.finalize` of the user's objects, as a forked worker's exit does."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (
+            not isinstance(finalizer, introspect.Forgetting)
+            and (held := finalizer.peek())
+            and origins.is_users_code(type(held[0]))
+        ):
+            finalizer.detach()
 
 
 def _has_finalizer(cls: type) -> bool:

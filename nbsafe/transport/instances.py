@@ -44,6 +44,8 @@ def reduce(obj: Any, protocol: int) -> Any:
     base: Any = next((base for base in (*_FIXED, *_FILLED) if issubclass(cls, base)), None)
     if is_a_subclass and base and all(_is_standard(_home_of(hook)) for hook in hooks):
         return _through_builtin(obj, base)
+    if cls is collections.defaultdict:  # Its factory may be its own `__len__`, so that comes once the dict exists.
+        return cls, (), (None, {"default_factory": obj.default_factory}), None, iter(obj.items())
     reduced = obj.__reduce_ex__(protocol)
     if type(reduced) is not tuple:
         return reduced

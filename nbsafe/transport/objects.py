@@ -17,7 +17,7 @@ import cloudpickle
 
 from nbsafe.base import introspect, origins, receiver
 from nbsafe.base.introspect import class_attribute, instance_dict
-from nbsafe.base.reductions import Call, Reduction, set_attributes
+from nbsafe.base.reductions import Call, Reduction, blank, set_attributes
 from nbsafe.graph import kinds
 from nbsafe.transport import definitions, type_hints
 
@@ -157,6 +157,8 @@ _REDUCERS: dict[str, Callable[[Any], Reduction]] = {
     "typing.ForwardRef": type_hints.reduce_forward_reference,
     "builtins.lazy_import": _reduce_lazy_import,
     "rdkit.Chem.rdchem.Mol": _reduce_molecule,
+    # It keeps the compiled wrappers of its function, and makes them again when it lacks them.
+    "numpy.vectorize": lambda made: (blank, (type(made),), vars(made) | {"_ufunc": {}}),
     "_struct.Struct": lambda packer: (type(packer), (packer.format,)),
     "random.SystemRandom": lambda source: (type(source), ()),
     "numba.core.dispatcher.Dispatcher": _reduce_numba_function,

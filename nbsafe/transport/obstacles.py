@@ -38,6 +38,11 @@ _KNOWN: dict[str, tuple[str, str, str]] = {
         _RUNNING,
         "Keep list(reader), or make the reader inside the dataset's __iter__.",
     ),
+    "h5py._objects.ObjectID": (
+        "part of an h5py file",
+        "It is open only here.",
+        "Keep dict(...) of attributes, or the group.",
+    ),
     "threading.Thread": ("thread", "A thread runs only in the process that started it.", PER_WORKER),
     "subprocess.Popen": ("subprocess", "It is a child of the notebook's process.", PER_WORKER),
     "concurrent.futures._base.Executor": ("executor", *_POOL),

@@ -19,7 +19,7 @@ from nbsafe.handles import descriptors
 from nbsafe.sidecar import registry
 from nbsafe.state import own_modules
 from nbsafe.state.places import Place
-from nbsafe.transport import obstacles, tables
+from nbsafe.transport import obstacles, registrations, tables
 from nbsafe.transport.cell_globals import UNPICKLES
 from nbsafe.transport.library_edits import LibraryEdits
 from nbsafe.transport.obstacles import Blocked
@@ -77,7 +77,8 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
         preamble = []
         if options.has_segment:
             copies = _timed(own.preamble(), times)
-            preamble = [libraries.plain_edits(), copies, libraries.edits_with_users_code()]
+            registered = registrations.entries(options.absent_globals) if with_state else []
+            preamble = [registered, libraries.plain_edits(), copies, libraries.edits_with_users_code()]
         try:
             contents = Call(_roots, preamble, list(roots.values()), Later(pickler.losses.comparison))
             pickler.write(contents, stand_ins | nans)

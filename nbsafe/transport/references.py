@@ -120,6 +120,9 @@ def is_made_up(module: types.ModuleType) -> bool:
     name = name_of_module(module)
     if name in notebook.sidecar_modules or name not in sys.modules:
         return True
+    # Two projects may each have a `utils.py`, of which `sys.modules` knows only the one that was imported last.
+    if sys.modules[name] is not module and origins.is_own_module(name):
+        return True
     package = instance_dict(sys.modules.get(package_of(name)))
     return "__name__" in package and not package.get("__spec__") and not package.get("__file__")
 

@@ -3,6 +3,9 @@
 Each worker adds to its own copy, and the notebook's stays as it was. An empty list of bad files then looks like
 clean data. It is said when a worker adds something, and by `nbsafe.check` beforehand.
 
+The rule also names two things that give other samples for that reason: a vocabulary that numbers each new word as
+workers meet it, and a stream whose `__iter__` counts the epochs.
+
 Bad:
 
 ```python
@@ -37,31 +40,74 @@ list(DataLoader([1, -1], num_workers=2, collate_fn=present))
 from __future__ import annotations
 
 import ast
+import collections
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe.base import origins
+from nbsafe.base import introspect, origins
 from nbsafe.base.findings import Finding
 from nbsafe.base.introspect import code_names, is_a
 from nbsafe.checks import fixes, syntax
 from nbsafe.checks.refusals import warning_at
 from nbsafe.checks.subject import Subject
 from nbsafe.graph.walk import Node
+from nbsafe.syntax.statements import last_name
 
 NAME = "lost-writes"
+_FILL_IT = "Fill it before the loop, by going through the data once in a cell."
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    if subject.is_asked_for:
-        yield from (finding for _, finding in to_watch(subject))
+    if subject.is_asked_for:  # A vocabulary may be full already, which only a run shows.
+        yield from (finding for _, finding in to_watch(subject) if finding.fix != _FILL_IT)
+    if subject.is_stream and not introspect.instance_dict(subject.loader).get("persistent_workers"):
+        yield from _epoch_counters(subject)
+
+
+def _epoch_counters(subject: Subject) -> Iterator[Finding]:
+    """Yield a finding for each attribute that `__iter__` raises once, reads, and never sets back."""
+    for method in (each for each in subject.reach.live_functions if each.__name__ == "__iter__"):
+        tree = syntax.tree_of(method)
+        for line in tree.body if isinstance(tree, ast.FunctionDef) else ():
+            match line:
+                case ast.AugAssign(ast.Attribute(ast.Name("self"), name) as counter):
+                    others = [p for p in ast.walk(tree) if getattr(p, "attr", "") == name and p is not counter]  # type: ignore[arg-type]
+                    if {type(part.ctx) for part in others} == {ast.Load}:  # type: ignore[attr-defined]
+                        outcome = "Workers count in their own copies, so every epoch begins with the same number."
+                        fix = (
+                            f"Take that line out, and set the dataset's .{name} in the training loop before each epoch."
+                        )
+                        place = origins.place_in_any_file(method.__code__.co_filename, line.lineno)
+                        yield Finding(NAME, "warning", f"self.{name}", "", outcome, fix, place)
 
 
 def to_watch(subject: Subject) -> list[tuple[Any, Finding]]:
     """Return the user's containers that workers' code adds to and never reads."""
     named = [node for node in subject.live_nodes() if is_a(node.obj, (list, set, dict)) and _is_the_users(node)]
     functions = subject.reach.live_functions
-    return [(node.obj, _finding(node)) for node in named if _is_only_added_to(str(node.label), functions)]
+    collectors = [(node.obj, _finding(node)) for node in named if _is_only_added_to(str(node.label), functions)]
+    outcome = "Each worker numbers new entries in its own copy, so one word gets several numbers, and words share one."
+    vocabularies = (node for node in named if is_a(node.obj, dict) and _numbers_its_entries(node, functions))
+    return collectors + [(node.obj, warning_at(node, NAME, "", outcome, _FILL_IT)) for node in vocabularies]
+
+
+def _numbers_its_entries(node: Node, functions: list[types.FunctionType]) -> bool:
+    """Whether a new entry of a dict gets the dict's length, as in `vocab[word] = len(vocab)`."""
+    if is_a(node.obj, collections.defaultdict) and getattr(node.obj.default_factory, "__self__", None) is node.obj:
+        return True
+    named = (each for each in functions if {"len", node.label} <= code_names(each.__code__).words)
+    for part in (part for tree in filter(None, map(syntax.tree_of, named)) for part in ast.walk(tree)):
+        match part:
+            case (
+                ast.Assign([ast.Subscript()], value)
+                | ast.Lambda(_, value)
+                | ast.Call(ast.Attribute(attr="setdefault"), [_, value])
+            ):
+                lengths = (each for each in ast.walk(value) if isinstance(each, ast.Call) and last_name(each) == "len")
+                if any(syntax.word_of(argument) == node.label for call in lengths for argument in call.args):
+                    return True
+    return False
 
 
 def _is_the_users(node: Node) -> bool:

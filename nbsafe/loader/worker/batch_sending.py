@@ -19,7 +19,7 @@ from torch.multiprocessing import reductions
 from nbsafe.base import introspect, origins, receiver
 from nbsafe.base.findings import NbSafeError
 from nbsafe.graph import memory
-from nbsafe.transport import messages, obstacles, tokens
+from nbsafe.transport import finalizers, messages, obstacles, tokens
 from nbsafe.transport.reach import reach_of
 from nbsafe.workers import crashes
 
@@ -46,7 +46,8 @@ class BatchPickler(reduction.ForkingPickler):
         if id(obj) in _OF_EVERY_TENSOR or obj is _storage_with or obj is _received:
             return NotImplemented
         if not callable(obj) or not messages.needs_help(obj):
-            return messages.reduce_instance(self, obj) if origins.is_users_code(type(obj)) else NotImplemented
+            is_users = origins.is_users_code(type(obj))
+            return finalizers.for_the_kernel(obj, messages.reduce_instance(self, obj)) if is_users else NotImplemented
         if self.is_forked and not tokens.known(obj) and _is_found_by_name(obj):
             return NotImplemented
         return messages.reduce_from_child(obj, only_to_parent=True)

@@ -35,6 +35,7 @@ from nbsafe.loader.worker.returns import Returns
 from nbsafe.loader.worker.unwinding import Unwinding
 from nbsafe.processes import patches as process_patches
 from nbsafe.state import own_modules
+from nbsafe.transport import finalizers
 from nbsafe.transport.payload import Parcel
 from nbsafe.workers import file_offsets, pokes
 from nbsafe.workers.child import lifeline
@@ -88,6 +89,7 @@ class Loop:
         observer.begin()
         self.function(*arguments)
         observer.end(output.event)
+        finalizers.drop_those_of_the_users()
         arguments.clear()
         return returns
 

@@ -1,0 +1,67 @@
+"""What the notebook has entered where no snapshot looks: in `sys.modules`, in a function's defaults, and the like.
+
+The cells' text only says where to look. What is sent is the value that stands there now.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafe.base import origins, receiver
+from nbsafe.base.introspect import MISSING, instance_dict, is_function
+from nbsafe.base.origins import notebook
+from nbsafe.base.reductions import Call, Dispensable
+from nbsafe.graph import edges
+from nbsafe.state import places
+from nbsafe.syntax import bindings
+from nbsafe.syntax.scopes import Scope
+
+_DEFAULTS = "__defaults__", "__kwdefaults__"
+_QUOTED_NAME = re.compile(r"""["']([\w.]+)["']""")
+
+
+def entries(left_out: set[str]) -> list[Dispensable]:
+    """Return what makes each entry in a worker. One that cannot be sent comes back in `left_out`, by its label."""
+    return [Dispensable(label, call) for label, call in _all_entries() if label not in left_out]
+
+
+def _all_entries() -> Iterator[tuple[str, Call]]:
+    # An old library may import a module that has been renamed, and a cell then gives the new one the old name too.
+    quoted = (name for cell in notebook.cells if "modules" in cell.source for name in _QUOTED_NAME.findall(cell.source))
+    for name in sorted((sys.modules.keys() & quoted) - {"__main__", *notebook.sidecar_modules}):
+        if getattr(instance_dict(sys.modules[name]).get("__spec__"), "name", None) != name:
+            yield f"sys.modules[{name!r}]", Call(_enter_module, name, sys.modules[name])
+    if "torch" in sys.modules and any("safe_globals" in cell.source for cell in notebook.cells):
+        for number, allowed in enumerate(sys.modules["torch"].serialization.get_safe_globals()):
+            yield f"safe global {number}", Call(_allow_in_torch_load, allowed)
+    for statement in bindings.naming("defaults__"):
+        for part in (part for part in statement.parts if isinstance(part, ast.Attribute) and part.attr in _DEFAULTS):
+            function = Scope(part, notebook.namespace).value(part.value)
+            if is_function(function) and not origins.is_users_code(function):
+                yield ast.unparse(part), Call(_set_defaults, function, part.attr, getattr(function, part.attr))
+    # A worker needs the other signals for itself.
+    if sys.platform != "win32" and edges.holds(handler := signal.getsignal(signal.SIGALRM), origins.is_users_code, 2):
+        yield "the handler of SIGALRM", Call(signal.signal, signal.SIGALRM, handler)
+
+
+def _enter_module(name: str, module: Any) -> None:
+    receiver.current.patches.on_undo(places.write, sys.modules, places.Item(name), sys.modules.get(name, MISSING))
+    sys.modules[name] = module
+
+
+def _set_defaults(function: Any, name: str, defaults: object) -> None:
+    receiver.current.patches.on_undo(setattr, function, name, getattr(function, name))
+    setattr(function, name, defaults)
+
+
+def _allow_in_torch_load(allowed: Any) -> None:
+    from torch import serialization
+
+    if allowed not in serialization.get_safe_globals():
+        (context := serialization.safe_globals([allowed])).__enter__()
+        receiver.current.patches.on_undo(context.__exit__, None, None, None)
