@@ -291,9 +291,12 @@ def test_tools_leave_a_managers_objects_alone(nb, tool):
     nb.run(f"""
         import multiprocessing
         with multiprocessing.get_context("spawn").Manager() as manager:
-            seen, by_index = manager.list([9]), manager.dict(first=0)
+            seen, by_index, nested = manager.list([9]), manager.dict(first=0), manager.dict(inner=manager.list())
             def note(i):
                 seen.append(i)
+                nested["last"] = i
+                nested["inner"].append(i)
+                assert nested["inner"][-1] == i
                 by_index[i] = by_index["first"] = i + 2
                 by_index["record"] = dict(y=1)
                 return by_index[i] + seen[0] + by_index["record"].pop("y") + by_index["record"].pop("y")
@@ -354,6 +357,7 @@ def test_a_vocabulary_that_grows_in_workers_is_told_until_it_is_filled(nb, made,
     [
         ("self.n += 1; yield self.n", True),
         ("self.n += 1; yield 0", False),
+        ("self.n += get_worker_info().id; yield self.n", False),
         ("self.n = 0; self.n += 1; yield self.n", False),
     ],
 )

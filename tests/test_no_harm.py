@@ -263,3 +263,12 @@ def test_the_fix_for_a_temporary_file_is_not_to_close_it(spawn, kind):
     message = spawn.fails("load(lambda i: file.name)")
     assert "Closing it would delete it" in message and "Close it" not in message
     spawn.run("file.close()")
+
+
+def test_an_object_with_a_finalizer_comes_back_as_its_reducer_says(spawn):
+    spawn.run("""
+        class Rows:
+            def __reduce__(self): return list, ([1],)
+            def __del__(self): pass
+    """)
+    assert spawn.value("load(lambda i: Rows())") == [[1]] * 4

@@ -292,7 +292,7 @@ def test_two_modules_of_one_name(spawn, project):
         spawn.run(
             f"sys.modules.pop({name!r}, 0); sys.path.insert(0, os.path.abspath({folder!r})); import {name} as {folder}"
         )
-    assert spawn.value("agree(lambda i: (a.f(i), b.f(i)))")[2] == (3, 100)
+    assert spawn.value("agree(lambda i: (a.f(i), b.f(i), a.__file__))")[2][:2] == (3, 100)
 
 
 def test_the_files_of_a_copied_package(spawn, project):

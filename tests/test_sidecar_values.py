@@ -161,6 +161,7 @@ def everything(): return cfg.n, sizes, names, level
         ("from lib import cfg; cfg.n = 5", True),
         ("lib.sizes['crop']['n'] = 5", True),
         ("lib.show(); lib.train()", True),
+        ("from lib import cfg; cfg.loss = torch.nn.MSELoss()", True),
         ("for fold in range(1): lib.history[:] = [fold]", True),
         ("for key in lib.sizes: lib.sizes[key] = 5", False),
         ("lib.names.append('b')", False),
@@ -194,7 +195,8 @@ def test_a_cell_that_ran_before_a_change_to_a_module_is_told(spawn, module):
 def test_a_module_that_a_script_would_get_otherwise_is_refused_and_keep_mends_it(spawn, module, cause):
     file = module(
         spawn,
-        "import random\njitter = lambda: random.random()\nvalue = " + ("random.random()" if "draws" in cause else "1"),
+        "import random\njitter = lambda: random.random()\n"
+        + ("rows = [*range(99)]\nrandom.shuffle(rows)\nvalue = rows[:9]" if "draws" in cause else "value = 1"),
         installed=False,
     )
     if "edited" in cause:
@@ -203,6 +205,15 @@ def test_a_module_that_a_script_would_get_otherwise_is_refused_and_keep_mends_it
     assert cause in said and "line 2, draws" not in said and in_a_script(spawn.folder, ["x"])["x"].startswith("failed")
     spawn.run(body.replace("%%worker_safe data", re.search("`(%%worker_safe data --keep.*?)`", said)[1]), DESCRIBE)
     assert in_a_script(spawn.folder, ["x"]) == {"x": spawn.value("describe(x)")}
+
+
+def test_an_edit_of_a_mapped_array_is_a_change(spawn):
+    spawn.run(
+        "np.save('rows.npy', np.ones(4))",
+        "%%worker_safe data\nrows = np.load('rows.npy', mmap_mode='c')",
+        "rows[0] = 9",
+    )
+    assert "rows was changed by an unmarked cell" in spawn.run("%%worker_safe data\nx = rows.sum()")
 
 
 def test_a_namesake_from_another_library_is_a_change(spawn):

@@ -22,7 +22,6 @@ from nbsafe.sidecar import digests
 
 Fetch = Callable[[Any], Any]
 _GENERATORS = "_nbsafe_generators"
-_LARGEST_SAMPLE = 100 << 20
 _EDITS_IN_PLACE = (
     "the dataset changes its data in place as it loads a sample, so seed_batches cannot seed each worker's "
     "first batch. That batch depends on num_workers. Fix: change a copy of the sample (.copy() or .clone())."
@@ -76,7 +75,7 @@ class Seeded(Errand):
         if (own := vars(fetcher).get(_GENERATORS)) is None:
             own = vars(fetcher)[_GENERATORS] = _OwnGenerators(fetcher, self.left_alone)
         stored = _stored_for(fetcher, self.indices) if own.is_new else []
-        before = _digest_of(stored)
+        before = digests.of(stored).content if stored else None
         while True:
             put_back = generators.keep(generators.shared().values() if self.puts_back else ())
             try:
@@ -88,7 +87,8 @@ class Seeded(Errand):
             finally:
                 put_back()
                 own.put_back()
-            own.edits_in_place |= _digest_of(stored) != before
+            if stored and digests.of(stored).content != before:
+                own.edits_in_place = True
             # Neither a stream nor an iterator of indices can go back.
             if not is_unseeded or hasattr(fetcher, "dataset_iter") or isinstance(self.indices, Iterator):
                 return batch
@@ -105,18 +105,7 @@ def _stored_for(fetcher: Any, indices: Any) -> list[Any]:
         return []
     firsts = itertools.islice(indices, 1) if fetcher.auto_collation else [indices]
     entries = (entry for index in firsts for entry in sample_names.entries(fetcher.dataset, index))
-    return [entry for entry in entries if _may_be_edited(entry)]
-
-
-def _may_be_edited(entry: Any) -> bool:
-    if is_array(entry):
-        return bool(entry.flags.writeable and entry.nbytes < _LARGEST_SAMPLE)
-    return is_tensor(entry) or edges.is_plain(entry)
-
-
-def _digest_of(entries: list[Any]) -> int:
-    # A worker's arrays view a mapping, which a digest would not read.
-    return digests.of([each.copy() if is_array(each) else each for each in entries]).content if entries else 0
+    return [entry for entry in entries if is_array(entry) or is_tensor(entry) or edges.is_plain(entry)]
 
 
 class _OwnGenerators:

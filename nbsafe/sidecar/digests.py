@@ -23,7 +23,7 @@ _NOT_ENTERED = frozenset(
     {"logging", "threading", "_thread", "weakref", "multiprocessing", "asyncio", "IPython", "ipykernel", "nbsafe"}
     | {"typing", "abc", "_abc", "tqdm", "matplotlib", "traitlets"}
 )
-_MOST_BYTES_WITHOUT_MEMO = 200_000_000
+_MOST_BYTES_WITHOUT_MEMO, _MOST_MAPPED_BYTES = 200_000_000, 50_000_000
 
 
 @dataclass
@@ -171,9 +171,11 @@ class _Digester(pickle.Pickler):
             array = memory.plain_view(obj)
             if array.dtype.hasobject:
                 return array.shape, array.tolist()
-            # A mapped file is not the notebook's memory, and reading it could take hours.
+            # Reading a large mapped file could take hours.
             mapping, file = memory.mapping_under(obj)
-            checksum = self._of_memory(array.ravel().view("uint8")) if mapping is None and array.nbytes else str(file)
+            may_be_edited = array.flags.writeable and self._digest.size + array.nbytes < _MOST_MAPPED_BYTES
+            is_read = array.nbytes and (mapping is None or may_be_edited)
+            checksum = self._of_memory(array.ravel().view("uint8")) if is_read else str(file)
             return array.shape, array.dtype.str, checksum, introspect.instance_dict(obj).get("_mask")
         if is_tensor(obj):
             with memory.without_tensor_hooks():

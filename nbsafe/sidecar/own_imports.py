@@ -68,32 +68,28 @@ def flaw_for(words: frozenset[str], own: list[str]) -> Flaw | None:
         may_be_edited = now not in (None, known.stamp) and "IPython.extensions.autoreload" not in sys.modules
         if may_be_edited and Path(known.path).read_bytes() != known.text:
             return Flaw(f"{file} has been edited since it was imported", "restart the kernel, and run the cells again")
-        for node in _unseeded_draws(module, known):
-            # One that binds nothing, as `random.shuffle(FILES)`, changes what it names.
-            if not words.isdisjoint(set(bound_names(node)) or _names_in(node)):
-                return Flaw(
-                    f"{file}, line {node.lineno}, draws random numbers that no seed repeats",
-                    "set a seed above that line",
-                )
+        for name, line in _drawn_on_import(module, known).items():
+            if name in words:
+                cause = f"{file}, line {line}, draws random numbers that no seed repeats"
+                return Flaw(cause, "set a seed above that line")
     return _unmarked_change(words) if own else None
 
 
-def _names_in(node: ast.AST) -> set[str]:
-    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-
-
 @functools.lru_cache(maxsize=256)
-def _unseeded_draws(module: str, known: origins.ModuleText) -> list[ast.stmt]:
-    """Return a module's statements that draw from a shared generator before any seed."""
-    found = []
+def _drawn_on_import(module: str, known: origins.ModuleText) -> dict[str, int]:
+    """Return a module's globals that follow from a draw before any seed, each with the line of that draw."""
+    found: dict[str, int] = {}
+    is_seeded = False
     for node in known.tree.body:
         scopes = Reach(node, vars(sys.modules[module]), known.tree).follow()
         for_later = {inner for part in ast.walk(node) if isinstance(part, ast.Lambda) for inner in ast.walk(part)}
         called = [scope.dotted(call) for scope in scopes for call in scope.calls if call not in for_later]
-        if any("seed" in name for name in called):
-            break
-        if any(map(_SHARED_DRAW.fullmatch, called)):
-            found.append(node)
+        named = {part.id for part in scopes[0].parts if isinstance(part, ast.Name)} - scopes[0].imported.keys()
+        is_seeded |= any("seed" in name for name in called)
+        draws = not is_seeded and any(map(_SHARED_DRAW.fullmatch, called))
+        if line := node.lineno if draws else max((found[name] for name in named & found.keys()), default=0):
+            # A statement that binds nothing, as `random.shuffle(FILES)`, changes what it names.
+            found |= dict.fromkeys(set(bound_names(node)) or named, line)
     return found
 
 
@@ -113,7 +109,7 @@ def _unmarked_change(words: frozenset[str]) -> Flaw | None:
             continue
         for part in statement.parts:
             if is_a_target(part) and root_name(part) in own and not plain_values.source_of(stored_at(part)):
-                changed = names_on_the_way(part)
+                changed = {name_of_target(part)}
             elif isinstance(part, ast.Expr) and isinstance(call := part.value, ast.Call) and root_name(call) in own:
                 # A function that the marked code calls too, as for a log, sets itself up in a script as well.
                 is_called_there = introspect.is_function(stored_at(call.func)) and last_name(call) in words
@@ -130,11 +126,9 @@ def is_a_target(part: ast.AST) -> bool:
     return isinstance(part, (ast.Attribute, ast.Subscript)) and not isinstance(part.ctx, ast.Load)
 
 
-def names_on_the_way(target: ast.AST) -> set[str]:
-    """Return `cfg` and `size` for `helper.cfg.size`: the names by which code could read what stands there."""
-    named = (part for part in ast.walk(target) if isinstance(part, ast.Attribute))
-    root = root_name(target)
-    return {part.attr for part in named} | (set() if introspect.is_module(notebook.namespace.get(root)) else {root})
+def name_of_target(target: ast.AST) -> str:
+    """Return the name by which code would read a target: `size` for `cfg.size`, and `sizes` for `helper.sizes[0]`."""
+    return name_of_target(target.value) if isinstance(target, ast.Subscript) else last_name(target)  # type: ignore[arg-type]
 
 
 def stored_at(target: ast.AST) -> Any:

@@ -84,7 +84,7 @@ def flags() -> list[Supply]:
             if source is None:
                 step.flaw = Flaw(f"{statement} stands in an unmarked cell", "mark that cell")
             elif root in own:
-                step.words = frozenset(own_imports.names_on_the_way(part))
+                step.words = frozenset([own_imports.name_of_target(part)])
             if source or root not in own:  # In the user's own modules, only what reads such a value is refused.
                 found[target] = supplies.with_inner([step], target)
     return list(reversed(found.values()))

@@ -2,7 +2,8 @@
 
 A `__del__` or a `weakref.finalize` may delete the folder that the notebook's object still uses. Python finalizes an
 object at most once (PEP 442), so each is finalized as it arrives, by a `__del__` that does nothing. What a worker makes
-later, for itself, is finalized as usual.
+later, for itself, is finalized as usual, unless it is a `weakref.finalize` on an object of the user's that lives to the
+end of the job. That one may name the notebook's folder as well as the worker's own.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import itertools
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import util
 from typing import Any
 
@@ -75,19 +76,22 @@ def opened_here(function: Callable[..., Any], *arguments: Any) -> Any:
     return handle
 
 
-def for_the_kernel(obj: object, reduced: Any) -> Any:
+def for_the_kernel(obj: object, reduced: Any, reducers: Mapping[type, Any]) -> Any:
     """Change the reduction of an object in a batch, so that its copy in the kernel is never finalized.
 
     The object that it copies is finalized, in the worker or in the notebook, and once is enough to delete a file.
     """
     if not _has_finalizer(type(obj)):
         return reduced
-    reduced = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL) if reduced is NotImplemented else reduced
+    if reduced is NotImplemented:
+        reducer = reducers.get(type(obj))
+        reduced = reducer(obj) if reducer else obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     return (_made_disarmed, reduced[:2], *reduced[2:]) if type(reduced) is tuple else reduced
 
 
 def _made_disarmed(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    cls = type(made := make(*arguments))
+    if not _has_finalizer(cls := type(made := make(*arguments))):
+        return made
     with _swapping:
         own = introspect.class_dict(cls).get("__del__", MISSING)
         try:

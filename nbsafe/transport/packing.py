@@ -77,7 +77,11 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
         preamble = []
         if options.has_segment:
             copies = _timed(own.preamble(), times)
-            registered = registrations.entries(options.absent_globals) if with_state else []
+            registered = (
+                registrations.entries(reach.live_words, options.absent_globals, is_for_a_loader=options.keeps_tables)
+                if with_state
+                else []
+            )
             preamble = [registered, libraries.plain_edits(), copies, libraries.edits_with_users_code()]
         try:
             contents = Call(_roots, preamble, list(roots.values()), Later(pickler.losses.comparison))

@@ -136,7 +136,9 @@ def submodules_used_by(function: types.FunctionType) -> list[types.ModuleType]:
 
 
 def reduce_made_up_module(module: types.ModuleType) -> Reduction:
-    contents = {key: value for key, value in vars(module).items() if not key.startswith("__")}
+    contents = {
+        key: value for key, value in vars(module).items() if not key.startswith("__") or key in ("__file__", "__path__")
+    }
     return _make_module, (module.__name__, sys.modules.get(module.__name__) is module), contents
 
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe.base import origins, receiver
+from nbsafe.base import introspect, origins, receiver
 from nbsafe.base.introspect import MISSING, instance_dict, is_function
 from nbsafe.base.origins import notebook
 from nbsafe.base.reductions import Call, Dispensable
@@ -25,18 +25,25 @@ _DEFAULTS = "__defaults__", "__kwdefaults__"
 _QUOTED_NAME = re.compile(r"""["']([\w.]+)["']""")
 
 
-def entries(left_out: set[str]) -> list[Dispensable]:
-    """Return what makes each entry in a worker. One that cannot be sent comes back in `left_out`, by its label."""
-    return [Dispensable(label, call) for label, call in _all_entries() if label not in left_out]
+def entries(words: set[str], left_out: set[str], *, is_for_a_loader: bool) -> list[Dispensable]:
+    """Return what makes each entry in a worker. One that cannot be sent comes back in `left_out`, by its label.
+
+    `words` are the names in the code that workers run.
+    """
+    return [Dispensable(label, call) for label, call in _all_entries(words, is_for_a_loader) if label not in left_out]
 
 
-def _all_entries() -> Iterator[tuple[str, Call]]:
+def _all_entries(words: set[str], is_for_a_loader: bool) -> Iterator[tuple[str, Call]]:
     # An old library may import a module that has been renamed, and a cell then gives the new one the old name too.
     quoted = (name for cell in notebook.cells if "modules" in cell.source for name in _QUOTED_NAME.findall(cell.source))
     for name in sorted((sys.modules.keys() & quoted) - {"__main__", *notebook.sidecar_modules}):
-        if getattr(instance_dict(sys.modules[name]).get("__spec__"), "name", None) != name:
-            yield f"sys.modules[{name!r}]", Call(_enter_module, name, sys.modules[name])
-    if "torch" in sys.modules and any("safe_globals" in cell.source for cell in notebook.cells):
+        module: object = sys.modules[name]
+        if introspect.module_name(module) == "unittest.mock" and name not in words:
+            module = Call(sys.modules["unittest.mock"].MagicMock)  # The notebook's has a record of every call.
+        if getattr(instance_dict(module).get("__spec__"), "name", None) != name:
+            yield f"sys.modules[{name!r}]", Call(_enter_module, name, module)
+    # A pool's worker may have no use for torch, which takes seconds to import.
+    if is_for_a_loader and any("safe_globals" in cell.source for cell in notebook.cells):
         for number, allowed in enumerate(sys.modules["torch"].serialization.get_safe_globals()):
             yield f"safe global {number}", Call(_allow_in_torch_load, allowed)
     for statement in bindings.naming("defaults__"):

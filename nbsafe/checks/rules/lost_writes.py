@@ -47,12 +47,11 @@ from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import Finding
-from nbsafe.base.introspect import code_names, is_a
+from nbsafe.base.introspect import code_names, is_a, is_function
 from nbsafe.checks import fixes, syntax
 from nbsafe.checks.refusals import warning_at
 from nbsafe.checks.subject import Subject
 from nbsafe.graph.walk import Node
-from nbsafe.syntax.statements import last_name
 
 NAME = "lost-writes"
 _FILL_IT = "Fill it before the loop, by going through the data once in a cell."
@@ -71,7 +70,7 @@ def _epoch_counters(subject: Subject) -> Iterator[Finding]:
         tree = syntax.tree_of(method)
         for line in tree.body if isinstance(tree, ast.FunctionDef) else ():
             match line:
-                case ast.AugAssign(ast.Attribute(ast.Name("self"), name) as counter):
+                case ast.AugAssign(ast.Attribute(ast.Name("self"), name) as counter, ast.Add(), ast.Constant()):
                     others = [p for p in ast.walk(tree) if getattr(p, "attr", "") == name and p is not counter]  # type: ignore[arg-type]
                     if {type(part.ctx) for part in others} == {ast.Load}:  # type: ignore[attr-defined]
                         outcome = "Workers count in their own copies, so every epoch begins with the same number."
@@ -94,18 +93,16 @@ def to_watch(subject: Subject) -> list[tuple[Any, Finding]]:
 
 def _numbers_its_entries(node: Node, functions: list[types.FunctionType]) -> bool:
     """Whether a new entry of a dict gets the dict's length, as in `vocab[word] = len(vocab)`."""
-    if is_a(node.obj, collections.defaultdict) and getattr(node.obj.default_factory, "__self__", None) is node.obj:
+    factory = node.obj.default_factory if is_a(node.obj, collections.defaultdict) else None
+    if is_function(factory) and {"len", node.label} <= code_names(factory.__code__).words:
+        return True
+    if getattr(factory, "__self__", None) is node.obj:
         return True
     named = (each for each in functions if {"len", node.label} <= code_names(each.__code__).words)
     for part in (part for tree in filter(None, map(syntax.tree_of, named)) for part in ast.walk(tree)):
         match part:
-            case (
-                ast.Assign([ast.Subscript()], value)
-                | ast.Lambda(_, value)
-                | ast.Call(ast.Attribute(attr="setdefault"), [_, value])
-            ):
-                lengths = (each for each in ast.walk(value) if isinstance(each, ast.Call) and last_name(each) == "len")
-                if any(syntax.word_of(argument) == node.label for call in lengths for argument in call.args):
+            case ast.Assign([ast.Subscript(table)], value) | ast.Call(ast.Attribute(table, "setdefault"), [_, value]):
+                if syntax.word_of(table) == node.label and f"len({ast.unparse(table)})" in ast.unparse(value):
                     return True
     return False
 

@@ -46,8 +46,9 @@ class BatchPickler(reduction.ForkingPickler):
         if id(obj) in _OF_EVERY_TENSOR or obj is _storage_with or obj is _received:
             return NotImplemented
         if not callable(obj) or not messages.needs_help(obj):
-            is_users = origins.is_users_code(type(obj))
-            return finalizers.for_the_kernel(obj, messages.reduce_instance(self, obj)) if is_users else NotImplemented
+            if not origins.is_users_code(type(obj)):
+                return NotImplemented
+            return finalizers.for_the_kernel(obj, messages.reduce_instance(self, obj), self.dispatch_table)
         if self.is_forked and not tokens.known(obj) and _is_found_by_name(obj):
             return NotImplemented
         return messages.reduce_from_child(obj, only_to_parent=True)

@@ -6,8 +6,8 @@ It is all or nothing. A dataset may keep its data in one shared object, and note
 from __future__ import annotations
 
 import ctypes
+import pickle
 import sys
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -75,7 +75,12 @@ def _copy_on_write(cls: Any) -> None:
                 return stock(proxy, method, args, kwds or {})
             copies[key] = stock(proxy, "#GETVALUE")
         # A manager takes and gives copies, and lists in place of a dict's views.
-        result = copies[key] if method == "#GETVALUE" else getattr(copies[key], method)(*deepcopy(args), **kwds or {})
-        return deepcopy(list(result) if method in ("keys", "values", "items") else result)
+        result = copies[key] if method == "#GETVALUE" else getattr(copies[key], method)(*_as_sent(args), **kwds or {})
+        return _as_sent(list(result) if method in ("keys", "values", "items") else result)
 
     receiver.current.patches.set(cls, "_callmethod", call)
+
+
+def _as_sent(value: Any) -> Any:
+    """Copy a value as a manager does, so that a proxy inside it stays a proxy."""
+    return pickle.loads(pickle.dumps(value))
