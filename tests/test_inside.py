@@ -296,3 +296,13 @@ def test_the_tools_find_the_latest_loader_and_keep_no_data(spawn):
     """)
     assert "a loader of Each" in spawn.run("%nbsafe") and spawn.value("alive() is None")
     assert "among 5 in" in spawn.run("%nbsafe scan") and "%nbsafe scan LOADER" in spawn.run("%nbsafe help")
+
+
+def test_scan_names_a_file_that_a_class_attribute_lists(spawn):
+    spawn.run("""
+        class Photos(Dataset):
+            paths = ["a.jpg", "b.jpg"]
+            def __len__(self): return 2
+            def __getitem__(self, i): return [0, None][i]
+    """)
+    assert spawn.value("nbsafe.scan(Photos()).bad_files") == ["b.jpg"]

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from nbsafe.base import introspect, libraries, modules, origins
 from nbsafe.base.introspect import MISSING, instance_dict, package_of
 from nbsafe.base.origins import notebook
-from nbsafe.sidecar import own_imports, plain_values, store, supplies
+from nbsafe.sidecar import module_changes, plain_values, store, supplies
 from nbsafe.sidecar.steps import IMPORT_PATH, Flaw, Step, settings_of
 from nbsafe.sidecar.supplies import Supply
 from nbsafe.syntax import bindings
@@ -69,12 +69,12 @@ def _imported_by(package: str, module_count: int) -> set[str]:
 
 def flags() -> list[Supply]:
     """Return a line for each `module.FLAG = ...` of an unmarked cell, with the value that the flag has now."""
-    own, found = own_imports.names_in_the_notebook(), dict[str, Supply]()
+    own, found = module_changes.names_in_the_notebook(), dict[str, Supply]()
     for statement in bindings.naming(""):
         if not statement.stored or "worker_safe" in statement.cell.source:
             continue
-        for part in filter(own_imports.is_a_target, statement.parts):
-            root, target, value = root_name(part), ast.unparse(part), own_imports.stored_at(part)
+        for part in filter(module_changes.is_a_target, statement.parts):
+            root, target, value = root_name(part), ast.unparse(part), module_changes.stored_at(part)
             module = own.get(root) or library_of(root)
             # A property keeps its value elsewhere, as torch's switches do, and only running it would tell.
             if not module or target in found or value is MISSING or hasattr(type(value), "__set__"):
@@ -84,7 +84,7 @@ def flags() -> list[Supply]:
             if source is None:
                 step.flaw = Flaw(f"{statement} stands in an unmarked cell", "mark that cell")
             elif root in own:
-                step.words = frozenset([own_imports.name_of_target(part)])
+                step.words = frozenset([module_changes.name_of_target(part)])
             if source or root not in own:  # In the user's own modules, only what reads such a value is refused.
                 found[target] = supplies.with_inner([step], target)
     return list(reversed(found.values()))

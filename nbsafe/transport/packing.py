@@ -78,7 +78,7 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
         if options.has_segment:
             copies = _timed(own.preamble(), times)
             registered = (
-                registrations.entries(reach.live_words, options.absent_globals, is_for_a_loader=options.keeps_tables)
+                registrations.entries(reach.live_words, options.absent_globals, is_for_a_loader=not options.with_stamps)
                 if with_state
                 else []
             )

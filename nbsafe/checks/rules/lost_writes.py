@@ -66,17 +66,18 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 def _epoch_counters(subject: Subject) -> Iterator[Finding]:
     """Yield a finding for each attribute that `__iter__` raises once, reads, and never sets back."""
-    for method in (each for each in subject.reach.live_functions if each.__name__ == "__iter__"):
-        tree = syntax.tree_of(method)
-        for line in tree.body if isinstance(tree, ast.FunctionDef) else ():
+    for method in subject.reach.live_functions:
+        if method.__name__ != "__iter__" or not isinstance(tree := syntax.tree_of(method), ast.FunctionDef):
+            continue
+        attributes = [part for part in ast.walk(tree) if isinstance(part, ast.Attribute)]
+        for line in tree.body:
             match line:
                 case ast.AugAssign(ast.Attribute(ast.Name("self"), name) as counter, ast.Add(), ast.Constant()):
-                    others = [p for p in ast.walk(tree) if getattr(p, "attr", "") == name and p is not counter]  # type: ignore[arg-type]
-                    if {type(part.ctx) for part in others} == {ast.Load}:  # type: ignore[attr-defined]
+                    if {type(part.ctx) for part in attributes if part.attr == name and part is not counter} == {
+                        ast.Load
+                    }:
                         outcome = "Workers count in their own copies, so every epoch begins with the same number."
-                        fix = (
-                            f"Take that line out, and set the dataset's .{name} in the training loop before each epoch."
-                        )
+                        fix = f"Take that line out, and set the dataset's .{name} in the loop, before each epoch."
                         place = origins.place_in_any_file(method.__code__.co_filename, line.lineno)
                         yield Finding(NAME, "warning", f"self.{name}", "", outcome, fix, place)
 
