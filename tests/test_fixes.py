@@ -122,7 +122,7 @@ def test_following_a_refusals_words_cures_it(spawn, case):
 @pytest.mark.parametrize(
     ("cell", "advice"),
     [
-        ("open('a', 'w').close(); held = [*os.scandir()]", "Keep only the plain values"),
+        ("open('a', 'w').close(); held = [*os.scandir()]", "keep only the plain values"),
         ("held = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1))", "loads its weights"),
     ],
 )

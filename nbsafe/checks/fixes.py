@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.origins import Cell, notebook
-from nbsafe.base.reductions import PER_WORKER
 from nbsafe.checks import syntax
 from nbsafe.graph import kinds
 from nbsafe.graph.walk import Node
@@ -82,7 +81,10 @@ def per_worker(node: Node) -> str:
         str(each.text) for each in origins.editable_module_texts().values()
     ]
     if not any(f"{name}(" in text for text in texts):
-        return f"Keep only the plain values that you need of it, such as a path or a tuple. Or: {PER_WORKER}"
+        return (
+            f"{needs_import}Make it once in each process: write a function that makes it, and assign "
+            "nbsafe.per_worker(that_function). Or keep only the plain values that you need of it, such as a path."
+        )
     return (
         f"{needs_import}Make it once in each process: where you call {name}(...), call "
         f"nbsafe.per_worker({name}, ...) instead."
