@@ -347,3 +347,29 @@ def test_a_vocabulary_that_counts_itself_and_a_vectorized_function_that_has_run(
         (4, 4),
         (6, 4),
     ]
+
+
+@pytest.mark.parametrize("test", ["split is 'train'", "'train' is split", "not (split is not 'train')"])
+@pytest.mark.parametrize("repeats", [1, 5000])
+def test_a_string_that_is_compared_with_is(nb, test, repeats):
+    nb.run(f"""
+        import pathlib
+        rows = [(pathlib.Path("a"), split) for split in ("train", "test", "".join("train"), "train")] * {repeats}
+        def sample(i):
+            split = rows[i][1]
+            if {test}: return True
+            return False
+    """)
+    assert nb.value("agree(sample)") == [True, False, False, True]
+
+
+def test_nodes_that_hash_by_an_attribute_and_hold_each_other_in_sets(nb):
+    nb.run("""
+        class Node:
+            def __init__(self, *place): self.place, self.near = place, set()
+            def __hash__(self): return hash(self.place)
+            def __eq__(self, other): return self.place == other.place
+        nodes = [Node(i, 0) for i in range(4)]
+        for i, node in enumerate(nodes): node.near.update(nodes[:i:2], nodes[i + 1 :])
+    """)
+    assert nb.value("agree(lambda i: Node(1, 0) in nodes[i].near)") == [True, False, False, False]

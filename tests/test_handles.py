@@ -194,6 +194,7 @@ REFUSED = {
     "socket": (None, "import socket", "handle, other = socket.socketpair()"),
     "pending sqlite3": (None, SQLITE, "handle = connection; handle.execute('insert into rows values (9)')"),
     "writable h5py": ("h5py", HDF5, "handle = h5py.File('data.h5', 'a')['group']"),
+    "h5py attributes": ("h5py", HDF5, "handle = h5py.File('data.h5').attrs"),
     "writable netCDF4": ("netCDF4", NETCDF, "handle = netCDF4.Dataset('0.nc', 'a')"),
     "lmdb write transaction": ("lmdb", LMDB, "handle = environment.begin(write=True)"),
     "writable raster": ("rasterio", RASTER, "handle = rasterio.open('map.tif', 'r+')"),

@@ -299,3 +299,40 @@ def test_the_files_of_a_copied_package(spawn, project):
     name = project({"N/__init__.py": "", "N/words.txt": "cat"})
     spawn.run(f"import importlib.resources, {name} as package")
     assert spawn.value("agree(lambda i: (importlib.resources.files(package) / 'words.txt').read_text())") == ["cat"] * 4
+
+
+REPLACES_ITSELF = """
+    import random, sys, types
+    <harm>
+    STEP, generator = 3, random.Random(0)
+    class Settings({base}):
+        size = 1
+        def scaled(self, i): return self.size * i + STEP
+        def draw(self): return generator.random()
+    sys.modules[__name__] = Settings({arguments})
+"""
+
+
+@pytest.mark.parametrize(("base", "arguments"), [("object", ""), ("types.ModuleType", "__name__")])
+@pytest.mark.parametrize(("path", "module"), [("N.py", "{}"), ("N/settings.py", "{}.settings")])
+def test_a_module_that_puts_an_object_in_its_own_place(spawn, project, path, module, base, arguments):
+    files = {path: REPLACES_ITSELF.format(base=base, arguments=arguments)}
+    module = module.format(project(files | ({"N/__init__.py": ""} if "/" in path else {})))
+    spawn.run(f"""
+        import {module}
+        {module}.size = 5
+        def sample(i):
+            import {module}
+            return {module}.scaled(i), {module}.draw()
+    """)
+    scaled, draws = zip(*spawn.value("load(sample)"), strict=True)
+    assert scaled == (3, 8, 13, 18)
+    assert draws[2] != draws[3]
+    assert runs(spawn) == 1
+
+
+def test_such_a_module_is_not_run_again_if_its_object_cannot_be_sent(spawn, project):
+    name = project({"N.py": REPLACES_ITSELF.format(base="object", arguments="")})
+    spawn.run(f"__import__({name!r}).rows = (row for row in 'ab')")
+    assert "NbSafe.import_modules" in spawn.fails(f"load(lambda i: __import__({name!r}).scaled(i))")
+    assert runs(spawn) == 1

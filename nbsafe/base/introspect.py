@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import dis
 import functools
+import itertools
 import sys
 import types
 import weakref
@@ -285,6 +286,22 @@ def code_names(code: types.CodeType) -> CodeNames:
         imports=frozenset(named_by("IMPORT_NAME")),
         words=frozenset(words),
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def strings_compared_with_is(code: types.CodeType) -> list[str]:
+    """Return the `"train"` of `split is "train"`, and of `"train" is split`."""
+    found = []
+    for steps in (list(dis.get_instructions(part)) for part in code_objects(code)):
+        strings = [step for step in steps if step.opname == "LOAD_CONST" and type(step.argval) is str]
+        for before, test in itertools.pairwise(steps):
+            if test.opname == "IS_OP":
+                found += [each.argval for each in strings if each is before or _start(each) == _start(test)]
+    return found
+
+
+def _start(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
 def words_of(obj: object) -> ctypes.Array[ctypes.c_size_t]:

@@ -65,6 +65,11 @@ def loaded(name: str) -> types.ModuleType | None:
     return module if is_module(module) else None
 
 
+def has_its_spec(name: str) -> bool:
+    """Whether `sys.modules` holds the module that importing this name made."""
+    return getattr(instance_dict(loaded(name)).get("__spec__"), "name", None) == name
+
+
 def file_of(module: object) -> str:
     path = instance_dict(module).get("__file__")
     return path if type(path) is str else ""
@@ -92,6 +97,23 @@ def is_own(name: str) -> bool:
     if package_of(name) in _NEVER_OWN or (module := loaded(name)) is None:
         return False
     return is_own_file(name, instance_dict(module).get("__spec__"), file_of(module))
+
+
+def has_replaced_itself(name: str) -> bool:
+    """Whether a module of the user's has put another object in its place, by `sys.modules[__name__] = ...`."""
+    if package_of(name) in _NEVER_OWN or sys.modules.get(name) is None or has_its_spec(name):
+        return False
+    spec = _spec_on_the_path(name, id(sys.modules[name]))
+    return spec is not None and is_own_file(name, spec, spec.origin or "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec_on_the_path(name: str, entry_id: int) -> importlib.machinery.ModuleSpec | None:
+    parent = name.rpartition(".")[0]
+    if parent and not is_own(parent):
+        return None
+    folders = instance_dict(loaded(parent)).get("__path__", []) if parent else None
+    return importlib.machinery.PathFinder.find_spec(name, folders)
 
 
 def is_own_file(name: str, spec: object, path: str) -> bool:

@@ -116,6 +116,20 @@ def is_own_module(name: str) -> bool:
     return str(name) not in notebook.sidecar_modules and modules.is_own(name)
 
 
+def is_replaced_module(name: str) -> bool:
+    return str(name) not in notebook.sidecar_modules and modules.has_replaced_itself(name)
+
+
+def replaced_modules() -> list[str]:
+    """Return the user's modules that have put another object in their place."""
+    return list(filter(is_replaced_module, _without_their_spec(tuple(sys.modules))))
+
+
+@functools.lru_cache(maxsize=1)
+def _without_their_spec(imported: tuple[str, ...]) -> list[str]:
+    return [name for name in imported if not modules.has_its_spec(name)]
+
+
 @functools.lru_cache(maxsize=1)
 def _editable_names(imported: tuple[str, ...]) -> list[str]:
     """Return the modules that no installer put there. The argument is there to outdate the cache."""
@@ -149,8 +163,12 @@ def editable_module_texts() -> dict[str, ModuleText]:
 def is_users_code(obj: object) -> bool:
     """Whether `obj` is a function or class from a cell or from one of the user's own modules."""
     if type(obj) is types.FunctionType:
-        return obj.__globals__ is notebook.namespace or is_own_module(home_of(obj))
-    return introspect.is_a(obj, type) and (is_notebook_code(obj) or is_own_module(introspect.module_name(obj)))
+        home = home_of(obj)
+    elif introspect.is_a(obj, type):
+        home = introspect.module_name(obj)
+    else:
+        return False
+    return is_notebook_code(obj) or is_own_module(home) or is_replaced_module(home)
 
 
 def place(filename: str, line: int) -> str:

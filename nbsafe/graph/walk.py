@@ -19,7 +19,15 @@ from typing import Any
 
 from nbsafe.base import introspect, origins
 from nbsafe.base.findings import shortened
-from nbsafe.base.introspect import class_attribute, class_dict, code_names, defaults_of, instance_dict, is_a
+from nbsafe.base.introspect import (
+    class_attribute,
+    class_dict,
+    code_names,
+    defaults_of,
+    instance_dict,
+    is_a,
+    name_of_module,
+)
 from nbsafe.graph import caches, kinds
 from nbsafe.graph.edges import Step, attributes, contents, is_flat, is_object_array
 
@@ -191,7 +199,7 @@ class _Walker:
                     self._visit_function(node, node.obj)
                 elif is_a(node.obj, type):
                     self._visit_class(node, node.obj)
-                elif not is_a(node.obj, types.ModuleType):
+                elif not is_a(node.obj, types.ModuleType) or origins.is_replaced_module(name_of_module(node.obj)):
                     self._visit_instance(node, node.obj)
 
     def _visit_instance(self, node: Node, obj: Any) -> None:
@@ -265,6 +273,8 @@ class _Walker:
             if is_a(scope[name], types.ModuleType) and origins.is_own_module(str(inner.get("__name__"))):
                 for word in names.words & inner.keys():
                     self._add_from_module(node, inner, word, f"{name}.{word}")
+        for name in sorted(filter(origins.is_replaced_module, names.imports)):
+            self._add(Node(sys.modules[name], node, "global", name, is_guarded=True))
         for name in sorted(filter(origins.is_own_module, names.imports)):
             inner = instance_dict(sys.modules[name])
             for word in sorted(names.words & inner.keys()):

@@ -69,10 +69,15 @@ def imported_by(functions: Iterable[types.FunctionType]) -> set[str]:
 
 def needed_with(names: Iterable[str]) -> list[str]:
     """Return the user's modules among these and those that they import, in the order in which their imports ended."""
-    # A package that workers import may itself import a module that they do not.
-    found = closure(
-        names, lambda name: [name.rpartition(".")[0], *_imports_of(name).anywhere] if modules.is_editable(name) else ()
-    )
+
+    def imported_with(name: str) -> list[str]:
+        package = name.rpartition(".")[0]
+        # A package that workers import may itself import a module that they do not.
+        if modules.is_editable(name):
+            return [package, *_imports_of(name).anywhere]
+        return [package] if origins.is_replaced_module(name) else []
+
+    found = closure(names, imported_with)
     return [name for name in list(sys.modules) if name in found and origins.is_own_module(name)]
 
 
@@ -115,7 +120,7 @@ def libraries_off_the_path(packages: Iterable[str]) -> dict[str, Found | None]:
     The user's modules are listed with None, so that the `Finder` stops whatever would run one.
     """
     on_path = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and entry}
-    found: dict[str, Found | None] = dict.fromkeys(every_one())
+    found: dict[str, Found | None] = dict.fromkeys(every_one() + origins.replaced_modules())
     for name in set(packages) - sys.stdlib_module_names - found.keys():
         held = instance_dict(modules.loaded(name))
         loader, folders = held.get("__loader__"), held.get("__path__")
@@ -145,7 +150,7 @@ class Finder:
         if (found := self._known[name]) is None:
             # Code would take an ImportError for a missing optional package, and go on with other data.
             raise NbSafeError(
-                f"A worker has no copy of {name}, since none of the dataset's code names it.\n"
+                f"A worker has no copy of {name}, since none of the dataset's code names it, or it cannot be sent.\n"
                 f"Fix: write `import {name}` in the function that needs it. Or, if it is safe for each worker to run "
                 f"that file again: {how_to_import(name)}"
             )

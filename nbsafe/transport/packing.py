@@ -19,7 +19,7 @@ from nbsafe.handles import descriptors
 from nbsafe.sidecar import registry
 from nbsafe.state import own_modules
 from nbsafe.state.places import Place
-from nbsafe.transport import obstacles, registrations, tables
+from nbsafe.transport import obstacles, references, registrations, tables
 from nbsafe.transport.cell_globals import UNPICKLES
 from nbsafe.transport.library_edits import LibraryEdits
 from nbsafe.transport.obstacles import Blocked
@@ -58,6 +58,8 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
     options.with_subclasses = "__subclasses__" in reach.live_words
     options.use_sidecars &= bool(registry.sidecars) and not options.with_subclasses
     options.absent_globals |= _idle_globals(reach)
+    literals = references.literals_compared_with_is(reach.live_functions)
+    options.keeps_tables &= not literals
     libraries, own = LibraryEdits(reach, options.imports), OwnCopies(options.imports, options.is_made_again)
 
     def cover(used: set[str]) -> None:
@@ -85,7 +87,7 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
             preamble = [registered, libraries.plain_edits(), copies, libraries.edits_with_users_code()]
         try:
             contents = Call(_roots, preamble, list(roots.values()), Later(pickler.losses.comparison))
-            pickler.write(contents, stand_ins | nans)
+            pickler.write(contents, stand_ins | nans | literals)
         except NeedsByValue:
             options.use_sidecars = False
             continue

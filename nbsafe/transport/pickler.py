@@ -45,7 +45,7 @@ from nbsafe.transport import (
 from nbsafe.transport.cell_globals import CellGlobals
 
 Way = Callable[["Pickler", Any], Any]
-_NEVER_REDUCED = frozenset({list, dict, float})
+_NEVER_REDUCED = frozenset({list, dict, float, str})
 
 
 class NeedsByValue(Exception):
@@ -117,7 +117,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._ways: dict[type, tuple[Way | None, dict[int, tuple[str, str]]]] = {}
 
     def write(self, obj: object, substitutes: dict[int, Call] | None = None) -> Pickler:
-        """Pickle an object. `substitutes` has, by their ids, what to send in place of exact lists, dicts and floats."""
+        """Pickle an object. `substitutes` has, by their ids, what to send for lists, dicts, floats and strings."""
         if substitutes:
             # pickle asks no reducer about those. It asks this about every object, which is why it is not always on.
             self.persistent_id = lambda part: substitutes.get(id(part)) if type(part) in _NEVER_REDUCED else None

@@ -14,7 +14,7 @@ from typing import Any
 from nbsafe.base import introspect, modules, origins, receiver
 from nbsafe.base.introspect import attribute, instance_dict, is_module, name_of_module, package_of
 from nbsafe.base.origins import notebook
-from nbsafe.base.reductions import PER_WORKER, Reduction, Refusal, blank
+from nbsafe.base.reductions import PER_WORKER, Call, Reduction, Refusal, blank
 from nbsafe.graph import edges, kinds
 from nbsafe.transport import tokens
 
@@ -118,7 +118,7 @@ def _name(obj: Any) -> tuple[str, str]:
 def is_made_up(module: types.ModuleType) -> bool:
     """Whether importing the module's name in a worker would fail, or give something else."""
     name = name_of_module(module)
-    if name in notebook.sidecar_modules or name not in sys.modules:
+    if name in notebook.sidecar_modules or name not in sys.modules or origins.is_replaced_module(name):
         return True
     # Two projects may each have a `utils.py`, of which `sys.modules` knows only the one that was imported last.
     if sys.modules[name] is not module and origins.is_own_module(name):
@@ -135,11 +135,27 @@ def submodules_used_by(function: types.FunctionType) -> list[types.ModuleType]:
     return [sys.modules[name] for package in packages for name in modules.submodules_named(package, names.words)]
 
 
+def literals_compared_with_is(functions: list[types.FunctionType]) -> dict[int, Call]:
+    """Return stand-ins that keep `self.split is "train"` true, by the ids of those strings.
+
+    It is true in the notebook because Python has one object for all equal literals. pickle would make another.
+    """
+    texts = (text for function in functions for text in introspect.strings_compared_with_is(function.__code__))
+    return {id(text): Call(_interned, list(map(ord, text))) for text in texts}
+
+
+def _interned(letters: list[int]) -> str:
+    return sys.intern("".join(map(chr, letters)))
+
+
 def reduce_made_up_module(module: types.ModuleType) -> Reduction:
     contents = {
         key: value for key, value in vars(module).items() if not key.startswith("__") or key in ("__file__", "__path__")
     }
-    return _make_module, (module.__name__, sys.modules.get(module.__name__) is module), contents
+    arguments = module.__name__, sys.modules.get(module.__name__) is module
+    if not origins.is_users_code(type(module)):
+        return _make_module, arguments, contents
+    return _make_module, arguments, (contents, {"__class__": type(module)})
 
 
 def _make_module(name: str, is_registered: bool) -> types.ModuleType:

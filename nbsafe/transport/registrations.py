@@ -12,8 +12,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafe.base import introspect, origins, receiver
-from nbsafe.base.introspect import MISSING, instance_dict, is_function
+from nbsafe.base import introspect, modules, origins, receiver
+from nbsafe.base.introspect import MISSING, is_function
 from nbsafe.base.origins import notebook
 from nbsafe.base.reductions import Call, Dispensable
 from nbsafe.graph import edges
@@ -36,11 +36,12 @@ def entries(words: set[str], left_out: set[str], *, is_for_a_loader: bool) -> li
 def _all_entries(words: set[str], is_for_a_loader: bool) -> Iterator[tuple[str, Call]]:
     # An old library may import a module that has been renamed, and a cell then gives the new one the old name too.
     quoted = (name for cell in notebook.cells if "modules" in cell.source for name in _QUOTED_NAME.findall(cell.source))
-    for name in sorted((sys.modules.keys() & quoted) - {"__main__", *notebook.sidecar_modules}):
+    replaced = (name for name in origins.replaced_modules() if name in words or name.rpartition(".")[2] in words)
+    for name in sorted((sys.modules.keys() & {*quoted, *replaced}) - {"__main__", *notebook.sidecar_modules}):
         module: object = sys.modules[name]
         if introspect.module_name(module) == "unittest.mock" and name not in words:
             module = Call(sys.modules["unittest.mock"].MagicMock)  # The notebook's has a record of every call.
-        if getattr(instance_dict(module).get("__spec__"), "name", None) != name:
+        if not modules.has_its_spec(name):
             yield f"sys.modules[{name!r}]", Call(_enter_module, name, module)
     # A pool's worker may have no use for torch, which takes seconds to import.
     if is_for_a_loader and any("safe_globals" in cell.source for cell in notebook.cells):
