@@ -363,8 +363,8 @@ def test_a_string_that_is_compared_with_is(nb, test, repeats):
     assert nb.value("agree(sample)") == [True, False, False, True]
 
 
-def test_nodes_that_hash_by_an_attribute_and_hold_each_other_in_sets(nb):
-    nb.run("""
+def test_hashed_nodes_that_hold_each_other_in_sets_are_told_with_a_fix(spawn):
+    spawn.run("""
         class Node:
             def __init__(self, *place): self.place, self.near = place, set()
             def __hash__(self): return hash(self.place)
@@ -372,4 +372,6 @@ def test_nodes_that_hash_by_an_attribute_and_hold_each_other_in_sets(nb):
         nodes = [Node(i, 0) for i in range(4)]
         for i, node in enumerate(nodes): node.near.update(nodes[:i:2], nodes[i + 1 :])
     """)
-    assert nb.value("agree(lambda i: Node(1, 0) in nodes[i].near)") == [True, False, False, False]
+    assert "Fix: Keep them in lists" in spawn.fails("load(lambda i: Node(1, 0) in nodes[i].near)")
+    spawn.run("for node in nodes: node.near = list(node.near)")
+    assert spawn.value("agree(lambda i: Node(1, 0) in nodes[i].near)") == [True, False, False, False]

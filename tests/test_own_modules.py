@@ -336,3 +336,49 @@ def test_such_a_module_is_not_run_again_if_its_object_cannot_be_sent(spawn, proj
     spawn.run(f"__import__({name!r}).rows = (row for row in 'ab')")
     assert "NbSafe.import_modules" in spawn.fails(f"load(lambda i: __import__({name!r}).scaled(i))")
     assert runs(spawn) == 1
+
+
+def test_such_a_module_reaches_a_pool_and_a_marked_cell(spawn, project):
+    name = project({"N.py": REPLACES_ITSELF.format(base="object", arguments="")})
+    spawn.run(f"%%worker_safe\nfrom {name} import size\ndef sample(i): return size * i")
+    spawn.run(f"""
+        import multiprocessing
+        def task(i): return __import__({name!r}).scaled(i)
+        with multiprocessing.Pool(1) as pool: results = pool.map_async(task, [1, 2]).get(60)
+    """)
+    assert spawn.value("agree(sample), results") == ([0, 1, 2, 3], [4, 5])
+    assert runs(spawn) == 1
+
+
+def test_such_a_module_keeps_its_version_and_the_globals_that_it_looks_up(spawn, project):
+    text = """
+        import sys, types
+        STEP = 3
+        class Lazy(types.ModuleType):
+            def __getattr__(self, name): return globals().get(name) or super().__getattribute__(name)
+        sys.modules[__name__] = Lazy(__name__)
+        sys.modules[__name__].__version__ = "1"
+    """
+    spawn.run(f"import {project({'N.py': text})} as lib")
+    assert spawn.value("agree(lambda i: (lib.STEP, lib.__version__))") == [(3, "1")] * 4
+
+
+def test_a_module_that_a_cell_made_from_its_file_has_one_set_of_globals(spawn, project):
+    name = project({"N.py": "K = 1\ndef f(i): return K + i"})
+    spawn.run(f"""
+        import pathlib, types
+        lib = sys.modules[{name!r}] = types.ModuleType({name!r})
+        lib.__file__ = os.path.abspath("{name}.py")
+        exec(pathlib.Path(lib.__file__).read_text(), vars(lib))
+        def sample(i):
+            lib.K = 10 + i
+            return lib.f(i)
+    """)
+    assert spawn.value("agree(sample)") == [10, 12, 14, 16]
+
+
+def test_a_module_that_stands_for_a_library(spawn, project):
+    name = project({"N.py": "import json, sys\n<harm>\nsys.modules[__name__] = json"})
+    spawn.run(f"import {name}")
+    assert spawn.value(f"agree(lambda i: __import__({name!r}).dumps(i))") == list("0123")
+    assert runs(spawn) == 1

@@ -103,6 +103,9 @@ def has_replaced_itself(name: str) -> bool:
     """Whether a module of the user's has put another object in its place, by `sys.modules[__name__] = ...`."""
     if package_of(name) in _NEVER_OWN or sys.modules.get(name) is None or has_its_spec(name):
         return False
+    # A module that names its file is copied like any other.
+    if is_own(name) and instance_dict(loaded(name)).get("__name__") == name:
+        return False
     spec = _spec_on_the_path(name, id(sys.modules[name]))
     return spec is not None and is_own_file(name, spec, spec.origin or "")
 

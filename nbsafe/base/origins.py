@@ -120,6 +120,10 @@ def is_replaced_module(name: str) -> bool:
     return str(name) not in notebook.sidecar_modules and modules.has_replaced_itself(name)
 
 
+def is_users_module(name: str) -> bool:
+    return is_own_module(name) or is_replaced_module(name)
+
+
 def replaced_modules() -> list[str]:
     """Return the user's modules that have put another object in their place."""
     return list(filter(is_replaced_module, _without_their_spec(tuple(sys.modules))))
@@ -168,7 +172,7 @@ def is_users_code(obj: object) -> bool:
         home = introspect.module_name(obj)
     else:
         return False
-    return is_notebook_code(obj) or is_own_module(home) or is_replaced_module(home)
+    return is_notebook_code(obj) or is_users_module(home)
 
 
 def place(filename: str, line: int) -> str:

@@ -71,7 +71,7 @@ class Likeness:
         is_dynamic |= any(isinstance(part, ast.Global) for step in steps for part in ast.walk(step.statement.node))
         is_whole = not plan.on_import.outdated and all(later.isdisjoint(group.names) for group in plan.on_first_use)
         is_plain = all(is_repeatable(step.statement.node) for step in steps)
-        runs_own_module = any(origins.is_own_module(entry.module) for entry in plan.imports)
+        runs_own_module = any(origins.is_users_module(entry.module) for entry in plan.imports)
         has_secrets = any(step.statement.secrets for step in plan.on_import.steps)
         has_settings = any(name.startswith("<") for step in plan.on_import.steps for name in step.binds | step.edits)
         namespace = origins.notebook.namespace

@@ -60,7 +60,8 @@ class CellGlobals:
         """Note the globals that a function may read, and return those to send right away."""
         scope, names = function.__globals__, code_names(function.__code__)
         used = self._new(scope, (*names.global_reads, *names.global_writes))
-        if scope is not notebook.namespace and not kinds.is_from_a_script(function):
+        has_no_module = kinds.is_from_a_script(function) or origins.is_replaced_module(introspect.home_of(function))
+        if scope is not notebook.namespace and not has_no_module:
             return [self._send(scope, name).content for name in used]
         used += self._new(scope, _QUERIED.findall(" ".join(sorted(names.words))))
         if names.words & _LOOKS_UP_BY_NAME or "eval" in names.global_reads or {"modules", "__name__"} <= names.words:

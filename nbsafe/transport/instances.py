@@ -16,7 +16,6 @@ from typing import Any
 from nbsafe.base import introspect, origins
 from nbsafe.base.introspect import class_attribute, class_dict, home_of, instance_dict, is_function, package_of
 from nbsafe.base.reductions import Reduction
-from nbsafe.graph import edges
 from nbsafe.transport.objects import has_hidden_state, overrides
 
 _MAKING_HOOKS = ("__reduce_ex__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")
@@ -31,7 +30,7 @@ def is_ordinary(cls: type) -> bool:
     # A named tuple's `__new__` is generated, and takes just what pickle gives it.
     makers = introspect.functions_in(class_attribute(cls, "__new__"))
     has_own_maker = any(not _home_of(maker).startswith("namedtuple_") for maker in makers)
-    if has_own_maker or issubclass(cls, (dict, list)) or has_hidden_state(cls) or _has_users_hash(cls):
+    if has_own_maker or issubclass(cls, (dict, list)) or has_hidden_state(cls):
         return False
     if introspect.slot_fields(cls) and overrides(cls, "__setattr__"):
         return False
@@ -60,10 +59,6 @@ def reduce(obj: Any, protocol: int) -> Any:
             make, arguments = _construct, (new, initialize, cls, *arguments)
             if all(_is_standard(_home_of(hook)) for hook in hooks):
                 state, setter = _state_of(obj), _restore
-    # In a cycle, pickle puts an instance into a set before it sets the attributes that the hash needs.
-    if _has_users_hash(cls) and not hooks and not _state_hooks(cls):
-        early = [{name: value for name, value in part.items() if edges.is_flat(value)} for part in _own_state(obj)]
-        make, arguments = _make_with_state, (tuple(early), make, *arguments)
     # pickle asks the empty instance for `__setstate__`, which a `__getattr__` that forwards answers for ever.
     if setter is None and not overrides(cls, "__setstate__") and overrides(cls, "__getattr__", "__setattr__"):
         setter = _set_state
@@ -80,17 +75,6 @@ def reduce_global(obj: object) -> Reduction | None:
     if is_plain and any(map(origins.is_users_code, overrides(cls, "__reduce_ex__", "__reduce__"))):
         return object.__new__, (cls,), _own_state(obj), None, None, _set_state
     return None
-
-
-def _has_users_hash(cls: type) -> bool:
-    """Whether the user wrote its `__hash__`. A dataclass's takes in all fields, so no cycle of sets can hold one."""
-    method = class_attribute(cls, "__hash__")
-    return is_function(method) and method.__code__.co_filename != "<string>" and origins.is_users_code(method)
-
-
-def _make_with_state(state: Any, make: Any, *arguments: Any) -> Any:
-    _set_state(obj := make(*arguments), state)
-    return obj
 
 
 def _is_standard(module: str) -> bool:

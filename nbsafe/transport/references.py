@@ -18,6 +18,9 @@ from nbsafe.base.reductions import PER_WORKER, Call, Reduction, Refusal, blank
 from nbsafe.graph import edges, kinds
 from nbsafe.transport import tokens
 
+_OF_ITS_FILES = frozenset({"__file__", "__path__"})
+_OF_THE_IMPORT = frozenset({"__spec__", "__loader__", "__builtins__", "__warningregistry__"})
+
 
 @dataclass
 class Imports:
@@ -149,9 +152,9 @@ def _interned(letters: list[int]) -> str:
 
 
 def reduce_made_up_module(module: types.ModuleType) -> Reduction:
-    contents = {
-        key: value for key, value in vars(module).items() if not key.startswith("__") or key in ("__file__", "__path__")
-    }
+    # A sidecar's `__getattr__` would read its data again.
+    wanted = vars(module).keys() - _OF_THE_IMPORT if origins.is_replaced_module(module.__name__) else _OF_ITS_FILES
+    contents = {key: value for key, value in vars(module).items() if not key.startswith("__") or key in wanted}
     arguments = module.__name__, sys.modules.get(module.__name__) is module
     if not origins.is_users_code(type(module)):
         return _make_module, arguments, contents

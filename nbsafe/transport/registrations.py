@@ -6,6 +6,7 @@ The cells' text only says where to look. What is sent is the value that stands t
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 import signal
 import sys
@@ -36,7 +37,7 @@ def entries(words: set[str], left_out: set[str], *, is_for_a_loader: bool) -> li
 def _all_entries(words: set[str], is_for_a_loader: bool) -> Iterator[tuple[str, Call]]:
     # An old library may import a module that has been renamed, and a cell then gives the new one the old name too.
     quoted = (name for cell in notebook.cells if "modules" in cell.source for name in _QUOTED_NAME.findall(cell.source))
-    replaced = (name for name in origins.replaced_modules() if name in words or name.rpartition(".")[2] in words)
+    replaced = itertools.filterfalse(_has_parts, origins.replaced_modules())
     for name in sorted((sys.modules.keys() & {*quoted, *replaced}) - {"__main__", *notebook.sidecar_modules}):
         module: object = sys.modules[name]
         if introspect.module_name(module) == "unittest.mock" and name not in words:
@@ -55,6 +56,11 @@ def _all_entries(words: set[str], is_for_a_loader: bool) -> Iterator[tuple[str, 
     # A worker needs the other signals for itself.
     if sys.platform != "win32" and edges.holds(handler := signal.getsignal(signal.SIGALRM), origins.is_users_code, 2):
         yield "the handler of SIGALRM", Call(signal.signal, signal.SIGALRM, handler)
+
+
+def _has_parts(package: str) -> bool:
+    """Whether it has submodules. They could not be imported through its copy, so a worker refuses to import it."""
+    return any(name.startswith(f"{package}.") for name in list(sys.modules))
 
 
 def _enter_module(name: str, module: Any) -> None:

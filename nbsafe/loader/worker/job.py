@@ -10,6 +10,7 @@ import logging
 import multiprocessing
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import resource_sharer
@@ -147,12 +148,9 @@ class Job:
                 dataset, arguments[compat.COLLATE_FN], arguments[compat.INIT_FN], observer = self.parcel.open()
         except KeyboardInterrupt:
             return None
-        except Exception:
+        except Exception as error:
             where = f"in DataLoader worker process {arguments[compat.WORKER_ID]}, while it was loading the dataset"
-            for name in [name for name in own_modules.every_one() if "." not in name][-1:]:
-                fix = own_modules.how_to_import(name)
-                where += f".\nIf the cause is its copy of a module of yours, have workers import that, as in {fix}"
-            output.event("failure", dumps(WorkerFailure(where=where), is_forked=False))
+            output.event("failure", dumps(WorkerFailure(where=where + _advice_for(error)), is_forked=False))
             return None
         if receiver.current.is_read_only:
             # A write to a tensor is then a crash, which the kernel has to explain.
@@ -221,3 +219,16 @@ def _telling_hash(output: Output) -> Callable[[object], int]:
         return builtins.hash(value)
 
     return hash
+
+
+def _advice_for(error: Exception) -> str:
+    """Return what may mend an error in loading the dataset, to follow a sentence."""
+    if any(frame.f_code.co_name == "__hash__" for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return (
+            ".\nObjects that hold each other in sets, or as keys, are hashed there before they have their attributes."
+            "\nFix: Keep them in lists, or keep only their names in the sets"
+        )
+    for name in [name for name in own_modules.every_one() if "." not in name][-1:]:
+        fix = own_modules.how_to_import(name)
+        return f".\nIf the cause is its copy of a module of yours, have workers import that, as in {fix}"
+    return ""
