@@ -261,18 +261,23 @@ class CodeNames:
     attribute_writes: frozenset[str]
     imports: frozenset[str]
     words: frozenset[str]
+    # The "train" of `split is "train"`, and of `"train" is split`.
+    compared_with_is: tuple[str, ...]
 
 
 @functools.lru_cache(maxsize=4096)
 def code_names(code: types.CodeType) -> CodeNames:
     by_operation: dict[str, dict[str, None]] = {}
     words: set[str] = set()
+    compared_with_is: list[str] = []
     for part in code_objects(code):
         words.update(part.co_names, part.co_freevars)
         for constant in part.co_consts:
             texts = constant if type(constant) is tuple else (constant,)
             words.update(text for text in texts if type(text) is str and len(text) < _LONGEST_WORD)
-        for instruction in dis.get_instructions(part):
+        steps = list(dis.get_instructions(part))
+        compared_with_is += _strings_compared_with_is(steps)
+        for instruction in steps:
             if instruction.opcode in dis.hasname:
                 by_operation.setdefault(instruction.opname, {})[instruction.argval] = None
 
@@ -285,19 +290,15 @@ def code_names(code: types.CodeType) -> CodeNames:
         attribute_writes=frozenset(named_by("STORE_ATTR")),
         imports=frozenset(named_by("IMPORT_NAME")),
         words=frozenset(words),
+        compared_with_is=tuple(compared_with_is),
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def strings_compared_with_is(code: types.CodeType) -> list[str]:
-    """Return the `"train"` of `split is "train"`, and of `"train" is split`."""
-    found = []
-    for steps in (list(dis.get_instructions(part)) for part in code_objects(code)):
-        strings = [step for step in steps if step.opname == "LOAD_CONST" and type(step.argval) is str]
-        for before, test in itertools.pairwise(steps):
-            if test.opname == "IS_OP":
-                found += [each.argval for each in strings if each is before or _start(each) == _start(test)]
-    return found
+def _strings_compared_with_is(steps: list[dis.Instruction]) -> Iterator[str]:
+    strings = [step for step in steps if step.opname == "LOAD_CONST" and type(step.argval) is str]
+    for before, test in itertools.pairwise(steps):
+        if test.opname == "IS_OP":
+            yield from (each.argval for each in strings if each is before or _start(each) == _start(test))
 
 
 def _start(step: dis.Instruction) -> object:

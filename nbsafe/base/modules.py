@@ -16,7 +16,7 @@ import sysconfig
 import types
 from pathlib import Path
 
-from nbsafe.base.introspect import instance_dict, is_module, package_of
+from nbsafe.base.introspect import instance_dict, is_module, name_of_module, package_of
 from nbsafe.base.settings import settings
 
 SIDECAR_PACKAGE = "__nbsafe__"
@@ -104,7 +104,7 @@ def has_replaced_itself(name: str) -> bool:
     if package_of(name) in _NEVER_OWN or sys.modules.get(name) is None or has_its_spec(name):
         return False
     # A module that names its file is copied like any other.
-    if is_own(name) and instance_dict(loaded(name)).get("__name__") == name:
+    if is_own(name) and name_of_module(loaded(name)) == name:
         return False
     spec = _spec_on_the_path(name, id(sys.modules[name]))
     return spec is not None and is_own_file(name, spec, spec.origin or "")

@@ -270,7 +270,7 @@ class _Walker:
             else:
                 self._add_from_module(node, scope, name, name)
             inner = instance_dict(scope[name])
-            if is_a(scope[name], types.ModuleType) and origins.is_own_module(str(inner.get("__name__"))):
+            if is_a(scope[name], types.ModuleType) and origins.is_own_module(name_of_module(scope[name])):
                 for word in names.words & inner.keys():
                     self._add_from_module(node, inner, word, f"{name}.{word}")
         for name in sorted(filter(origins.is_replaced_module, names.imports)):

@@ -59,6 +59,7 @@ def pack(roots: Mapping[str, object], options: Options, reach: Reach | None = No
     options.use_sidecars &= bool(registry.sidecars) and not options.with_subclasses
     options.absent_globals |= _idle_globals(reach)
     literals = references.literals_compared_with_is(reach.live_functions)
+    # A kept table is pickled apart from the payload, so its strings would get no stand-ins.
     options.keeps_tables &= not literals
     libraries, own = LibraryEdits(reach, options.imports), OwnCopies(options.imports, options.is_made_again)
 

@@ -19,7 +19,7 @@ from nbsafe.graph import edges, kinds
 from nbsafe.transport import tokens
 
 _OF_ITS_FILES = frozenset({"__file__", "__path__"})
-_OF_THE_IMPORT = frozenset({"__spec__", "__loader__", "__builtins__", "__warningregistry__"})
+_NEVER_COPIED = frozenset({"__spec__", "__loader__", "__builtins__", "__warningregistry__"})
 
 
 @dataclass
@@ -143,7 +143,8 @@ def literals_compared_with_is(functions: list[types.FunctionType]) -> dict[int, 
 
     It is true in the notebook because Python has one object for all equal literals. pickle would make another.
     """
-    texts = (text for function in functions for text in introspect.strings_compared_with_is(function.__code__))
+    texts = (text for function in functions for text in introspect.code_names(function.__code__).compared_with_is)
+    # The string itself cannot be the argument, since it would be replaced by its stand-in again.
     return {id(text): Call(_interned, list(map(ord, text))) for text in texts}
 
 
@@ -153,7 +154,7 @@ def _interned(letters: list[int]) -> str:
 
 def reduce_made_up_module(module: types.ModuleType) -> Reduction:
     # A sidecar's `__getattr__` would read its data again.
-    wanted = vars(module).keys() - _OF_THE_IMPORT if origins.is_replaced_module(module.__name__) else _OF_ITS_FILES
+    wanted = vars(module).keys() - _NEVER_COPIED if origins.is_replaced_module(module.__name__) else _OF_ITS_FILES
     contents = {key: value for key, value in vars(module).items() if not key.startswith("__") or key in wanted}
     arguments = module.__name__, sys.modules.get(module.__name__) is module
     if not origins.is_users_code(type(module)):

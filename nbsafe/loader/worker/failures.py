@@ -6,6 +6,7 @@ import contextlib
 import os
 import pickle
 import sys
+import traceback
 from typing import Any
 
 from torch._utils import ExceptionWrapper, KeyErrorMessage
@@ -15,6 +16,7 @@ from nbsafe.base.findings import NbSafeError
 from nbsafe.graph.edges import is_plain
 from nbsafe.loader.worker import current_samples
 from nbsafe.loader.worker.frames import Frames
+from nbsafe.state import own_modules
 from nbsafe.workers import crashes
 
 # On an error that is about to be raised in the cell: the traceback that it is to have there.
@@ -139,3 +141,16 @@ class WorkerFailure(ExceptionWrapper):
             return self._restored(cls.__new__(cls))
         except Exception:  # a type from C that can be neither made nor extended
             return RuntimeError(message)
+
+
+def advice_on_loading(error: Exception) -> str:
+    """Return what may mend an error in loading the dataset, to follow a sentence."""
+    if any(frame.f_code.co_name == "__hash__" for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return (
+            ".\nObjects that hold each other in sets, or as keys, are hashed there before they have their attributes."
+            "\nFix: Keep them in lists, or keep only their names in the sets"
+        )
+    if packages := [name for name in own_modules.every_one() if "." not in name]:
+        fix = own_modules.how_to_import(packages[-1])
+        return f".\nIf the cause is its copy of a module of yours, have workers import that, as in {fix}"
+    return ""

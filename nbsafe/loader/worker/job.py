@@ -10,7 +10,6 @@ import logging
 import multiprocessing
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import resource_sharer
@@ -29,7 +28,7 @@ from nbsafe.loader import errands
 from nbsafe.loader.board import Board
 from nbsafe.loader.worker import collation, current_samples
 from nbsafe.loader.worker.batch_sending import dumps
-from nbsafe.loader.worker.failures import WorkerFailure
+from nbsafe.loader.worker.failures import WorkerFailure, advice_on_loading
 from nbsafe.loader.worker.observing import Observer
 from nbsafe.loader.worker.prompts import Prompts
 from nbsafe.loader.worker.returns import Returns
@@ -150,7 +149,7 @@ class Job:
             return None
         except Exception as error:
             where = f"in DataLoader worker process {arguments[compat.WORKER_ID]}, while it was loading the dataset"
-            output.event("failure", dumps(WorkerFailure(where=where + _advice_for(error)), is_forked=False))
+            output.event("failure", dumps(WorkerFailure(where=where + advice_on_loading(error)), is_forked=False))
             return None
         if receiver.current.is_read_only:
             # A write to a tensor is then a crash, which the kernel has to explain.
@@ -219,16 +218,3 @@ def _telling_hash(output: Output) -> Callable[[object], int]:
         return builtins.hash(value)
 
     return hash
-
-
-def _advice_for(error: Exception) -> str:
-    """Return what may mend an error in loading the dataset, to follow a sentence."""
-    if any(frame.f_code.co_name == "__hash__" for frame, _ in traceback.walk_tb(error.__traceback__)):
-        return (
-            ".\nObjects that hold each other in sets, or as keys, are hashed there before they have their attributes."
-            "\nFix: Keep them in lists, or keep only their names in the sets"
-        )
-    for name in [name for name in own_modules.every_one() if "." not in name][-1:]:
-        fix = own_modules.how_to_import(name)
-        return f".\nIf the cause is its copy of a module of yours, have workers import that, as in {fix}"
-    return ""
