@@ -382,3 +382,13 @@ def test_a_module_that_stands_for_a_library(spawn, project):
     spawn.run(f"import {name}")
     assert spawn.value(f"agree(lambda i: __import__({name!r}).dumps(i))") == list("0123")
     assert runs(spawn) == 1
+
+
+def test_a_listed_module_that_replaces_itself_is_told_to_lack_the_notebooks_changes(spawn, project):
+    name = project({"N.py": REPLACES_ITSELF.format(base="object", arguments="")})
+    spawn.run(f"%config NbSafe.import_modules = [{name!r}]\nimport {name}")
+    try:
+        shown = spawn.run(f"assert load(lambda i: __import__({name!r}).scaled(i)) == [3, 4, 5, 6]")
+    finally:
+        spawn.run("%config NbSafe.import_modules = []")
+    assert f"What the notebook has changed in {name} since then does not reach workers" in shown

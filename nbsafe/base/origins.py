@@ -126,7 +126,12 @@ def is_users_module(name: str) -> bool:
 
 def replaced_modules() -> list[str]:
     """Return the user's modules that have put another object in their place."""
-    return list(filter(is_replaced_module, _without_their_spec(tuple(sys.modules))))
+    return list(filter(is_replaced_module, names_without_their_spec()))
+
+
+def names_without_their_spec() -> list[str]:
+    """Return the names in `sys.modules` that hold something other than the module which their import made."""
+    return _without_their_spec(tuple(sys.modules))
 
 
 @functools.lru_cache(maxsize=1)

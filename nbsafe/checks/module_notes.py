@@ -30,6 +30,12 @@ def about(payload: Payload, reach: Reach) -> Iterator[str]:
                 f"{place} cannot be copied, so each worker runs the top level of {name} to make its own. "
                 "What the notebook has done to that object since the import does not reach workers."
             )
+    for name in filter(_is_listed_and_replaced, origins.names_without_their_spec()):
+        if reporter.is_first_time(("run again", name)):
+            yield (
+                f"workers import {name}, which puts an object in its own place as it runs. What the notebook has "
+                f"changed in {name} since then does not reach workers, so pass such values to the dataset."
+            )
     imported = {
         name
         for name in (*payload.modules, *modules.needed_by_libraries)
@@ -48,3 +54,8 @@ def about(payload: Payload, reach: Reach) -> Iterator[str]:
                     f"copying {largest} and your other modules to workers takes {payload.seconds_for_modules:.1f} s in "
                     f"each epoch. If it is safe for workers to import it: {own_modules.how_to_import(largest)}"
                 )
+
+
+def _is_listed_and_replaced(name: str) -> bool:
+    is_listed = package_of(name) in settings.import_modules
+    return is_listed and sys.modules.get(name) is not None and not modules.file_of(modules.loaded(name))
